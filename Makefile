@@ -1,0 +1,23 @@
+# uv comes from PATH, or else is installed into .tools on first use.
+UV := $(or $(shell command -v uv),.tools/uv/bin/uv)
+RUN := $(UV) run --locked --all-extras
+
+.PHONY: demo test lint wheel
+
+demo: $(UV)
+	$(UV) run --locked --no-dev sluiceway demo $(ARGS)
+
+test: $(UV)
+	$(RUN) pytest -n 2 $(ARGS)
+
+lint: $(UV)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+wheel: $(UV)
+	$(UV) build --clear
+
+.tools/uv/bin/uv:
+	python3 -m pip install --quiet --disable-pip-version-check --target .tools/uv uv

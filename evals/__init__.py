@@ -1,0 +1,1 @@
+"""Labels, scores, comparisons, reports and router fitting."""

@@ -1,0 +1,1 @@
+"""The call pipeline, protocol adapters, upstream clients and the HTTP app."""

@@ -1,0 +1,1 @@
+"""Graphs, supervisors, routers, checkpoints and approvals."""

@@ -1,0 +1,1 @@
+"""Policy files, identity, decisions, ownership, state namespaces and the audit log."""

@@ -1,0 +1,1 @@
+"""Detecting, masking and restoring PII."""

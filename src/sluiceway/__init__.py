@@ -1,0 +1,1 @@
+"""A governance and observability gateway for multi-agent systems."""

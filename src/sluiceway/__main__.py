@@ -1,0 +1,3 @@
+from sluiceway.cli.main import main
+
+main()

@@ -1,0 +1,56 @@
+"""The command's entry point. Each subcommand's module is imported only when it is used."""
+
+import logging
+import pkgutil
+from typing import Any
+
+import click
+
+from sluiceway.store.errors import SluicewayError
+
+COMMANDS = {
+    "demo": "demo:demo",
+    "init": "setup:init",
+    "key": "setup:key",
+    "serve": "serve:serve",
+    "costs": "reports:costs",
+    "runs": "reports:runs",
+    "sql": "reports:sql",
+    "policy": "policy:policy",
+    "redact": "redact:redact",
+    "graph": "graph:graph",
+    "eval": "evals:evaluate",
+    "router": "router:router",
+    "audit": "compliance:audit",
+    "erase": "compliance:erase",
+    "secret": "compliance:secret",
+}
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(f"sluiceway.cli.{COMMANDS[name]}")
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SluicewayError as error:
+            raise BadInput(str(error)) from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.option("--config", hidden=True)
+@click.version_option(package_name="sluiceway")
+def main(config: str | None) -> None:
+    """A governance and observability gateway for multi-agent systems."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")

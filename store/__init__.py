@@ -1,0 +1,1 @@
+"""Record types, the transactional database, DuckDB and sealing."""

@@ -1,0 +1,67 @@
+"""The async interface to the transactional database.
+
+A transaction is a plain function of a `Tx`. It cannot await, so it never holds a lock across I/O,
+and raising from it rolls it back. The SQL is what SQLite and PostgreSQL share, with `?` parameters.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Tx(Protocol):
+    appended: list[Any]
+    """The records that this transaction added, which observers hear of once it commits."""
+
+    def run(self, sql: str, *parameters: object) -> int:
+        """Execute a statement and return the number of rows that it changed."""
+
+    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def one(self, sql: str, *parameters: object) -> Row | None: ...
+
+    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    def lock(self, name: str) -> None:
+        """Exclude other transactions that lock `name`. Needed before a read that decides a write."""
+
+
+class Database(Protocol):
+    column_types: dict[str, str]
+    """This engine's spelling of the few types that migrations write as `$name`."""
+    observers: list[Callable[[Any], None]]
+    """Called on the event loop with each record that this process commits. Metrics and spans listen here."""
+
+    async def write(self, work: Callable[[Tx], T]) -> T:
+        """Run a short transaction. Once called it runs, in order, even if the caller is cancelled."""
+
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        """Run a short look-up."""
+
+    async def scan(self, work: Callable[[Tx], T]) -> T:
+        """Run a long read, off the event loop."""
+
+    async def read_between_writes(self, work: Callable[[Tx], T]) -> T:
+        """Run a short look-up at a moment when no write is half done."""
+
+    async def scrub(self) -> None:
+        """Remove what deleted rows left behind in the database's files."""
+
+    async def close(self) -> None: ...
+
+
+def announce(db: Database, records: list[Any]) -> None:
+    for record in records:
+        for observe in db.observers:
+            try:
+                observe(record)
+            except Exception:  # the write has committed, and must be reported as done
+                logging.getLogger(__name__).exception("An observer of records failed")
+
+
+def marks(values: Sequence[object]) -> str:
+    """The `?, ?, ?` for an `IN (...)` list."""
+    return ", ".join("?" * len(values))

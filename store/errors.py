@@ -1,0 +1,40 @@
+"""The errors that every layer may raise."""
+
+
+class SluicewayError(Exception):
+    """A problem that a person can fix. Its message is one line that names the cause."""
+
+
+class StoreUnavailable(SluicewayError):
+    """The database cannot be read or written right now."""
+
+
+class Refusal(SluicewayError):
+    """A request that will not be served. Each protocol words it in its own error shape."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        rule: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.rule = rule
+        """The policy rule that decided, such as `budget.day`."""
+        self.retry_after = retry_after
+        """Seconds after which the same request may succeed."""
+
+
+def bad_request(message: str) -> Refusal:
+    return Refusal(400, "invalid_request", message)
+
+
+def not_found(kind: str) -> Refusal:
+    """The one answer for an invented id and for somebody else's, so that neither can be told apart."""
+    return Refusal(404, "not_found", f"No such {kind}.")

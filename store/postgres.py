@@ -1,0 +1,127 @@
+"""PostgreSQL, with each transaction on a pooled connection in a worker thread."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psycopg
+from psycopg_pool import ConnectionPool
+
+from sluiceway.store.database import Row, T, Tx, announce
+from sluiceway.store.errors import StoreUnavailable
+
+CONNECTIONS = 8
+CONNECT_SECONDS = 5
+
+# Every write shares one lock, so whoever holds it alone knows that no write is half done.
+BEGIN_WRITE = "BEGIN; SELECT pg_advisory_xact_lock_shared(0, 0)"
+BEGIN_ALONE = "BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock(0, 0)"
+BEGIN_READ = "BEGIN READ ONLY"
+
+
+@functools.lru_cache(maxsize=512)
+def _statement(sql: str) -> bytes:
+    return sql.replace("%", "%%").replace("?", "%s").encode()
+
+
+class PostgresTx:
+    def __init__(self, connection: psycopg.Connection[Row]) -> None:
+        self._connection = connection
+        self.appended: list[Any] = []
+
+    def run(self, sql: str, *parameters: object) -> int:
+        return self._connection.execute(_statement(sql), parameters).rowcount
+
+    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._connection.cursor().executemany(_statement(sql), rows)
+
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        return self._connection.execute(_statement(sql), parameters).fetchone()
+
+    def all(self, sql: str, *parameters: object) -> list[Row]:
+        return self._connection.execute(_statement(sql), parameters).fetchall()
+
+    def lock(self, name: str) -> None:
+        self.run("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", name)
+
+
+class Postgres:
+    def __init__(self, url: str) -> None:
+        self.column_types = {"bytes": "BYTEA", "serial": "BIGSERIAL PRIMARY KEY", "sum": "NUMERIC(38)"}
+        self.observers: list[Callable[[Any], None]] = []
+        self._loop = asyncio.get_running_loop()
+        options: dict[str, Any] = {"autocommit": True, "connect_timeout": CONNECT_SECONDS}
+        try:  # the pool would only report a timeout
+            psycopg.connect(url, **options).close()
+        except psycopg.ProgrammingError:
+            raise StoreUnavailable(
+                "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
+            ) from None
+        except psycopg.Error as error:
+            raise _unavailable(error) from error
+        self._pool = ConnectionPool(
+            url, min_size=1, max_size=CONNECTIONS, timeout=CONNECT_SECONDS, kwargs=options, open=True
+        )
+        self._threads = ThreadPoolExecutor(CONNECTIONS, "postgres")
+
+    async def write(self, work: Callable[[Tx], T]) -> T:
+        future = self._submit(BEGIN_WRITE, work)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            # The caller's clean-up must come after this write, not race it.
+            while not future.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
+            raise
+
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        return await self._submit(BEGIN_READ, work)
+
+    scan = read
+
+    async def read_between_writes(self, work: Callable[[Tx], T]) -> T:
+        return await self._submit(BEGIN_ALONE, work)
+
+    async def scrub(self) -> None:
+        def rewrite(tx: Tx) -> None:
+            tables = tx.all(
+                "SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = current_schema()"
+            )
+            tx.run("VACUUM FULL " + ", ".join(name for (name,) in tables))
+
+        await self._submit("", rewrite)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown)
+        self._pool.close()
+
+    def _submit(self, begin: str, work: Callable[[Tx], T]) -> "asyncio.Future[T]":
+        return self._loop.run_in_executor(self._threads, self._transact, begin, work)
+
+    def _transact(self, begin: str, work: Callable[[Tx], T]) -> T:
+        # After a server restart every pooled connection is dead, and fails before any work is done.
+        for retries_left in range(CONNECTIONS, -1, -1):
+            begun = False
+            try:
+                with self._pool.connection() as connection:
+                    connection.execute(begin.encode(), prepare=False)
+                    begun = True
+                    tx = PostgresTx(connection)
+                    result = work(tx)
+                if tx.appended:
+                    self._loop.call_soon_threadsafe(announce, self, tx.appended)
+                return result
+            except psycopg.OperationalError as error:
+                deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)
+                stale = not begun and type(error) in (psycopg.OperationalError, psycopg.errors.AdminShutdown)
+                if not (retries_left and (deadlocked or stale)):
+                    raise _unavailable(error) from error
+        raise AssertionError("the last try returns or raises")
+
+
+def _unavailable(error: psycopg.Error) -> StoreUnavailable:
+    return StoreUnavailable(f"PostgreSQL: {str(error).splitlines()[0]}")

@@ -1,0 +1,1 @@
+"""What is recorded. Each record type becomes a DuckDB table with a column for each field."""

@@ -1,0 +1,58 @@
+"""The ledger: one record for each attempt to reach a model or an agent."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from sluiceway.store.records.base import Record
+
+UsageSource = Literal["reported", "estimated", "none"]
+
+
+class Call(Record, kw_only=True):
+    table = "ledger"
+    holds = "costs"
+
+    call_id: str
+    run_id: str
+    parent_id: str | None = None
+    """The call that caused this one."""
+    agent: str | None = None
+    route: str | None = None
+    kind: Literal["llm", "a2a"] = "llm"
+    model: str | None = None
+    """The name that was sent upstream."""
+    alias: str | None = None
+    """The name that the caller asked for: a model's, or for `a2a` an agent's."""
+    upstream: str | None = None
+    endpoint: str | None = None
+    key: str | None = None
+    """The name of the key that began the run."""
+    attempt: int = 1
+    status: int = 0
+    """HTTP status; 499 where the caller left."""
+    error: str | None = None
+    """A short code for what went wrong, never the upstream's own words."""
+    input_tokens: int = 0
+    """Cache reads and writes included."""
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    """Reasoning included."""
+    reasoning_tokens: int = 0
+    history_tokens: int = 0
+    """The share of `input_tokens`, by length, that is earlier turns sent again."""
+    cost_usd: Decimal | None = None
+    """NULL where no price is known."""
+    cache_savings_usd: Decimal | None = None
+    usage_source: UsageSource = "none"
+    inferred: bool = False
+    """The run, agent or route was worked out from the wire, not tagged."""
+    started_at: datetime
+    duration_ms: float = 0
+    first_token_ms: float | None = None
+    overhead_ms: float | None = None
+    """Time in the gateway before the request left it."""
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None

@@ -1,0 +1,61 @@
+"""Which way each run went. These records hold names and times, and no content."""
+
+from datetime import datetime
+from typing import Literal
+
+from sluiceway.store.records.base import Record
+
+RunStatus = Literal["running", "waiting", "done", "failed", "cancelled"]
+
+
+class RunUpdate(Record, kw_only=True):
+    """The whole state of a run after a change. The `runs` view shows the latest."""
+
+    table = "run_updates"
+
+    run_id: str
+    graph: str | None = None
+    version: str | None = None
+    status: RunStatus
+    route: list[str]
+    """The members chosen, in order."""
+    input_digest: str | None = None
+    """`TenantKeys.digest("input", raw input)`, by which labels match."""
+    reason: str | None = None
+    """A short code for why the run failed or stopped."""
+    inferred: bool = False
+    started_at: datetime
+    updated_at: datetime
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
+
+
+class Step(Record, kw_only=True):
+    """One attempt at a node, or one routing decision."""
+
+    table = "step_attempts"
+
+    run_id: str
+    step_id: str
+    kind: str
+    """`node`, `decision`, `handback` or `approval`."""
+    graph: str | None = None
+    node: str
+    path: list[str] = []
+    """The members and subgraphs that the node sits in, outermost first."""
+    stage: str | None = None
+    attempt: int = 1
+    status: str = "done"
+    error: str | None = None
+    """The kind of error, never its message."""
+    choice: str | None = None
+    """For a decision, the member chosen."""
+    decided_by: str | None = None
+    """For a decision: `model`, `router`, `rule`, `user` or `inferred`."""
+    confidence: float | None = None
+    started_at: datetime
+    duration_ms: float = 0
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None

@@ -1,0 +1,166 @@
+"""Per-tenant keys: sealing values to their tenant and row, and keyed digests."""
+
+import asyncio
+import functools
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from sluiceway.store.database import Database, Tx
+from sluiceway.store.errors import SluicewayError
+
+GATEWAY = ""
+"""The owner of keys that are no tenant's: those of the audit chain, run tokens and logs."""
+
+SECRET_VARIABLE = "SLUICEWAY_SECRET"
+KEY_ID_BYTES = 4
+SALT_BYTES = 16
+NONCE = bytes(12)
+
+
+class BrokenSeal(SluicewayError):
+    """A sealed value was altered, or belongs to another tenant, row or key."""
+
+
+class TenantKeys:
+    def __init__(self, tenant: str, key: bytes) -> None:
+        self.tenant = tenant
+        self._key = key
+        self._key_id = self.derive("key id")[:KEY_ID_BYTES]
+
+    def __repr__(self) -> str:
+        return f"TenantKeys({self.tenant!r})"
+
+    def derive(self, purpose: str) -> bytes:
+        """An independent 32-byte key for one purpose."""
+        return hashlib.blake2b(purpose.encode(), key=self._key, digest_size=32, person=b"derive").digest()
+
+    def digest(self, purpose: str, value: str | bytes) -> str:
+        """A hash that only this tenant's key can recompute, so that guessing the value confirms nothing."""
+        hashed = hashlib.blake2b(purpose.encode() + b"\0", key=self._key, digest_size=16, person=b"digest")
+        hashed.update(value.encode() if isinstance(value, str) else value)
+        return hashed.hexdigest()
+
+    def seal(self, plain: bytes, *row: str | int) -> bytes:
+        """Encrypt a value. It opens only for this tenant and the same `row` (a table's name and key)."""
+        salt = os.urandom(SALT_BYTES)
+        return self._key_id + salt + self._cipher(salt).encrypt(NONCE, plain, self._binding(row))
+
+    def unseal(self, sealed: bytes, *row: str | int) -> bytes:
+        key_id, salt = sealed[:KEY_ID_BYTES], sealed[KEY_ID_BYTES : KEY_ID_BYTES + SALT_BYTES]
+        if key_id != self._key_id:
+            raise BrokenSeal("A stored value was sealed with another key.")
+        try:
+            return self._cipher(salt).decrypt(NONCE, sealed[KEY_ID_BYTES + SALT_BYTES :], self._binding(row))
+        except InvalidTag:
+            raise BrokenSeal("A stored value was altered, or moved from another row.") from None
+
+    def _cipher(self, salt: bytes) -> AESGCM:
+        # A key for each value, so that no number of writes can repeat a nonce under one key.
+        return AESGCM(hashlib.blake2b(salt, key=self._key, digest_size=32, person=b"seal").digest())
+
+    def _binding(self, row: tuple[str | int, ...]) -> bytes:
+        return msgspec.json.encode((self.tenant, *row))
+
+
+class Keyring:
+    """Hands out tenants' keys, making each at first use. The master secret only wraps them."""
+
+    def __init__(self, db: Database, folder: Path, installation: str) -> None:
+        self._db = db
+        self._file = folder / "secret"
+        self._next_file = folder / "secret.next"
+        self._installation = installation
+        self._keys: dict[str, TenantKeys] = {}
+
+    async def of(self, tenant: str) -> TenantKeys:
+        if tenant not in self._keys:
+            key = await self._db.write(lambda tx: self._load_or_make(tx, tenant))
+            self._keys.setdefault(tenant, TenantKeys(tenant, key))
+        return self._keys[tenant]
+
+    async def rotate(self, new_secret: str | None = None) -> int:
+        """Rewrap every key under `new_secret`, or else under a new secret file. Returns how many."""
+        secret = new_secret or secrets.token_urlsafe(32)
+        new = await asyncio.to_thread(_wrapper, secret, self._installation)
+
+        def rewrap(tx: Tx) -> int:
+            old = self._master(tx)
+            if new_secret is None:
+                _write_private(self._next_file, secret)  # on disk before any key depends on it
+            rows = tx.all("SELECT tenant, wrapped FROM tenant_keys")
+            rewrapped = [(new.seal(old.unseal(wrapped, tenant), tenant), tenant) for tenant, wrapped in rows]
+            tx.many("UPDATE tenant_keys SET wrapped = ? WHERE tenant = ?", rewrapped)
+            return len(rows)
+
+        count = await self._db.write(rewrap)
+        await self._db.scrub()  # the old wrapping must not outlive the old secret
+        if new_secret is None:
+            self._next_file.replace(self._file)
+        else:
+            self._file.unlink(missing_ok=True)
+        return count
+
+    def _load_or_make(self, tx: Tx, tenant: str) -> bytes:
+        master = self._master(tx)
+        if row := tx.one("SELECT wrapped FROM tenant_keys WHERE tenant = ?", tenant):
+            return master.unseal(row[0], tenant)
+        return _make_key(tx, master, tenant)
+
+    def _master(self, tx: Tx) -> TenantKeys:
+        """The secret that opens the gateway's own key. Read each time, as another process may rotate it."""
+        tx.lock("tenant_keys")
+        row = tx.one("SELECT wrapped FROM tenant_keys WHERE tenant = ?", GATEWAY)
+        if row is None:
+            if not self._secrets():
+                _write_private(self._file, secrets.token_urlsafe(32))
+            master = _wrapper(self._secrets()[0], self._installation)
+            _make_key(tx, master, GATEWAY)
+            return master
+        for secret in self._secrets():
+            master = _wrapper(secret, self._installation)
+            try:
+                master.unseal(row[0], GATEWAY)
+            except BrokenSeal:
+                if secret == self._secrets()[-1]:
+                    source = SECRET_VARIABLE if os.environ.get(SECRET_VARIABLE) else self._file
+                    raise SluicewayError(
+                        f"{source} is not the secret that this data was sealed with."
+                    ) from None
+            else:
+                if self._next_file.exists() and self._next_file.read_text() == secret:
+                    _write_private(self._file, secret)  # finish a rotation that was cut short
+                return master
+        raise SluicewayError(
+            f"The secret for this data is missing. Restore {self._file} or set {SECRET_VARIABLE}."
+        )
+
+    def _secrets(self) -> list[str]:
+        if secret := os.environ.get(SECRET_VARIABLE):
+            return [secret]
+        return [path.read_text().strip() for path in (self._file, self._next_file) if path.exists()]
+
+
+def _make_key(tx: Tx, master: TenantKeys, tenant: str) -> bytes:
+    key = os.urandom(32)
+    tx.run("INSERT INTO tenant_keys VALUES (?, ?)", tenant, master.seal(key, tenant))
+    return key
+
+
+@functools.lru_cache(maxsize=8)
+def _wrapper(secret: str, installation: str) -> TenantKeys:
+    # Stretched, because a secret from the environment may be a passphrase.
+    key = hashlib.scrypt(secret.encode(), salt=installation.encode(), n=2**14, r=8, p=1, dklen=32)
+    return TenantKeys(GATEWAY, key)
+
+
+def _write_private(path: Path, text: str) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,212 @@
+"""SQLite, with short transactions committed in groups on the event loop.
+
+A commit in WAL mode only writes to the page cache, which costs less than handing it to a thread.
+Whatever waits for the disk or for another process (syncs, scans, a busy lock) waits off the loop.
+"""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sluiceway.store.database import Row, T, Tx, announce
+from sluiceway.store.errors import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+SYNC_SECONDS = 0.5
+BUSY_SECONDS = 15
+LONG_WAL_PAGES = 8000
+
+Job = tuple[Callable[[Tx], Any], "asyncio.Future[Any]"]
+
+
+class SqliteTx:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.appended: list[Any] = []
+
+    def run(self, sql: str, *parameters: object) -> int:
+        return self._connection.execute(sql, parameters).rowcount
+
+    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._connection.executemany(sql, rows)
+
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        rows = self.all(sql, *parameters)
+        return rows[0] if rows else None
+
+    def all(self, sql: str, *parameters: object) -> list[Row]:
+        return self._connection.execute(sql, parameters).fetchall()
+
+    def lock(self, name: str) -> None:
+        """A write already holds the whole database."""
+
+
+class Sqlite:
+    def __init__(self, path: Path) -> None:
+        self.column_types = {"bytes": "BLOB", "serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "sum": "INTEGER"}
+        self.observers: list[Callable[[Any], None]] = []
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._queue: list[Job] = []
+        self._busy_since: float | None = None
+        self._unsynced = False
+        path.touch(mode=0o600)
+        with self._available():
+            self._writer = self._connect()
+            self._enter_wal_mode()
+            for pragma in (
+                "synchronous=NORMAL",
+                "wal_autocheckpoint=0",
+                "temp_store=MEMORY",
+                "busy_timeout=0",
+            ):
+                self._writer.execute(f"PRAGMA {pragma}")
+            self._syncer = self._connect()
+        self._tx = SqliteTx(self._writer)
+        self._closing = asyncio.Event()
+        self._syncing = asyncio.create_task(self._keep_synced())
+
+    async def write(self, work: Callable[[Tx], T]) -> T:
+        future: asyncio.Future[T] = self._loop.create_future()
+        if not self._queue:
+            self._loop.call_soon(self._commit_queue)
+        self._queue.append((work, future))
+        return await future
+
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        with self._available():
+            return work(self._tx)
+
+    read_between_writes = read  # there is one writer, so rows commit in the order of their ids
+
+    async def scan(self, work: Callable[[Tx], T]) -> T:
+        def run() -> T:
+            with self._available(), contextlib.closing(self._connect()) as connection:
+                connection.execute("PRAGMA query_only=ON")
+                return work(SqliteTx(connection))
+
+        return await asyncio.to_thread(run)
+
+    async def scrub(self) -> None:
+        def rewrite(tx: Tx) -> None:
+            tx.run("PRAGMA query_only=OFF")
+            tx.run("VACUUM")
+            # A checkpoint does not wait for another process's checkpoint, so keep asking.
+            deadline = time.monotonic() + BUSY_SECONDS
+            while tx.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                if time.monotonic() > deadline:
+                    raise StoreUnavailable(f"{self._path} is in use, so its log was not cleared. Try again.")
+                time.sleep(0.05)
+
+        await self.scan(rewrite)
+
+    async def close(self) -> None:
+        while self._queue:
+            await asyncio.sleep(0.001)
+        self._closing.set()
+        await self._syncing
+        self._syncer.close()
+        self._writer.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+
+    def _enter_wal_mode(self) -> None:
+        # When two processes open a new file at once, SQLite fails one of them without waiting.
+        for _ in range(100):
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._writer.execute("PRAGMA journal_mode=WAL")
+                return
+            time.sleep(0.02)
+        self._writer.execute("PRAGMA journal_mode=WAL")
+
+    @contextlib.contextmanager
+    def _available(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise StoreUnavailable(f"{self._path}: {error}") from error
+
+    def _commit_queue(self) -> None:
+        jobs, self._queue = self._queue, []
+        try:
+            with self._available():
+                if not self._begin():
+                    self._queue = jobs
+                    self._loop.call_later(0.002, self._commit_queue)
+                    return
+                try:
+                    outcomes = [self._attempt(work) for work, _ in jobs]
+                    self._writer.execute("COMMIT")
+                except BaseException:
+                    self._writer.rollback()
+                    raise
+        except StoreUnavailable as error:
+            outcomes = [(None, error)] * len(jobs)
+        else:
+            announce(self, self._tx.appended)
+        self._tx.appended = []
+        self._unsynced = True
+        for (_, future), (result, failure) in zip(jobs, outcomes, strict=True):
+            if future.cancelled():
+                continue
+            if failure is None:
+                future.set_result(result)
+            else:
+                future.set_exception(failure)
+
+    def _begin(self) -> bool:
+        """Take the write lock, or return False while it is worth waiting for another process."""
+        try:
+            self._writer.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            now = time.monotonic()
+            self._busy_since = self._busy_since or now
+            if error.sqlite_errorname.startswith("SQLITE_BUSY") and now - self._busy_since < BUSY_SECONDS:
+                return False
+            self._busy_since = None
+            raise
+        self._busy_since = None
+        return True
+
+    def _attempt(self, work: Callable[[Tx], Any]) -> tuple[Any, Exception | None]:
+        """Run one job of a group, so that its failure undoes nobody else's work."""
+        self._writer.execute("SAVEPOINT job")
+        appended_before = len(self._tx.appended)
+        try:
+            outcome = work(self._tx), None
+        except Exception as error:
+            if not self._writer.in_transaction:  # a full disk rolls the whole group back
+                raise
+            self._writer.execute("ROLLBACK TO job")
+            del self._tx.appended[appended_before:]
+            unavailable = isinstance(error, sqlite3.OperationalError)
+            self._writer.execute("RELEASE job")
+            return None, StoreUnavailable(f"{self._path}: {error}") if unavailable else error
+        self._writer.execute("RELEASE job")
+        return outcome
+
+    async def _keep_synced(self) -> None:
+        while not self._closing.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), SYNC_SECONDS)
+            if self._unsynced:
+                self._unsynced = False
+                await asyncio.to_thread(self._sync)
+
+    def _sync(self) -> None:
+        try:
+            _, pages, _ = self._syncer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            if pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
+                self._syncer.execute("PRAGMA busy_timeout=20")
+                self._syncer.execute("PRAGMA wal_checkpoint(RESTART)")
+        except sqlite3.DatabaseError as error:
+            log.error("Cannot sync %s: %s", self._path, error)

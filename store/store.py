@@ -1,0 +1,55 @@
+"""Opening everything that is stored."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sluiceway.store.database import Database
+from sluiceway.store.errors import SluicewayError, StoreUnavailable
+from sluiceway.store.process import Process
+from sluiceway.store.schema import migrate
+from sluiceway.store.sealing import Keyring
+from sluiceway.store.sqlite import Sqlite
+from sluiceway.store.warehouse import Warehouse
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    db: Database
+    keyring: Keyring
+    warehouse: Warehouse
+    process: Process
+
+
+@contextlib.asynccontextmanager
+async def open_store(folder: Path, database_url: str | None = None) -> AsyncIterator[Store]:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+            db = _postgres(database_url) if database_url else Sqlite(folder / "sluiceway.sqlite")
+            stack.push_async_callback(db.close)
+            installation = await migrate(db)
+            process = Process(db, folder)
+        except OSError as error:
+            raise SluicewayError(f"Cannot write to the data folder {folder}: {error.strerror}.") from error
+        try:
+            warehouse = Warehouse(db, folder / "sluiceway.duckdb", installation)
+            yield Store(folder, db, Keyring(db, folder, installation), warehouse, process)
+        finally:
+            with contextlib.suppress(StoreUnavailable):  # then its lock or its silence shows that it has gone
+                await process.close()
+
+
+def _postgres(url: str) -> Database:
+    try:
+        from sluiceway.store.postgres import Postgres
+    except ImportError as error:
+        raise SluicewayError(
+            "`database` needs the PostgreSQL driver. Install the `postgres` extra."
+        ) from error
+    return Postgres(url)

@@ -1,0 +1,158 @@
+"""The DuckDB file, where people and evals read. It is a copy of the `records` table.
+
+The file admits one writer or many readers, so it is opened only for the moment of each load or query.
+It stores how far it has loaded in the same transaction as the rows, so each is copied exactly once.
+"""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sluiceway.store import warehouse_tables as tables
+from sluiceway.store.database import Database, Row, T
+from sluiceway.store.errors import SluicewayError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+log = logging.getLogger(__name__)
+
+PAGE_ROWS = 20_000
+LOCK_SECONDS = 5.0
+
+_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_one_at_a_time = threading.Lock()  # DuckDB will not open a file in two modes within one process
+
+
+class WarehouseBusy(SluicewayError):
+    """Another program holds the DuckDB file."""
+
+
+class Warehouse:
+    def __init__(self, db: Database, path: Path, installation: str) -> None:
+        self.path = path
+        self._db = db
+        self._installation = installation
+        self._loading = asyncio.Lock()
+        self._loaded: int | None = None
+
+    async def query(self, work: Callable[["DuckDBPyConnection"], T]) -> T:
+        """Load what is pending, or warn that it cannot be loaded, and then read in a worker thread."""
+        behind = None
+        try:
+            await self.load(LOCK_SECONDS)
+        except SluicewayError as error:
+            behind = error
+
+        def read() -> T:
+            with self._open(read_only=True, patience=LOCK_SECONDS) as duck:
+                return work(duck)
+
+        result = await asyncio.to_thread(read)
+        if behind:
+            log.warning("The latest records may be missing. %s", behind)
+        return result
+
+    async def rows(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
+        return await self.query(lambda duck: as_dicts(duck.execute(sql, parameters)))
+
+    async def load(self, patience: float = LOCK_SECONDS) -> None:
+        """Copy every committed record that the file lacks."""
+        async with self._loading:
+            newest = await self._newest()
+            if not self.path.exists():
+                self._loaded = None
+            if newest == self._loaded:
+                return
+            loaded = (
+                await asyncio.to_thread(self._position, patience) if self._loaded is None else self._loaded
+            )
+            if loaded is not None and loaded > await self._newest():  # the database is an older backup
+                loaded = None
+            while loaded != newest and (loaded or 0) <= newest:
+                page = await self._page(loaded or 0, newest)
+                reaches = page[-1][0] if len(page) == PAGE_ROWS else newest
+                loaded = await asyncio.to_thread(self._copy, page, loaded, reaches, patience)
+            self._loaded = loaded
+
+    async def backlog(self) -> tuple[int, float]:
+        """How many records this process has yet to load, and the age in seconds of the oldest."""
+        count = "(SELECT max(seq) FROM records) - seq + 1"
+        sql = f"SELECT at, {count} FROM records WHERE seq > ? ORDER BY seq LIMIT 1"
+        row = await self._db.read(lambda tx: tx.one(sql, self._loaded or 0))
+        return (row[1], time.time() - row[0]) if row else (0, 0.0)
+
+    async def _newest(self) -> int:
+        # Between writes, no record with a lower number can still be waiting to commit.
+        rows = await self._db.read_between_writes(lambda tx: tx.all("SELECT max(seq) FROM records"))
+        return int(rows[0][0] or 0)
+
+    async def _page(self, after: int, newest: int) -> list[Row]:
+        sql = "SELECT seq, kind, at, body FROM records WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
+        return await self._db.scan(lambda tx: tx.all(sql, after, newest, PAGE_ROWS))
+
+    def _position(self, patience: float) -> int | None:
+        if not self.path.exists():
+            return None
+        with self._open(read_only=True, patience=patience) as duck:
+            return tables.position(duck, self._installation)
+
+    def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
+        """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""
+        with self._open(read_only=False, patience=patience) as duck:
+            duck.begin()
+            if after is None:
+                tables.create(duck, self._installation)
+            elif (position := tables.position(duck, self._installation)) != after:
+                return position  # another process got there first
+            tables.add(duck, page, reaches, scratch=self.path.with_suffix(".page"))
+            duck.commit()
+            if tables.holds_deleted_text(duck):
+                self._rewrite(duck)
+        return reaches
+
+    def _rewrite(self, duck: "DuckDBPyConnection") -> None:
+        """Deleted text stays in a DuckDB file until the file is written anew."""
+        fresh = self.path.with_suffix(".fresh")
+        for leftover in (fresh, fresh.with_suffix(".fresh.wal")):
+            leftover.unlink(missing_ok=True)
+        duck.execute("CHECKPOINT")
+        tables.copy_to(duck, fresh)
+        fresh.replace(self.path)  # while the lock is still held, so that nobody writes in between
+
+    @contextlib.contextmanager
+    def _open(self, *, read_only: bool, patience: float) -> Iterator["DuckDBPyConnection"]:
+        import duckdb
+
+        config = _OFFLINE | ({"enable_external_access": False} if read_only else {"threads": 1})
+        deadline = time.monotonic() + patience
+        with _one_at_a_time:
+            while True:
+                try:
+                    duck = duckdb.connect(self.path, read_only=read_only, config=config)
+                    break
+                except duckdb.Error as error:
+                    if "lock" not in str(error):
+                        cause = str(error).splitlines()[0]
+                        raise SluicewayError(f"{cause} (Delete {self.path} to have it rebuilt.)") from error
+                    if time.monotonic() > deadline:
+                        raise WarehouseBusy(f"Another program has {self.path} open. Close it.") from error
+                    time.sleep(0.03)
+            with duck:
+                duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+                if read_only:
+                    duck.execute("SET lock_configuration = true")
+                try:
+                    yield duck
+                except duckdb.IOException as error:
+                    raise SluicewayError(f"{self.path}: {str(error).splitlines()[0]}") from error
+
+
+def as_dicts(result: "DuckDBPyConnection") -> list[dict[str, Any]]:
+    names = [column[0] for column in result.description or ()]
+    return [dict(zip(names, row, strict=True)) for row in result.fetchall()]

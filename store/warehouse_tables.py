@@ -1,0 +1,132 @@
+"""The tables inside the DuckDB file, derived from the record types.
+
+They have no indexes, which keeps the file quick to open.
+"""
+
+import functools
+import hashlib
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import inspect as types
+
+from sluiceway.store.database import Row
+from sluiceway.store.records.base import Purge, Record
+from sluiceway.store.records.kinds import KINDS
+from sluiceway.store.schema import sql_files
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_SCALARS: dict[type[types.Type], str] = {
+    types.StrType: "VARCHAR",
+    types.LiteralType: "VARCHAR",
+    types.IntType: "BIGINT",
+    types.FloatType: "DOUBLE",
+    types.BoolType: "BOOLEAN",
+    types.DecimalType: "DECIMAL(18, 12)",
+    types.DateTimeType: "TIMESTAMP",
+}
+
+
+def position(duck: "DuckDBPyConnection", installation: str) -> int | None:
+    """The last record loaded, or None for a file of another database or layout, which is then rebuilt."""
+    import duckdb
+
+    try:
+        row = duck.execute("SELECT source, seq FROM loading").fetchone()
+    except duckdb.CatalogException:
+        return None
+    return int(row[1]) if row and row[0] == _source(installation) else None
+
+
+def create(duck: "DuckDBPyConnection", installation: str) -> None:
+    held_rows = duck.execute("SELECT count(*) > 0 FROM duckdb_tables()").fetchall()[0][0]
+    duck.execute(_layout())
+    duck.execute("INSERT INTO loading VALUES (?, 0, ?)", [_source(installation), held_rows])
+
+
+def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path) -> None:
+    lines: defaultdict[str, list[bytes]] = defaultdict(list)
+    for seq, table, at, body in page:
+        # What a purge removes was already gone when this page was read, so it applies to older rows only.
+        if table == Purge.table:
+            _purge(duck, msgspec.json.decode(body, type=Purge))
+        lines[table].append(b'{"seq":%d,"recorded_at":%d,%b\n' % (seq, at * 1e6, body[1:]))
+    try:
+        for kind in KINDS:
+            if kind.table in lines:
+                scratch.write_bytes(b"".join(lines[kind.table]))
+                longest = max(map(len, lines[kind.table]))
+                duck.execute(_insert(kind, scratch, longest))
+    finally:
+        scratch.unlink(missing_ok=True)
+    duck.execute(f"UPDATE loading SET seq = {reaches:d}")
+
+
+def holds_deleted_text(duck: "DuckDBPyConnection") -> bool:
+    return bool(duck.execute("SELECT holds_deleted_text FROM loading").fetchall()[0][0])
+
+
+def copy_to(duck: "DuckDBPyConnection", path: Path) -> None:
+    current = duck.execute("SELECT current_database()").fetchall()[0][0]
+    duck.execute(f'ATTACH {_literal(path)} AS fresh; COPY FROM DATABASE "{current}" TO fresh')
+    duck.execute("UPDATE fresh.loading SET holds_deleted_text = false; DETACH fresh")
+
+
+def _purge(duck: "DuckDBPyConnection", order: Purge) -> None:
+    before = order.before and order.before.replace(tzinfo=None)
+    for kind in KINDS:
+        if kind.table in order.tables:
+            duck.execute(
+                f"DELETE FROM {kind.table} WHERE tenant = $1 AND ($2::VARCHAR IS NULL OR user_id = $2)"
+                " AND ($3::TIMESTAMP IS NULL OR recorded_at < $3)",
+                [order.tenant, order.user_id, before],
+            )
+    duck.execute("UPDATE loading SET holds_deleted_text = true")
+
+
+def _insert(kind: type[Record], file: Path, longest: int) -> str:
+    # Binding parameters would make DuckDB import NumPy, which a gateway otherwise does without.
+    read_as = _columns(kind) | {"recorded_at": "BIGINT"}
+    columns = ", ".join(f"'{name}': '{column}'" for name, column in read_as.items())
+    return (
+        f"INSERT INTO {kind.table} BY NAME SELECT * REPLACE (make_timestamp(recorded_at) AS recorded_at)"
+        f" FROM read_json({_literal(file)}, format = 'newline_delimited', columns = {{{columns}}},"
+        f" hive_partitioning = false, maximum_object_size = {max(2 * longest, 2**20)})"
+    )
+
+
+def _literal(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"
+
+
+@functools.cache
+def _layout() -> str:
+    statements = ["CREATE OR REPLACE TABLE loading (source VARCHAR, seq BIGINT, holds_deleted_text BOOLEAN);"]
+    for kind in KINDS:
+        columns = ", ".join(f'"{name}" {column}' for name, column in _columns(kind).items())
+        statements.append(f"CREATE OR REPLACE TABLE {kind.table} ({columns});")
+    return "\n".join([*statements, *sql_files("views").values()])
+
+
+def _source(installation: str) -> str:
+    return hashlib.sha256((installation + _layout()).encode()).hexdigest()
+
+
+@functools.cache
+def _columns(kind: type[Record]) -> dict[str, str]:
+    struct = types.type_info(kind)
+    assert isinstance(struct, types.StructType)
+    columns = {field.name: _column_type(field.type) for field in struct.fields}
+    return columns | {"seq": "BIGINT", "recorded_at": "TIMESTAMP"}
+
+
+def _column_type(field: types.Type) -> str:
+    if isinstance(field, types.UnionType):
+        return _column_type(next(each for each in field.types if not isinstance(each, types.NoneType)))
+    if isinstance(field, types.ListType):
+        return _column_type(field.item_type) + "[]"
+    return _SCALARS[type(field)]

@@ -1,0 +1,33 @@
+import os
+import secrets
+
+import psycopg
+import pytest
+
+from sluiceway.store.store import open_store
+from tests.support.environment import missing
+
+if shared := os.environ.get("SLUICEWAY_SHARED"):
+    os.environ["TIKTOKEN_CACHE_DIR"] = f"{shared}/tiktoken"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """Runs a test once on SQLite (None) and once on a schema of its own in a real PostgreSQL."""
+    if request.param == "sqlite":
+        yield None
+        return
+    server = os.environ.get("SLUICEWAY_TEST_POSTGRES") or missing("SLUICEWAY_TEST_POSTGRES names no server")
+    schema = f"test_{secrets.token_hex(6)}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE SCHEMA {schema}")
+        yield f"{server}?options=-csearch_path%3D{schema}"
+        admin.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture
+async def store(tmp_path, database_url):
+    """An open store, on each database in turn."""
+    async with open_store(tmp_path / "data", database_url) as opened:
+        yield opened
