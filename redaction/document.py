@@ -1,0 +1,100 @@
+"""One JSON value, scanned once, from which masked copies are made."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from sluiceway.redaction.blobs import is_blob
+from sluiceway.redaction.detector import BREAK, Detector
+from sluiceway.redaction.known import Known
+from sluiceway.redaction.leaves import rewritten
+from sluiceway.redaction.spans import Span, merged
+from sluiceway.redaction.telling_keys import told_type
+from sluiceway.redaction.view import View
+from sluiceway.store.records.base import Json
+
+Spell = Callable[[str, str], str]
+"""Takes a type and a value, and returns the placeholder."""
+
+
+class Document:
+    """All of a value's texts are joined and scanned together. Spans are positions in the joined source."""
+
+    __slots__ = ("_detector", "_recurring", "_source", "_starts", "_view", "detected", "value")
+
+    def __init__(self, value: Json, detector: Detector) -> None:
+        texts: list[str] = []
+        told: list[tuple[int, str]] = []
+
+        def collect(text: str, key: str, parent: str) -> str:
+            if key and (kind := told_type(key, parent, text)):
+                told.append((len(texts), kind))
+            texts.append("" if is_blob(text) else text)
+            return text
+
+        rewritten(value, collect)
+        self.value = value
+        self._detector = detector
+        self._source = BREAK.join(texts)
+        self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
+        self._view = View(self._source)
+        self._recurring: tuple[Known | None, int, list[Span]] = None, 0, []
+        spans = self._in_source(detector.find(self._view.text))
+        for index, kind in told:
+            if kind in detector.entities:
+                whole = Span(self._starts[index], self._starts[index + 1] - 1, kind)
+                spans += detector.maskable(self._source, [whole])
+        self.detected = merged(spans)
+
+    def teach(self, known: Known) -> None:
+        for kind, value in self.values(self.detected):
+            known.learn(value, kind)
+
+    def spans(self, known: Known) -> list[Span]:
+        """What was detected, and where the run's known values recur."""
+        count = known.count
+        if not count:
+            return self.detected
+        searched, since, spans = self._recurring
+        if searched is not known:
+            since, spans = 0, self.detected
+        if since < count:
+            text = self._view.text
+            if recurring := self._detector.maskable(text, known.find(text, since)):
+                spans = merged([*spans, *self._in_source(recurring)])
+            self._recurring = known, count, spans
+        return spans
+
+    def values(self, spans: list[Span]) -> Iterator[tuple[str, str]]:
+        return ((kind, self._source[start:end]) for start, end, kind in spans)
+
+    def masked(self, spans: list[Span], spell: Spell) -> Json:
+        if not spans:
+            return self.value
+        index = position = 0
+
+        def mask(text: str, key: str, parent: str) -> str:
+            nonlocal index, position
+            offset, limit = self._starts[index : index + 2]
+            index += 1
+            parts, done = [], 0
+            while position < len(spans) and spans[position].start < limit:
+                start, end, kind = spans[position]
+                parts += text[done : start - offset], spell(kind, self._source[start:end])
+                done = end - offset
+                position += 1
+            return "".join(parts) + text[done:]
+
+        return rewritten(self.value, mask)
+
+    def _in_source(self, spans: list[Span]) -> list[Span]:
+        """Spans of the view as spans of the source, cut where a tenant's pattern ran from text to text."""
+        result = []
+        for span in spans:
+            start, end = self._view.source_range(span.start, span.end)
+            while start < end:
+                following = self._starts[bisect_right(self._starts, start)]
+                if start < following - 1:
+                    result.append(Span(start, min(end, following - 1), span.type))
+                start = following
+        return result

@@ -1,0 +1,96 @@
+"""The values that a run has shown to be PII, and where they recur without the cue that gave them away."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sluiceway.redaction.spans import DECLARED, Span
+from sluiceway.redaction.view import View
+
+FEW = 200
+"""Up to this many values, one search for each beats one walk over the words of the text."""
+
+_TOKEN = re.compile(r"[a-z]+|[0-9]+|\S")
+_SPACED_NUMBER = re.compile(r"\+?[0-9 ().-]{8,}")
+_NOT_DIGITS = re.compile(r"[^0-9]")
+_NAME_PART = re.compile(r"\b[A-Z][^\W\d_]{2,}")
+
+
+class _Form(NamedTuple):
+    type: str
+    capitalised: bool
+    """A lone given name, such as Will, is a plain word in lower case."""
+
+
+class Known:
+    """Only grows, so a text that was searched for the first `count` forms needs only the rest."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}
+        """The type of each value, as it was written."""
+        self.weight = 0
+        self._forms: dict[str, _Form] = {}
+        self._order: list[str] = []
+        self._lengths: defaultdict[str, frozenset[int]] = defaultdict(frozenset)
+        self._lock = threading.Lock()
+
+    @property
+    def count(self) -> int:
+        return len(self._order)
+
+    def learn(self, value: str, kind: str) -> None:
+        if value in self.values:
+            return
+        with self._lock:
+            self.weight += 400 + 2 * len(value)
+            for form in _forms(View(value).text.strip(), kind):
+                lower = form.lower()
+                if lower not in self._forms:
+                    self._forms[lower] = _Form(kind, kind == "PERSON" and form.isalpha() and form.istitle())
+                    self._lengths[_TOKEN.findall(lower[:64])[0]] |= {len(lower)}
+                    self._order.append(lower)
+            self.values[value] = kind
+
+    def find(self, text: str, since: int = 0) -> list[Span]:
+        lower = text.lower()
+        fresh = self._order[since : since + FEW + 1]
+        spans = []
+        for start, form in _search(lower, fresh) if len(fresh) <= FEW else self._walk(lower):
+            end = start + len(form)
+            kind, capitalised = self._forms[form]
+            inside_word = _joined(lower, start) or _joined(lower, end)
+            if not inside_word and not (capitalised and text[start].islower()):
+                spans.append(Span(start, end, kind))
+        return spans
+
+    def _walk(self, lower: str) -> Iterator[tuple[int, str]]:
+        for token in _TOKEN.finditer(lower):
+            for length in self._lengths.get(token[0][:64], ()):
+                if (form := lower[token.start() : token.start() + length]) in self._forms:
+                    yield token.start(), form
+
+
+def _search(lower: str, forms: Sequence[str]) -> Iterator[tuple[int, str]]:
+    for form in forms:
+        start = lower.find(form)
+        while start >= 0:
+            yield start, form
+            start = lower.find(form, start + len(form))
+
+
+def _joined(lower: str, at: int) -> bool:
+    """Whether a position lies between two letters, or two digits. Chinese has no such word edges."""
+    pair = lower[at - 1 : at + 1] if at else ""
+    return len(pair) == 2 and pair.isascii() and (pair.isalpha() or pair.isdigit())
+
+
+def _forms(value: str, kind: str) -> list[str]:
+    """The ways in which a value comes back. Very short ones would hide every count and initial."""
+    shortest = 2 if kind == DECLARED or not value.isascii() else 5 if value.isdigit() else 3
+    if len(value) < shortest:
+        return []
+    if kind != "IP" and _SPACED_NUMBER.fullmatch(value) and len(digits := _NOT_DIGITS.sub("", value)) >= 7:
+        return [value, digits]
+    return [value, *_NAME_PART.findall(value)] if kind == "PERSON" else [value]

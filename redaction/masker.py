@@ -1,0 +1,131 @@
+"""Masking without I/O: each distinct value is scanned once, and the run's known values are applied after."""
+
+import asyncio
+import functools
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from sluiceway.redaction.blobs import without_blobs
+from sluiceway.redaction.detector import Detector
+from sluiceway.redaction.document import Document
+from sluiceway.redaction.known import Known
+from sluiceway.redaction.placeholders import stored_placeholder, upstream_placeholder
+from sluiceway.redaction.recent import Recent
+from sluiceway.redaction.scope import Scope
+from sluiceway.redaction.settings import PiiSettings
+from sluiceway.redaction.spans import Span
+from sluiceway.store.records.base import Json, Masked
+
+CACHE_BYTES = 32 << 20
+INLINE_BYTES = 16 << 10
+"""Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
+
+T = TypeVar("T")
+encode = msgspec.json.Encoder(enc_hook=str).encode
+_decode = msgspec.json.Decoder().decode
+
+
+class Sent(msgspec.Struct, frozen=True):
+    """A value as the provider may see it."""
+
+    spans: list[Span]
+    source: bytes
+    supplied: dict[str, str]
+    """The values that were taken out, by placeholder."""
+
+
+class Kept(msgspec.Struct, frozen=True):
+    """A value as it may be stored."""
+
+    spans: list[Span]
+    body: Masked
+    digest: str
+
+
+@dataclass(slots=True)
+class _Scanned:
+    document: Document
+    taught: Known | None = None
+    sent: Sent | None = None
+    kept: Kept | None = None
+
+
+class Masker:
+    """Its methods may run on the event loop and in threads at once."""
+
+    def __init__(self, names: object = None) -> None:
+        self.detector: Callable[[PiiSettings], Detector] = functools.lru_cache(maxsize=1024)(
+            lambda settings: Detector(settings, names)
+        )
+        self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
+        self._hits = Counter[tuple[str, str]]()
+        self._hits_lock = threading.Lock()
+
+    def hits(self) -> Counter[tuple[str, str]]:
+        with self._hits_lock:
+            return self._hits.copy()
+
+    def forget(self) -> None:
+        self._scanned.clear()
+
+    async def run(self, scope: Scope, size: int, work: Callable[[], T]) -> T:
+        """Do small work at once, and anything that could stall the event loop in a thread."""
+        if size <= INLINE_BYTES and self.detector(scope.settings).quick:
+            return work()
+        return await asyncio.to_thread(work)
+
+    def for_upstream(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Sent]:
+        return [_sent(scope, known, each) for each in self._scan(scope, known, sources, stored=False)]
+
+    def for_storage(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Kept]:
+        return [_kept(scope, known, each) for each in self._scan(scope, known, sources, stored=True)]
+
+    def _scan(self, scope: Scope, known: Known, sources: Sequence[bytes], stored: bool) -> list[_Scanned]:
+        """Learn from every value before any is masked, since a cue may come after the first mention."""
+        tenant, result = scope.keys.tenant, []
+        for source in sources:
+            key = tenant, scope.settings, stored, hashlib.sha256(source).digest()
+            scanned = self._scanned.get(key)
+            if scanned is None:
+                value = without_blobs(_decode(source)) if stored else _decode(source)
+                scanned = _Scanned(Document(value, self.detector(scope.settings)))
+                detected = scanned.document.detected
+                self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
+                # What goes upstream masked has been counted there.
+                if detected and (not stored or scope.settings.upstream == "allow"):
+                    with self._hits_lock:
+                        self._hits.update((tenant, span.type) for span in detected)
+            if scanned.document.detected and scanned.taught is not known:
+                scanned.document.teach(known)
+                scanned.taught = known
+            result.append(scanned)
+        return result
+
+
+def _sent(scope: Scope, known: Known, scanned: _Scanned) -> Sent:
+    spans, sent = scanned.document.spans(known), scanned.sent
+    if sent is None or (sent.spans is not spans and sent.spans != spans):
+        supplied = {}
+
+        def spell(kind: str, value: str) -> str:
+            placeholder = upstream_placeholder(scope.keys, kind, value)
+            supplied[placeholder] = value
+            return placeholder
+
+        source = encode(scanned.document.masked(spans, spell)) if spans else b""
+        sent = scanned.sent = Sent(spans, source, supplied)
+    return sent
+
+
+def _kept(scope: Scope, known: Known, scanned: _Scanned) -> Kept:
+    spans, kept = scanned.document.spans(known), scanned.kept
+    if kept is None or (kept.spans is not spans and kept.spans != spans):
+        body = encode(scanned.document.masked(spans, functools.partial(stored_placeholder, scope.keys)))
+        kept = scanned.kept = Kept(spans, Masked(body.decode()), scope.keys.digest("message", body))
+    return kept

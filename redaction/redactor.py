@@ -1,0 +1,190 @@
+"""The one door through which users' text passes on its way to a provider, a record or a span."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from sluiceway.redaction import vault
+from sluiceway.redaction.capture import CaptureQueue
+from sluiceway.redaction.document import Document
+from sluiceway.redaction.masker import Masker, Sent, encode
+from sluiceway.redaction.placeholders import stored_placeholder
+from sluiceway.redaction.restorer import Restorer
+from sluiceway.redaction.scope import Scope
+from sluiceway.redaction.settings import PiiSettings
+from sluiceway.redaction.spans import DECLARED
+from sluiceway.redaction.view import View
+from sluiceway.store.database import Row
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.base import Json, Masked
+from sluiceway.store.sealing import TenantKeys
+from sluiceway.store.store import Store
+
+NO_NAMES = (
+    'No names model is set, so a person\'s name is masked only after a cue ("my name is", "收件人："),'
+    " under a telling JSON key, or where a state field declares it. Set `names` to mask names in free text."
+)
+ROW_BYTES = 100
+"""The length of text that costs about as much to handle as one row of the vault."""
+
+log = logging.getLogger(__name__)
+
+
+class Outbound(msgspec.Struct, frozen=True):
+    values: list[Json]
+    changed: bool
+    restorer: Restorer | None
+
+
+class Redactor:
+    def __init__(self, store: Store, names: Sequence[str] = ()) -> None:
+        self.notice = None if names else NO_NAMES
+        self._db = store.db
+        self._masker = Masker()
+        self._memories = vault.Memories()
+        self._queue = CaptureQueue(store.db, self._masker, self._memories)
+        self._worker: asyncio.Task[None] | None = None
+
+    @property
+    def hits(self) -> Counter[tuple[str, str]]:
+        """Values found, by tenant and type. A message that is resent counts once."""
+        return self._masker.hits()
+
+    @property
+    def shed(self) -> Counter[str]:
+        """Captures and snapshots that were given up, by tenant."""
+        return self._queue.shed
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._queue.queued_bytes
+
+    async def start(self) -> None:
+        self._worker = asyncio.create_task(self._queue.work())
+
+    async def flush(self) -> None:
+        await self._queue.flush()
+
+    async def close(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+            await asyncio.wait([self._worker])
+        await self.flush()
+
+    def forget(self) -> None:
+        """Drop what is held in memory, after an erasure or a purge."""
+        self._masker.forget()
+        self._memories.clear()
+        self._queue.forget()
+
+    def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
+        """A short label that a caller chose, fit to store. Masking it again changes nothing."""
+        try:
+            detector = self._masker.detector(settings)
+            if not detector.suspects(View(text).text):
+                return Masked(text)
+            document = Document(text, detector)
+            return Masked(document.masked(document.detected, functools.partial(stored_placeholder, keys)))
+        except Exception as error:
+            raise _failure(error) from None
+
+    async def outbound(self, scope: Scope, values: list[Json]) -> Outbound:
+        """Apply the tenant's `pii.upstream` rule to every place in one request where user data sits."""
+        mode = scope.settings.upstream
+        if mode == "allow":
+            return Outbound(values, False, None)
+        past = await self._past(scope)
+        memory = self._memories.of(scope)
+
+        def mask() -> tuple[list[Sent], dict[str, str], list[Row]]:
+            vault.recall(scope, memory, past)
+            sent = self._masker.for_upstream(scope, memory.known, sources)
+            if mode != "reversible":
+                return sent, {}, vault.rows_to_remember(scope, memory) if mode == "mask" else []
+            supplied = {key: value for each in sent for key, value in each.supplied.items()}
+            rows = vault.rows_to_restore(scope, supplied, past)
+            return sent, vault.restorable(scope, memory, past) | supplied, rows
+
+        with _failing_closed():
+            sources = [encode(value) for value in values]
+            size = sum(map(len, sources)) + ROW_BYTES * len(past)
+            sent, restorable, rows = await self._masker.run(scope, size, mask)
+        self._memories.keep(scope, memory)
+        changed = any(each.spans for each in sent)
+        if changed and mode == "block":
+            types = ", ".join(sorted({span.type for each in sent for span in each.spans}))
+            message = f"The request holds personal data ({types}), which this tenant's policy does not send."
+            raise Refusal(403, "pii_blocked", message, rule="pii.upstream")
+        await self._save(rows)
+        masked = [
+            msgspec.json.decode(each.source) if each.spans else value
+            for value, each in zip(values, sent, strict=True)
+        ]
+        return Outbound(masked, changed, Restorer(restorable) if restorable else None)
+
+    async def restorer(self, scope: Scope) -> Restorer | None:
+        """For the reply to a request that has no body, such as fetching a stored response."""
+        return (await self.outbound(scope, [])).restorer if scope.settings.upstream == "reversible" else None
+
+    def capture(self, scope: Scope, call_id: str, request: list[Json], reply: list[Json]) -> None:
+        self._queue.capture(scope, call_id, request, reply)
+
+    def snapshot(self, scope: Scope, step_id: str, value: Json) -> None:
+        self._queue.snapshot(scope, step_id, value)
+
+    async def declare(self, scope: Scope, values: Iterable[str]) -> None:
+        """Mask these values wherever they appear in the run from now on."""
+        memory = self._memories.of(scope)
+        fresh = [value for value in values if value.strip() and value not in memory.kept]
+
+        def learn() -> list[Row]:
+            for value in fresh:
+                memory.known.learn(value, DECLARED)
+            return vault.rows_to_remember(scope, memory)
+
+        if fresh:
+            with _failing_closed():
+                rows = learn() if len(fresh) < 100 else await asyncio.to_thread(learn)
+            self._memories.keep(scope, memory)
+            await self._save(rows)
+
+    async def mask(self, scope: Scope, value: Json) -> Masked:
+        """A value as JSON text with the stored placeholders, for spans and exports."""
+        await self.flush()  # queued content may hold the cue for a value in this one
+        past = await self._past(scope)
+        memory = self._memories.of(scope)
+
+        def mask() -> Masked:
+            vault.recall(scope, memory, past)
+            return self._masker.for_storage(scope, memory.known, [source])[0].body
+
+        with _failing_closed():
+            source = encode(value)
+            body = await self._masker.run(scope, len(source) + ROW_BYTES * len(past), mask)
+        self._memories.keep(scope, memory)
+        return body
+
+    async def _past(self, scope: Scope) -> list[Row]:
+        return await self._db.read(lambda tx: vault.read_rows(tx, scope)) if vault.has_past(scope) else []
+
+    async def _save(self, rows: list[Row]) -> None:
+        if rows:
+            await self._db.write(lambda tx: vault.write_rows(tx, rows))
+
+
+@contextlib.contextmanager
+def _failing_closed() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _failure(error) from None
+
+
+def _failure(error: Exception) -> Refusal:
+    log.error("Masking failed: %s", type(error).__name__)  # its message may quote the text
+    return Refusal(500, "masking_failed", "Personal data could not be masked, so the request was not sent.")

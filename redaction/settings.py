@@ -1,0 +1,60 @@
+"""The `pii:` block of a policy file."""
+
+import difflib
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from sluiceway.redaction.spans import ENTITIES
+
+_TYPE_NAME = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
+
+
+class OwnPattern(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    """The type that its placeholders show, such as EMPLOYEE_ID."""
+    regex: str
+    """RE2 syntax, which matches in linear time. Where it has a group `value`, only that is masked."""
+
+    def __post_init__(self) -> None:
+        if not _TYPE_NAME.fullmatch(self.name):
+            raise ValueError(
+                f"the pattern name {self.name!r} must be up to 32 capitals, digits and underscores,"
+                " such as EMPLOYEE_ID"
+            )
+        if self.compiled().search(""):
+            raise ValueError(f"the pattern {self.name} matches empty text")
+
+    def compiled(self) -> Any:
+        import re2
+
+        options = re2.Options()
+        options.log_errors = False
+        try:
+            return re2.compile(self.regex, options)
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            raise ValueError(
+                f"the pattern {self.name} is not RE2 syntax, which has no lookaround or backreferences: {reason}"
+            ) from None
+
+
+class PiiSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cache_hash=True):
+    upstream: Literal["allow", "mask", "reversible", "block"] = "allow"
+    capture: Literal["masked", "none"] = "masked"
+    entities: tuple[str, ...] = ("*",)
+    """The built-in types to look for."""
+    patterns: tuple[OwnPattern, ...] = ()
+    allow: tuple[str, ...] = ()
+    """Values that stay readable, in any case. `*` stands for any text, as in `*@example.com`."""
+
+    def __post_init__(self) -> None:
+        choices = [*ENTITIES, *(pattern.name for pattern in self.patterns)]
+        for entity in self.entities:
+            if entity != "*" and entity not in choices:
+                near = difflib.get_close_matches(entity.upper(), choices, n=1, cutoff=0.5)
+                advice = f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(ENTITIES)}."
+                raise ValueError(f"{entity!r} is not a type of PII. {advice}")
+        if not all(value.strip() for value in self.allow):
+            raise ValueError("`allow` holds an empty value")

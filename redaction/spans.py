@@ -1,0 +1,45 @@
+"""Where PII sits in a text, and of which type."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+ENTITIES = (
+    "EMAIL",
+    "PHONE",
+    "CARD",
+    "IBAN",
+    "IP",
+    "SSN",
+    "SECRET",
+    "CN_ID",
+    "PASSPORT",
+    "PLATE",
+    "ADDRESS",
+    "PERSON",
+)
+DECLARED = "PII"
+"""The type of a value that a graph's state declares."""
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    type: str
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """Sorted, with overlaps joined under the type of the longest part. A tie goes to the first given."""
+    result: list[Span] = []
+    longest = 0
+    for span in sorted(spans, key=lambda span: span.start):
+        length = span.end - span.start
+        if result and span.start < result[-1].end:
+            last = result[-1]
+            result[-1] = Span(
+                last.start, max(last.end, span.end), span.type if length > longest else last.type
+            )
+            longest = max(longest, length)
+        else:
+            result.append(span)
+            longest = length
+    return result

@@ -1,0 +1,125 @@
+"""What each run and thread has shown to be PII: in memory, and sealed in the database.
+
+The database lets a run carry on after a restart or on another replica. A row with an owner may be
+restored for that key and end user. A row with none only keeps its value masked.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from sluiceway.redaction.known import Known
+from sluiceway.redaction.placeholders import upstream_placeholder
+from sluiceway.redaction.recent import Recent
+from sluiceway.redaction.scope import Scope
+from sluiceway.store.database import Row, Tx, marks
+
+NOBODY = ""
+MEMORY_BYTES = 32 << 20
+LONE_CALL_BYTES = 2 << 20
+
+_encode = msgspec.json.Encoder().encode
+_RunKey = tuple[str, str]
+
+
+@dataclass(slots=True)
+class RunMemory:
+    known: Known = field(default_factory=Known)
+    saved: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    """The value of each row that the database is known to hold, by place, owner and placeholder."""
+    kept: set[str] = field(default_factory=set)
+    """The values of those rows."""
+
+
+class Memories:
+    """Lone calls have a small cache of their own, so that a flood of them pushes no real run out."""
+
+    def __init__(self) -> None:
+        self._runs = Recent[_RunKey, RunMemory](MEMORY_BYTES)
+        self._lone = Recent[_RunKey, RunMemory](LONE_CALL_BYTES)
+
+    def of(self, scope: Scope) -> RunMemory:
+        key = scope.keys.tenant, scope.run_id
+        return self._runs.get(key) or self._lone.get(key) or RunMemory()
+
+    def keep(self, scope: Scope, memory: RunMemory) -> None:
+        if scope.lasting or memory.known.weight:
+            cache = self._runs if scope.lasting else self._lone
+            cache.put((scope.keys.tenant, scope.run_id), memory, 1500 + 2 * memory.known.weight)
+
+    def clear(self) -> None:
+        self._runs.clear()
+        self._lone.clear()
+
+
+def has_past(scope: Scope) -> bool:
+    return scope.lasting or scope.thread is not None
+
+
+def owner_of(scope: Scope) -> str:
+    return scope.keys.digest("vault owner", _encode((scope.key, scope.user_id)))
+
+
+def read_rows(tx: Tx, scope: Scope) -> list[Row]:
+    places = _places(scope)
+    return tx.all(
+        f"SELECT place, owner, placeholder, sealed FROM vault WHERE tenant = ? AND place IN ({marks(places)})",
+        scope.keys.tenant,
+        *places,
+    )
+
+
+def recall(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:
+    """Learn the values of stored rows. Only rows that are new to this process are unsealed."""
+    for place, owner, placeholder, sealed in rows:
+        if (place, owner, placeholder) not in memory.saved:
+            value = scope.keys.unseal(sealed, "vault", place, owner, placeholder).decode()
+            memory.known.learn(value, placeholder[1:].rpartition("_")[0])
+            memory.kept.add(value)
+            memory.saved[place, owner, placeholder] = value
+
+
+def restorable(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> dict[str, str]:
+    """The values among recalled rows that this key and end user supplied, by placeholder."""
+    owner = owner_of(scope) if rows else None
+    return {row[2]: memory.saved[row[:3]] for row in rows if row[1] == owner}
+
+
+def rows_to_restore(scope: Scope, supplied: dict[str, str], stored: Sequence[Row]) -> list[Row]:
+    """New rows for values that the caller has just supplied."""
+    if not supplied:
+        return []
+    return _sealed(scope, owner_of(scope), supplied.items(), {row[:3] for row in stored})
+
+
+def rows_to_remember(scope: Scope, memory: RunMemory) -> list[Row]:
+    """New rows for the known values that the database lacks."""
+    known = memory.known.values
+    if not has_past(scope) or len(known) == len(memory.kept):
+        return []
+    unsaved = [(value, kind) for value, kind in known.copy().items() if value not in memory.kept]
+    spelt = [(upstream_placeholder(scope.keys, kind, value), value) for value, kind in unsaved]
+    return _sealed(scope, NOBODY, spelt, set())
+
+
+def write_rows(tx: Tx, rows: Sequence[Row]) -> None:
+    if rows:
+        # In one order, so that two replicas with the same values cannot deadlock.
+        tx.many("INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", sorted(rows))
+
+
+def _places(scope: Scope) -> list[str]:
+    places = [scope.keys.digest("vault run", scope.run_id)]
+    return places if scope.thread is None else [*places, scope.keys.digest("vault thread", scope.thread)]
+
+
+def _sealed(scope: Scope, owner: str, values: Iterable[tuple[str, str]], stored: set[Row]) -> list[Row]:
+    keys, places, at = scope.keys, _places(scope), time.time()
+    return [
+        (keys.tenant, *row, scope.user_id or "", at, keys.seal(value.encode(), "vault", *row))
+        for placeholder, value in values
+        for place in places
+        if (row := (place, owner, placeholder)) not in stored
+    ]

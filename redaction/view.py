@@ -1,0 +1,56 @@
+"""Text as a reader sees it: escapes decoded, full-width forms narrowed, invisible characters dropped."""
+
+import re
+from bisect import bisect_right
+
+_PLAIN = {
+    **{chr(code): chr(code - 0xFEE0) for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()},
+    **dict(zip("＠．＋＿／İ", "@.+_/I", strict=True)),  # İ alone grows when it is put in lower case
+    **dict.fromkeys("－\u2010\u2011\u2012\u2013\u2212", "-"),
+    **dict.fromkeys("\u00a0\u2007\u2009\u202f\u3000", " "),
+    **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u202d\u2060\ufeff", ""),
+}
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "'": "'", "/": "/"}
+_ODD = re.compile(f"[{''.join(_PLAIN)}]")
+_ODD_OR_ESCAPE = re.compile(
+    _ODD.pattern + r"""|\\{1,8}(?:u[0-9a-fA-F]{4}|[nrt"'/])|%(?:40|2[0BbCc]|3[AaDd])"""
+)
+
+
+class View:
+    __slots__ = ("_ends", "_shifts", "text")
+
+    def __init__(self, source: str) -> None:
+        self._ends: list[int] = []
+        self._shifts = [0]
+        if "\\" in source or "%" in source:
+            self.text = self._rewrite(source, _ODD_OR_ESCAPE)
+        else:
+            self.text = source if source.isascii() else self._rewrite(source, _ODD)
+
+    def source_range(self, start: int, end: int) -> tuple[int, int]:
+        return (
+            start + self._shifts[bisect_right(self._ends, start)],
+            end + self._shifts[bisect_right(self._ends, end)],
+        )
+
+    def _rewrite(self, source: str, odd: re.Pattern[str]) -> str:
+        def plain(match: re.Match[str]) -> str:
+            character = _plain(match[0])
+            if lost := len(match[0]) - len(character):
+                self._shifts.append(self._shifts[-1] + lost)
+                self._ends.append(match.end() - self._shifts[-1])
+            return character
+
+        return odd.sub(plain, source)
+
+
+def _plain(written: str) -> str:
+    if written[0] == "%":
+        return chr(int(written[1:], 16))
+    if written[0] == "\\":
+        code = written.lstrip("\\")
+        written = _ESCAPED.get(code) or chr(int(code[1:], 16))
+        if "\ud800" <= written <= "\udfff":
+            return "\ufffd"
+    return _PLAIN.get(written, written)
