@@ -1,12 +1,16 @@
 """One set of migrations for both databases, applied in one transaction."""
 
+import contextlib
+import functools
 import re
 import secrets
+import sqlite3
 from importlib.resources import files
 from string import Template
 
 from sluiceway.store.database import Database, Tx
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.sqlite import COLUMN_TYPES
 
 
 def sql_files(folder: str) -> dict[str, str]:
@@ -37,6 +41,20 @@ async def migrate(db: Database) -> str:
         return str(tx.all("SELECT id FROM installation")[0][0])
 
     return await db.write(apply)
+
+
+def tables_with(*columns: str) -> set[str]:
+    """The tables that have all of these columns."""
+    return {table for table, has in _columns().items() if has >= set(columns)}
+
+
+@functools.cache
+def _columns() -> dict[str, set[str]]:
+    with contextlib.closing(sqlite3.connect(":memory:")) as scratch:
+        for script in sql_files("migrations").values():
+            scratch.executescript(Template(script).substitute(COLUMN_TYPES))
+        tables = [name for (name,) in scratch.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+        return {table: {row[1] for row in scratch.execute(f"PRAGMA table_info({table})")} for table in tables}
 
 
 def _statements(script: str) -> list[str]:

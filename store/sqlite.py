@@ -18,6 +18,7 @@ from sluiceway.store.errors import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
+COLUMN_TYPES = {"bytes": "BLOB", "serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "sum": "INTEGER"}
 SYNC_SECONDS = 0.5
 BUSY_SECONDS = 15
 LONG_WAL_PAGES = 8000
@@ -49,7 +50,7 @@ class SqliteTx:
 
 class Sqlite:
     def __init__(self, path: Path) -> None:
-        self.column_types = {"bytes": "BLOB", "serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "sum": "INTEGER"}
+        self.column_types = COLUMN_TYPES
         self.observers: list[Callable[[Any], None]] = []
         self._path = path
         self._loop = asyncio.get_running_loop()

@@ -1,0 +1,206 @@
+"""Identifying callers and enforcing their policy. Every refusal by a rule is audited here."""
+
+import re
+import secrets
+import time
+
+import msgspec
+
+from sluiceway.policy.audit import write_audit
+from sluiceway.policy.decisions import STATE_KINDS, Kind, decide
+from sluiceway.policy.end_users import find_or_add_user, find_user
+from sluiceway.policy.identity import Caller, Tags, key_digest
+from sluiceway.policy.model import LONGEST_NAME, Key, Policy
+from sluiceway.policy.registry import Policies
+from sluiceway.policy.tokens import TOKEN_PREFIX, issue_token, read_token
+from sluiceway.redaction.redactor import Redactor
+from sluiceway.redaction.scope import Scope
+from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.records.audit import Audit
+from sluiceway.store.records.base import new_id, now
+from sluiceway.store.sealing import GATEWAY
+from sluiceway.store.store import Store
+
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
+_USES = {
+    "models": "use the model",
+    "agents": "call the agent",
+    "graphs": "run the graph",
+    "tools": "use the tool",
+    "service_tiers": "use the service tier",
+    "ids": "use the id",
+    "webhooks": "send notifications to",
+    "read": "read the namespace",
+    "write": "write to the namespace",
+}
+
+
+class Authority:
+    def __init__(self, store: Store, redactor: Redactor, policies: Policies) -> None:
+        self.policies = policies
+        self._store = store
+        self._redactor = redactor
+        self._limit_audited: dict[tuple[str, str | None], float] = {}
+
+    async def identify(self, credential: str | None, tags: Tags) -> Caller:
+        """The tenant comes from the credential alone: a key, or a run token."""
+        if not credential:
+            raise Refusal(401, "invalid_api_key", "No key was sent. Use `Authorization: Bearer KEY`.")
+        if credential.startswith(TOKEN_PREFIX):
+            return await self._token_holder(credential, tags)
+        policy, key = self.key(credential)
+        agents = (key.agent,) if key.agent else ()
+        return await self.admit(policy.tenant, tags, key=key.name, agents=agents, approver=key.approver)
+
+    def key(self, credential: str) -> tuple[Policy, Key]:
+        found = self.policies.by_digest.get(key_digest(credential))
+        if found is None:
+            raise _unknown_key()
+        if found[1].expires and found[1].has_expired(now()):
+            raise Refusal(401, "invalid_api_key", "This key has expired.")
+        return found
+
+    async def admit(
+        self,
+        tenant: str,
+        tags: Tags,
+        *,
+        key: str | None = None,
+        agents: tuple[str, ...] = (),
+        approver: bool = False,
+    ) -> Caller:
+        """A caller whose tenant is already established: by a key, or by running in the same process."""
+        run = await self._tag(tenant, "run", tags.run)
+        trace = _TRACEPARENT.match(tags.traceparent or "")
+        _check_length("user", tags.user)
+        return Caller(
+            tenant=tenant,
+            key=key,
+            approver=approver,
+            agents=agents,
+            agent=agents[-1] if agents else await self._tag(tenant, "agent", tags.agent),
+            route=await self._tag(tenant, "route", tags.route),
+            run_id=run or (trace[1] if trace else new_id("run")),
+            run_named=bool(run or trace),
+            user=tags.user or None,
+            user_id=await find_or_add_user(self._store, tenant, tags.user) if tags.user else None,
+            trace_id=trace[1] if trace else secrets.token_hex(16),
+            span_id=trace[2] if trace else None,
+            sampled=bool(int(trace[3], 16) & 1) if trace else True,
+            tracestate=tags.tracestate if trace else None,
+        )
+
+    async def token_for(self, caller: Caller, seconds: float) -> str:
+        return issue_token(await self._store.keyring.of(GATEWAY), caller, seconds)
+
+    def policy(self, tenant: str) -> Policy:
+        if loaded := self.policies.by_tenant.get(tenant):
+            return loaded.policy
+        raise Refusal(401, "unknown_tenant", f"The tenant `{tenant}` has no policy.")
+
+    def allows(self, caller: Caller, kind: Kind, name: str) -> bool:
+        """Whether `require` would let it pass. Nothing is audited."""
+        policy = self.policy(caller.tenant)
+        return decide(policy, caller.agents, kind, name).allowed or _is_observed(policy, kind)
+
+    async def require(self, caller: Caller, kind: Kind, name: str) -> None:
+        policy = self.policy(caller.tenant)
+        decision = decide(policy, caller.agents, kind, name)
+        if not decision.allowed:
+            label = await self.label(caller.tenant, name)
+            message = f"The policy does not let this caller {_USES[kind]} `{label}` (rule {decision.rule})."
+            refusal = Refusal(403, "permission_denied", message, rule=decision.rule)
+            await self.refuse(caller, refusal, f"{kind}:{label}", observable=_is_observed(policy, kind))
+
+    async def refuse(
+        self, caller: Caller, refusal: Refusal, subject: str | None = None, *, observable: bool = True
+    ) -> None:
+        """Audit a refusal and raise it, unless it is `observable` and the policy only observes."""
+        observed = observable and self.policy(caller.tenant).mode == "observe"
+        if refusal.retry_after is None or self._is_first_this_second(caller.tenant, refusal.rule):
+            action = "would_deny" if observed else "denied"
+            await write_audit(self._store, self.entry(caller, action, subject or refusal.code, refusal.rule))
+        if not observed:
+            raise refusal
+
+    def entry(self, caller: Caller, action: str, subject: str, rule: str | None = None) -> Audit:
+        """An audit entry for `write_audit` or `chain`. The subject must hold no content."""
+        loaded = self.policies.by_tenant.get(caller.tenant)
+        return Audit(
+            tenant=caller.tenant,
+            user_id=caller.user_id,
+            action=action,
+            subject=subject,
+            rule=rule,
+            policy_version=loaded.version if loaded else None,
+            key=caller.key,
+            agent=caller.agent,
+            run_id=caller.run_id,
+            happened_at=now(),
+        )
+
+    async def scope(self, caller: Caller) -> Scope:
+        """Whose text the redactor is about to see."""
+        return Scope(
+            keys=await self._store.keyring.of(caller.tenant),
+            settings=self.policy(caller.tenant).pii,
+            run_id=caller.run_id,
+            key=caller.key or "",
+            user_id=caller.user_id,
+            thread=caller.thread,
+            lasting=caller.run_named or caller.run_proven,
+        )
+
+    async def label(self, tenant: str, text: str) -> str:
+        """A name that a caller chose, made fit to store."""
+        keys = await self._store.keyring.of(tenant)
+        return self._redactor.tag(keys, self.policy(tenant).pii, text[:LONGEST_NAME])
+
+    async def _tag(self, tenant: str, header: str, value: str | None) -> str | None:
+        _check_length(header, value)
+        return await self.label(tenant, value) if value else None
+
+    async def _token_holder(self, token: str, tags: Tags) -> Caller:
+        caller = read_token(await self._store.keyring.of(GATEWAY), token)
+        if caller is None or not await self._is_in_good_standing(caller):
+            raise _unknown_key()
+        trace = _TRACEPARENT.match(tags.traceparent or "")
+        return msgspec.structs.replace(
+            caller,
+            route=await self._tag(caller.tenant, "route", tags.route) or caller.route,
+            span_id=trace[2] if trace and trace[1] == caller.trace_id else caller.span_id,
+        )
+
+    async def _is_in_good_standing(self, caller: Caller) -> bool:
+        """A token dies with its tenant, with the key that began its run, and with its erased end user."""
+        loaded = self.policies.by_tenant.get(caller.tenant)
+        if loaded is None:
+            return False
+        keys = (key for key in loaded.policy.keys if key.name == caller.key)
+        if caller.key is not None and all(key.has_expired(now()) for key in keys):
+            return False
+        return (
+            caller.user is None or await find_user(self._store, caller.tenant, caller.user) == caller.user_id
+        )
+
+    def _is_first_this_second(self, tenant: str, rule: str | None) -> bool:
+        """A flood is refused cheaply: a rate limit is audited once a second, not once a request."""
+        moment = time.monotonic()
+        if moment - self._limit_audited.get((tenant, rule), -1.0) < 1:
+            return False
+        self._limit_audited[tenant, rule] = moment
+        return True
+
+
+def _is_observed(policy: Policy, kind: Kind) -> bool:
+    """Observing never opens what keeps tenants, agents' state or the gateway's own network apart."""
+    return policy.mode == "observe" and kind not in (*STATE_KINDS, "ids", "webhooks")
+
+
+def _check_length(header: str, value: str | None) -> None:
+    if value and len(value) > LONGEST_NAME:
+        raise bad_request(f"The header x-sluiceway-{header} is longer than {LONGEST_NAME} characters.")
+
+
+def _unknown_key() -> Refusal:
+    return Refusal(401, "invalid_api_key", "This key is not known.")

@@ -1,0 +1,43 @@
+"""The random ids by which records name end users. Erasure clears this table, which makes them anonymous."""
+
+import secrets
+
+from sluiceway.store.database import Tx
+from sluiceway.store.store import Store
+
+_FIND = "SELECT user_id FROM end_users WHERE tenant = ? AND digest = ?"
+
+
+async def find_user(store: Store, tenant: str, name: str) -> str | None:
+    digest = (await store.keyring.of(tenant)).digest("end user", name)
+    row = await store.db.read(lambda tx: tx.one(_FIND, tenant, digest))
+    return row[0] if row else None
+
+
+async def find_or_add_user(store: Store, tenant: str, name: str) -> str:
+    if user_id := await find_user(store, tenant, name):
+        return user_id
+    keys = await store.keyring.of(tenant)
+    digest, fresh_id = keys.digest("end user", name), f"usr_{secrets.token_hex(12)}"
+
+    def add(tx: Tx) -> str:
+        sealed = keys.seal(name.encode(), "end_users", fresh_id)
+        tx.run(
+            "INSERT INTO end_users VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            tenant,
+            digest,
+            fresh_id,
+            sealed,
+        )
+        return str(tx.all(_FIND, tenant, digest)[0][0])
+
+    return await store.db.write(add)
+
+
+async def user_names(store: Store, tenant: str) -> dict[str, str]:
+    """Each of a tenant's end users by id. The names are raw: mask them before showing them."""
+    keys = await store.keyring.of(tenant)
+    rows = await store.db.scan(
+        lambda tx: tx.all("SELECT user_id, name FROM end_users WHERE tenant = ?", tenant)
+    )
+    return {user_id: keys.unseal(name, "end_users", user_id).decode() for user_id, name in rows}

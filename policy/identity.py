@@ -1,0 +1,65 @@
+"""Who is calling, and as part of which run."""
+
+import hashlib
+
+import msgspec
+
+
+class Tags(msgspec.Struct, frozen=True, kw_only=True):
+    """What a caller says about itself. Tags label records, and never grant anything."""
+
+    agent: str | None = None
+    route: str | None = None
+    run: str | None = None
+    user: str | None = None
+    traceparent: str | None = None
+    tracestate: str | None = None
+
+
+class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Plain values, which a run token or a checkpoint can carry. The policy is looked up at each use."""
+
+    tenant: str
+    key: str | None
+    """The name of the key that began the run. None where the run began in the user's own process."""
+    approver: bool = False
+    agents: tuple[str, ...] = ()
+    """The proven agents on the way here, outermost first. Each one's rules narrow the tenant's."""
+    agent: str | None = None
+    route: str | None = None
+    run_id: str
+    run_named: bool = False
+    """The caller chose the run id. Otherwise the gateway made it up for this one call."""
+    run_proven: bool = False
+    """A token or a graph vouches for the run and the end user, so that headers cannot change them."""
+    hops: tuple[str, ...] = ()
+    """The A2A agents that this call came through. Its length is the run's depth."""
+    user: str | None = None
+    user_id: str | None = None
+    thread: str | None = None
+    parent_id: str | None = None
+    """The call that caused this one."""
+    inferred: bool = False
+    trace_id: str | None = None
+    span_id: str | None = None
+    """The span that anything done for this caller sits under."""
+    sampled: bool = True
+    tracestate: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Caller(tenant={self.tenant!r}, agent={self.agent!r}, run_id={self.run_id!r})"
+
+    def as_agent(self, name: str) -> "Caller":
+        """The same run, continued by an agent whose identity the gateway itself has proven."""
+        return msgspec.structs.replace(self, agents=(*self.agents, name), agent=name, approver=False)
+
+    def may_see(self, user_id: str | None) -> bool:
+        """Whether something of an end user's (or of nobody's) is open to this caller of the same tenant.
+
+        A tenant's own key that names no end user speaks for all of them. A token or a graph never does.
+        """
+        return not user_id or user_id == self.user_id or (self.user_id is None and not self.run_proven)
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()

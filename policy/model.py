@@ -1,0 +1,132 @@
+"""What a policy file holds. The descriptions here become the JSON Schema that editors show."""
+
+import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from sluiceway.redaction.settings import PiiSettings
+
+LONGEST_NAME = 256
+LARGEST_BUDGET = Decimal(9_000_000)
+
+Names = tuple[str, ...]
+Dollars = Annotated[
+    Decimal, Meta(description="US dollars.", extra_json_schema={"type": ["number", "string"]})
+]
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Key(Section, frozen=True, kw_only=True):
+    name: str
+    sha256: Annotated[str, Meta(description="The hex digest of the key. `sluiceway key new` writes it.")]
+    expires: Annotated[datetime, Meta(description="A date or a time, in UTC by default.")] | None = None
+    agent: Annotated[str, Meta(description="The key is this agent, and its rules apply.")] | None = None
+    approver: Annotated[bool, Meta(description="May approve and reject paused runs.")] = False
+    console: Annotated[bool, Meta(description="May see this tenant in the console.")] = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", self.sha256):
+            raise ValueError("`sha256` must be the key's 64-digit hex digest. `sluiceway key new` makes one.")
+
+    def has_expired(self, now: datetime) -> bool:
+        return self.expires is not None and self.expires.replace(tzinfo=self.expires.tzinfo or UTC) <= now
+
+
+class Allow(Section, frozen=True, kw_only=True):
+    """What may be used. In a name, `*` stands for any text.
+
+    For a tenant, a list that is left out allows nothing, except `tools` and `service_tiers`, which
+    then allow anything. For an agent, it leaves the tenant's list as it is.
+    """
+
+    models: Names | None = None
+    agents: Names | None = None
+    graphs: Names | None = None
+    tools: Annotated[Names, Meta(description="Functions by name, hosted tools by type.")] | None = None
+    service_tiers: Names | None = None
+    ids: Annotated[Names, Meta(description="Provider-side ids made outside the gateway.")] | None = None
+    webhooks: Annotated[Names, Meta(description="URLs that notifications may be sent to.")] | None = None
+
+
+class PeriodBudget(Section, frozen=True, kw_only=True):
+    """Caps for each UTC day and month."""
+
+    day: Dollars | None = None
+    month: Dollars | None = None
+
+    def __post_init__(self) -> None:
+        if any(isinstance(cap, Decimal) and cap > LARGEST_BUDGET for cap in msgspec.structs.astuple(self)):
+            raise ValueError(f"a budget can be at most {LARGEST_BUDGET} dollars. Leave it out for no cap.")
+
+
+class Budget(PeriodBudget, frozen=True, kw_only=True):
+    """Caps for the tenant, for each of its runs and for each of its end users."""
+
+    run: Dollars | None = None
+    user: PeriodBudget = PeriodBudget()
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: Annotated[int, Meta(description="Calls in flight at once.")] | None = None
+    run_calls: Annotated[int, Meta(description="Calls in one run.")] | None = None
+    run_depth: Annotated[int, Meta(description="How deep agents may call agents.")] | None = None
+
+
+class StateGrants(Section, frozen=True, kw_only=True):
+    """The state namespaces that may be read and written."""
+
+    read: Names | None = None
+    write: Names | None = None
+
+
+class StateRules(StateGrants, frozen=True, kw_only=True):
+    """The state namespaces that may be read and written, and how they are kept."""
+
+    per_user: Annotated[Names, Meta(description="Namespaces that each end user has to themselves.")] = ()
+    max_bytes: Annotated[int, Meta(description="The quota for all of the tenant's state.")] = 100_000_000
+
+
+class AgentRules(Section, frozen=True, kw_only=True):
+    """Narrows the tenant's rules for one proven agent."""
+
+    allow: Allow = Allow()
+    state: StateGrants = StateGrants()
+    budget: PeriodBudget = PeriodBudget()
+
+
+class Policy(Section, frozen=True, kw_only=True):
+    """One tenant's keys, rights, budgets and limits."""
+
+    tenant: str
+    extends: Annotated[str, Meta(description="`gold` fills in from `_gold.yaml`.")] | None = None
+    mode: Annotated[
+        Literal["enforce", "observe"],
+        Meta(
+            description="`observe` records what `allow`, budgets and limits would refuse, and lets it pass."
+        ),
+    ] = "enforce"
+    keys: tuple[Key, ...] = ()
+    allow: Allow = Allow()
+    budget: Budget = Budget()
+    limits: Limits = Limits()
+    pii: PiiSettings = msgspec.field(default_factory=PiiSettings)
+    state: StateRules = StateRules()
+    retention_days: Annotated[float, Meta(description="How long content is kept.")] | None = None
+    agents: dict[str, AgentRules] = {}
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.tenant) <= LONGEST_NAME and self.tenant.isprintable()):
+            raise ValueError(f"`tenant` must be 1 to {LONGEST_NAME} printable characters.")
+        if self.retention_days == 0:
+            raise ValueError(
+                "`retention_days` must be above 0. To keep no content, set `pii: {capture: none}`."
+            )

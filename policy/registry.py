@@ -1,0 +1,177 @@
+"""The policies in force, read from a folder and kept in step with it.
+
+A file whose name starts with `_` is no tenant: `_defaults.yaml` lies under every policy, and
+`_gold.yaml` under those that say `extends: gold`.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from yaml import ScalarNode
+
+from sluiceway.policy.model import Key, Policy
+from sluiceway.policy.yaml_files import Document, suggestion
+from sluiceway.store.errors import SluicewayError
+
+DEFAULTS = "defaults"
+
+Stamp = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedPolicy:
+    policy: Policy
+    version: str
+    """A digest of the file and of the files under it."""
+    path: Path | None = None
+
+
+class Policies:
+    def __init__(self, loaded: Iterable[LoadedPolicy] = ()) -> None:
+        self.by_tenant: dict[str, LoadedPolicy] = {}
+        self.by_digest: dict[str, tuple[Policy, Key]] = {}
+        for each in loaded:
+            self.add(each)
+
+    def add(self, loaded: LoadedPolicy) -> None:
+        """Add a tenant's policy. The caller has checked that it clashes with no other."""
+        self.by_tenant[loaded.policy.tenant] = loaded
+        self.by_digest |= {key.sha256.lower(): (loaded.policy, key) for key in loaded.policy.keys}
+
+    def remove(self, loaded: LoadedPolicy) -> None:
+        del self.by_tenant[loaded.policy.tenant]
+        for key in loaded.policy.keys:
+            del self.by_digest[key.sha256.lower()]
+
+
+class PolicyFolder:
+    """Reads a folder again and again. A file that is broken keeps its last good policy."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.policies = Policies()
+        self.problems: dict[Path, str] = {}
+        self._read: dict[Path, Stamp] = {}
+        self._glimpsed: dict[Path, Stamp] = {}
+
+    def load(self) -> Policies:
+        """Read everything, and refuse any mistake."""
+        self.read(self.stamps())
+        if self.problems:
+            raise SluicewayError("\n".join(dict.fromkeys(self.problems.values())))
+        return self.policies
+
+    def reload(self) -> bool:
+        """Read the files that have changed and then stood still, so that half a save is never applied."""
+        stamps, before = self.stamps(), self._glimpsed
+        self._glimpsed = stamps
+        if stamps == self._read:
+            return False
+        still = {path: stamp for path, stamp in stamps.items() if before.get(path) == stamp}
+        moving = {
+            path: self._read[path] for path in (stamps.keys() | before) - still.keys() if path in self._read
+        }
+        if still | moving == self._read:
+            return False
+        self.read(still | moving, skip=moving.keys())
+        return True
+
+    def stamps(self) -> dict[Path, Stamp]:
+        try:
+            with os.scandir(self.folder) as entries:
+                return {
+                    self.folder / entry.name: ((stat := entry.stat()).st_mtime_ns, stat.st_size, stat.st_ino)
+                    for entry in entries
+                    if entry.name.lower().endswith((".yaml", ".yml")) and not _is_ignored(entry.name)
+                }
+        except OSError as error:
+            raise SluicewayError(
+                f"Cannot read the policies in {error.filename}: {error.strerror}."
+            ) from error
+
+    def read(self, stamps: dict[Path, Stamp], skip: Iterable[Path] = ()) -> None:
+        changed = {path for path in stamps.keys() | self._read if stamps.get(path) != self._read.get(path)}
+        if any(_is_base(path) for path in changed):
+            changed = set(stamps)
+        # A file with a problem is tried again, since its cause may have been in another file.
+        stale = sorted(path for path in (changed | self.problems.keys()) - set(skip) if path in stamps)
+        bases = _Bases(path for path in stamps if _is_base(path))
+        last_good = {each.path: each for each in self.policies.by_tenant.values() if each.path in stamps}
+        policies = Policies(last_good.values())
+        problems = {}
+        for path in (path for path in stale if not _is_base(path)):
+            if previous := last_good.get(path):
+                policies.remove(previous)
+            try:
+                policies.add(_load(path, bases, policies))
+            except SluicewayError as error:
+                problems[path] = str(error)
+                if previous:
+                    policies.add(previous)
+        self.policies, self.problems, self._read = policies, problems, stamps
+
+    def document(self, path: Path) -> Document:
+        """A policy file together with what it inherits, for finding the line of a rule."""
+        return _extended(path, _Bases(each for each in self.stamps() if _is_base(each)))[0]
+
+
+class _Bases:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._paths = {path.stem[1:]: path for path in paths}
+        self._documents: dict[str, Document] = {}
+
+    def under(self, document: Document) -> Iterator[Document]:
+        extends = document.find("extends")
+        name = extends.value if isinstance(extends, ScalarNode) else None
+        if name and name not in self._paths:
+            raise document.mistake(("extends",), f"there is no _{name}.yaml. {suggestion(name, self._paths)}")
+        for each in (name, DEFAULTS):
+            if each in self._paths:
+                if each not in self._documents:
+                    self._documents[each] = base = Document(self._paths[each])
+                    for own in ("tenant", "keys", "extends"):
+                        if base.find(own):
+                            del self._documents[each]
+                            raise base.mistake((own,), "this belongs in a tenant's own file.")
+                yield self._documents[each]
+
+
+def _extended(path: Path, bases: _Bases) -> tuple[Document, str]:
+    document = Document(path)
+    version = hashlib.sha256(document.text.encode())
+    for base in bases.under(document):
+        document.extend(base)
+        version.update(base.text.encode())
+    return document, version.hexdigest()[:12]
+
+
+def _load(path: Path, bases: _Bases, others: Policies) -> LoadedPolicy:
+    document, version = _extended(path, bases)
+    policy = document.convert(Policy)
+    if twin := others.by_tenant.get(policy.tenant):
+        raise document.mistake(("tenant",), f"`{policy.tenant}` is already the tenant of {twin.path}.")
+    digests: set[str] = set()
+    for number, key in enumerate(policy.keys):
+        digest = key.sha256.lower()
+        if shared := others.by_digest.get(digest):
+            owner = others.by_tenant[shared[0].tenant]
+            problem = (
+                f"this key is also a key of `{shared[0].tenant}` ({owner.path}). Tenants cannot share one."
+            )
+            raise document.mistake(("keys", number), problem)
+        if digest in digests:
+            raise document.mistake(("keys", number), "this key is listed twice.")
+        digests.add(digest)
+    return LoadedPolicy(policy, version, path)
+
+
+def _is_base(path: Path) -> bool:
+    return path.name.startswith("_")
+
+
+def _is_ignored(name: str) -> bool:
+    """Editors' hidden files, and the expectations that `policy test` runs."""
+    return name.startswith(".") or name.lower().endswith((".test.yaml", ".test.yml"))
