@@ -1,0 +1,136 @@
+"""What `graphs:` in sluiceway.yaml holds. The descriptions become the JSON Schema that editors show."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+KeyPath = tuple[str | int, ...]
+Reference = tuple[KeyPath, Literal["models", "agents"], str]
+
+DEFAULT_HOPS = 25
+FUNCTION_NAME = re.compile(r"[\w-]{1,64}")
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class MemberSpec(Section, frozen=True, kw_only=True):
+    """A model with an instruction, a remote agent, another supervisor, or a graph written in Python."""
+
+    description: Annotated[str, Meta(description="Tells the supervisor when to choose this member.")] = ""
+    model: str | None = None
+    instruction: str = ""
+    agent: Annotated[str, Meta(description="A remote agent, from `agents`.")] | None = None
+    supervisor: "SupervisorSpec | None" = None
+    python: Annotated[str, Meta(description="`module:name` of a graph or an agent.")] | None = None
+    approval: Annotated[bool, Meta(description="A person approves each task before it starts.")] = False
+    sees: Annotated[
+        Literal["task", "conversation"], Meta(description="`conversation` adds what the user has said.")
+    ] = "task"
+    returns: Annotated[
+        Literal["result", "transcript"], Meta(description="`transcript` adds the member's tool calls.")
+    ] = "result"
+    hand_back: Annotated[bool, Meta(description="The member may say that a task is not its own.")] = False
+    final: Annotated[bool, Meta(description="Its result goes straight to the user.")] = False
+
+    def __post_init__(self) -> None:
+        _one_of(self, "model", "agent", "supervisor", "python")
+        _check_import(self.python)
+        if self.model is None and (self.instruction or self.hand_back):
+            raise ValueError("`instruction` and `hand_back` are for a member that has a `model`.")
+
+
+class SupervisorSpec(Section, frozen=True, kw_only=True):
+    """A model that hands tasks to members until it can answer."""
+
+    model: str
+    members: dict[str, MemberSpec]
+    instruction: str = ""
+    max_hops: Annotated[int, Meta(description="How many tasks it may hand out in one run.")] = DEFAULT_HOPS
+    router: Annotated[str, Meta(description="A folder made by `router fit`. It decides first.")] | None = None
+    unsure: Annotated[Literal["model", "ask"], Meta(description="Who decides when the router is unsure.")] = (
+        "model"
+    )
+    question: Annotated[str, Meta(description="What `unsure: ask` asks the user.")] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.members:
+            raise ValueError("a supervisor needs at least one member.")
+        for name in self.members:
+            if not FUNCTION_NAME.fullmatch(name):
+                raise ValueError(
+                    f"`{name}` cannot name a function. Use at most 64 letters, digits, `_` and `-`."
+                )
+        if self.max_hops < 1:
+            raise ValueError("`max_hops` must be at least 1.")
+        if self.unsure == "ask" and self.router is None:
+            raise ValueError("`unsure: ask` needs a `router`.")
+
+
+class VersionSpec(Section, frozen=True, kw_only=True):
+    python: str | None = None
+    supervisor: SupervisorSpec | None = None
+    weight: Annotated[
+        float, Meta(description="Its share of new threads. At 0 it only finishes its own runs.")
+    ] = 1
+
+    def __post_init__(self) -> None:
+        _one_of(self, "python", "supervisor")
+        _check_import(self.python)
+
+
+class GraphSpec(Section, frozen=True, kw_only=True):
+    """One graph, or several versions of it that share its traffic."""
+
+    description: str = ""
+    python: Annotated[str, Meta(description="`module:name`, imported from the config's folder.")] | None = (
+        None
+    )
+    supervisor: SupervisorSpec | None = None
+    versions: dict[str, VersionSpec] | None = None
+    approval_seconds: Annotated[float, Meta(description="When a pause expires, by default.")] | None = None
+    webhook: Annotated[str, Meta(description="A URL that is told of each pause.")] | None = None
+
+    def __post_init__(self) -> None:
+        _one_of(self, "python", "supervisor", "versions")
+        _check_import(self.python)
+        if self.versions is not None and not any(each.weight for each in self.versions.values()):
+            raise ValueError("at least one version needs a `weight` above 0.")
+        if self.approval_seconds == 0:
+            raise ValueError("`approval_seconds` must be above 0. Leave it out to wait with no limit.")
+        if self.webhook and not self.webhook.startswith(("http://", "https://", "${")):
+            raise ValueError("`webhook` must start with http:// or https://.")
+
+
+def references(spec: GraphSpec) -> Iterator[Reference]:
+    """Each model and agent that a graph names, with its place inside the graph's own entry."""
+    yield from _supervisor_references(spec.supervisor, ("supervisor",))
+    for name, version in (spec.versions or {}).items():
+        yield from _supervisor_references(version.supervisor, ("versions", name, "supervisor"))
+
+
+def _supervisor_references(spec: SupervisorSpec | None, path: KeyPath) -> Iterator[Reference]:
+    if spec is None:
+        return
+    yield (*path, "model"), "models", spec.model
+    for name, member in spec.members.items():
+        if member.model:
+            yield (*path, "members", name, "model"), "models", member.model
+        if member.agent:
+            yield (*path, "members", name, "agent"), "agents", member.agent
+        yield from _supervisor_references(member.supervisor, (*path, "members", name, "supervisor"))
+
+
+def _one_of(section: Section, *fields: str) -> None:
+    if sum(getattr(section, field) is not None for field in fields) != 1:
+        *most, last = (f"`{field}`" for field in fields)
+        raise ValueError(f"give exactly one of {', '.join(most)} and {last}.")
+
+
+def _check_import(target: str | None) -> None:
+    if target is not None and not re.fullmatch(r"[\w.]+:[\w.]+", target):
+        raise ValueError(f"`python` must be module:name, such as order_flow:graph, not `{target}`.")
