@@ -168,7 +168,7 @@ class CaptureQueue:
             return kept
 
         try:
-            item.records = item.to_records(await self._masker.run(scope, item.size + 100 * len(past), mask))
+            item.records = item.to_records(await self._masker.run(item.size + 100 * len(past), mask))
         except Exception as error:  # its message may quote the text, so only its type is logged
             log.error("Content was dropped because masking failed: %s", type(error).__name__)
             return False

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from sluiceway.redaction.blobs import is_blob
-from sluiceway.redaction.detector import BREAK, Detector
+from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.leaves import rewritten
-from sluiceway.redaction.spans import Span, merged
-from sluiceway.redaction.telling_keys import told_type
+from sluiceway.redaction.spans import BREAK, Span, merged
+from sluiceway.redaction.telling_keys import MAYBE_PERSON, told_type
 from sluiceway.redaction.view import View
 from sluiceway.store.records.base import Json
 
 Spell = Callable[[str, str], str]
 """Takes a type and a value, and returns the placeholder."""
+NEIGHBOURS = 12
 
 
 class Document:
@@ -22,7 +23,7 @@ class Document:
 
     __slots__ = ("_detector", "_recurring", "_source", "_starts", "_view", "detected", "value")
 
-    def __init__(self, value: Json, detector: Detector) -> None:
+    def __init__(self, value: Json, detector: Detector, *, wait: bool = True) -> None:
         texts: list[str] = []
         told: list[tuple[int, str]] = []
 
@@ -39,11 +40,12 @@ class Document:
         self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
         self._view = View(self._source)
         self._recurring: tuple[Known | None, int, list[Span]] = None, 0, []
-        spans = self._in_source(detector.find(self._view.text))
-        for index, kind in told:
-            if kind in detector.entities:
-                whole = Span(self._starts[index], self._starts[index + 1] - 1, kind)
-                spans += detector.maskable(self._source, [whole])
+        spans = self._in_source(detector.find(self._view.text, wait=wait))
+        if told:
+            wholes = [Span(self._starts[at], self._starts[at + 1] - 1, kind) for at, kind in _settled(told)]
+            spans += detector.maskable(
+                self._source, [each for each in wholes if each.type in detector.entities]
+            )
         self.detected = merged(spans)
 
     def teach(self, known: Known) -> None:
@@ -98,3 +100,13 @@ class Document:
                     result.append(Span(start, min(end, following - 1), span.type))
                 start = following
         return result
+
+
+def _settled(told: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """A doubtful name is a person's where a telling key stands within a few texts of it."""
+    sure = {index for index, kind in told if kind != MAYBE_PERSON}
+    for index, kind in told:
+        if kind != MAYBE_PERSON:
+            yield index, kind
+        elif not sure.isdisjoint(range(index - NEIGHBOURS, index + NEIGHBOURS + 1)):
+            yield index, "PERSON"

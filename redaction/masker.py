@@ -1,20 +1,23 @@
 """Masking without I/O: each distinct value is scanned once, and the run's known values are applied after."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
 from sluiceway.redaction.blobs import without_blobs
-from sluiceway.redaction.detector import Detector
+from sluiceway.redaction.detector import Detector, NotLoaded
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.known import Known
+from sluiceway.redaction.names import NameFinder
 from sluiceway.redaction.placeholders import stored_placeholder, upstream_placeholder
 from sluiceway.redaction.recent import Recent
 from sluiceway.redaction.scope import Scope
@@ -22,6 +25,8 @@ from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import Span
 from sluiceway.store.records.base import Json, Masked
 
+THREADS = 3
+THREAD_NAME = "sluiceway-pii"
 CACHE_BYTES = 32 << 20
 INLINE_BYTES = 16 << 10
 """Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
@@ -59,11 +64,12 @@ class _Scanned:
 class Masker:
     """Its methods may run on the event loop and in threads at once."""
 
-    def __init__(self, names: object = None) -> None:
+    def __init__(self, names: NameFinder | None = None) -> None:
         self.detector: Callable[[PiiSettings], Detector] = functools.lru_cache(maxsize=1024)(
             lambda settings: Detector(settings, names)
         )
         self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
+        self._threads = ThreadPoolExecutor(THREADS, THREAD_NAME)
         self._hits = Counter[tuple[str, str]]()
         self._hits_lock = threading.Lock()
 
@@ -71,14 +77,18 @@ class Masker:
         with self._hits_lock:
             return self._hits.copy()
 
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
     def forget(self) -> None:
         self._scanned.clear()
 
-    async def run(self, scope: Scope, size: int, work: Callable[[], T]) -> T:
-        """Do small work at once, and anything that could stall the event loop in a thread."""
-        if size <= INLINE_BYTES and self.detector(scope.settings).quick:
-            return work()
-        return await asyncio.to_thread(work)
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        """Do small work at once, and start again in a thread if it turns out to need something slow."""
+        if size <= INLINE_BYTES:
+            with contextlib.suppress(NotLoaded):
+                return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def for_upstream(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Sent]:
         return [_sent(scope, known, each) for each in self._scan(scope, known, sources, stored=False)]
@@ -93,8 +103,9 @@ class Masker:
             key = tenant, scope.settings, stored, hashlib.sha256(source).digest()
             scanned = self._scanned.get(key)
             if scanned is None:
+                wait = threading.current_thread().name.startswith(THREAD_NAME)
                 value = without_blobs(_decode(source)) if stored else _decode(source)
-                scanned = _Scanned(Document(value, self.detector(scope.settings)))
+                scanned = _Scanned(Document(value, self.detector(scope.settings), wait=wait))
                 detected = scanned.document.detected
                 self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
                 # What goes upstream masked has been counted there.

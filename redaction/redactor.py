@@ -113,7 +113,7 @@ class Redactor:
         with _failing_closed():
             sources = [encode(value) for value in values]
             size = sum(map(len, sources)) + ROW_BYTES * len(past)
-            sent, restorable, rows = await self._masker.run(scope, size, mask)
+            sent, restorable, rows = await self._masker.run(size, mask)
         self._memories.keep(scope, memory)
         changed = any(each.spans for each in sent)
         if changed and mode == "block":
@@ -165,7 +165,7 @@ class Redactor:
 
         with _failing_closed():
             source = encode(value)
-            body = await self._masker.run(scope, len(source) + ROW_BYTES * len(past), mask)
+            body = await self._masker.run(len(source) + ROW_BYTES * len(past), mask)
         self._memories.keep(scope, memory)
         return body
 

@@ -19,6 +19,8 @@ ENTITIES = (
 )
 DECLARED = "PII"
 """The type of a value that a graph's state declares."""
+BREAK = "\0"
+"""Stands between the texts of one JSON value, which are scanned together. No match crosses it."""
 
 
 class Span(NamedTuple):

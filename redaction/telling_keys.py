@@ -1,5 +1,102 @@
 """JSON keys that say what their value is."""
 
+import functools
+import re
+
+from sluiceway.redaction.rules.cued_names import NOT_NAMES, SURNAME
+from sluiceway.redaction.rules.rule import HAN
+
+MAYBE_PERSON = "PERSON?"
+"""One word under `name`. It is a person's if other PII stands near it, and otherwise a tool's or an agent's."""
+LONGEST_VALUE = 300
+
+_PEOPLE = (
+    "customer|user|client|contact|person|people|patient|employee|recipient|receiver|sender|buyer|passenger|guest"
+    "|holder|cardholder|owner|applicant|payee|payer|beneficiary|student|consignee|billing|shipping|profile"
+)
+# Each is matched against the end of a key in snake case, so `billingPhoneNumber` is a phone.
+_KEYS = {
+    "EMAIL": "e_?mail(?:_?address)?|邮箱|电子邮件",
+    "PHONE": "(?:(?:tele|cell|mobile)?phone|mobile|tel|cell|fax|whatsapp|msisdn)(?:_?(?:number|num|no))?"
+    "|contact_number|(?:电话|手机|座机)(?:号码?)?|联系方式",
+    "CARD": "(?:card|cc|bank_account|account)_?(?:number|num|no)|(?:credit|debit|bank)_?card|bank_account|卡号|银行卡|银行账号",
+    "IBAN": "iban",
+    "IP": "ip(?:_?addr(?:ess)?)?",
+    "SSN": "ssn|social_security(?:_(?:number|no))?",
+    "CN_ID": "id_?(?:card|number|no)(?:_?(?:number|no))?|(?:national|resident|citizen)_id|身份证(?:号码?)?|证件号码?",
+    "PASSPORT": "passport(?:_?(?:number|num|no|id))?|护照(?:号码?)?",
+    "PLATE": "(?:licen[sc]e|number)_?plate|plate_?(?:number|no)|车牌(?:号码?)?",
+    "SECRET": "password|passwd|passphrase|passcode|pwd|secret|(?:api|secret|access|private)_?key|authorization|cvv|cvc"
+    "|(?:access|refresh|auth|api|id|session|bearer|admin)_?token|^token|^pin|密码|密钥",
+    "ADDRESS": "(?<!mac_)(?<!server_)(?<!host_)(?<!wallet_)(?:address|addr)(?:_?line)?_?[12]?|street(?:_?[12]|_name)?"
+    "|post(?:al)?_?code|zip_?code|地址|住址",
+    "PERSON": f"(?:first|last|full|given|family|middle|maiden|sur|real|legal|nick|(?!user)(?:{_PEOPLE}))_?name|user_name"
+    "|cardholder|recipient|consignee|姓名|名字|收件人|收货人|联系人|寄件人|持卡人",
+}
+_TELLING = re.compile(
+    rf"(?:^|(?<=[_{HAN}]))(?:{'|'.join(f'(?P<{kind}>{keys})' for kind, keys in _KEYS.items())})(?:e?s)?$"
+)
+_PERSONAL = re.compile(rf"(?:^|_)(?:{_PEOPLE}|author|member|客户|用户)s?(?:_(?:info|details|data))?$")
+_IMPERSONAL = re.compile(
+    r"(?:^|_)(?:product|item|function|tool|tool_call|model|agent|company|store|merchant|hotel|restaurant|city"
+    r"|country|category|file|plan|skill|brand|artifact|content|schema|event|project|location|place)s?$"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[ .-]+")
+
+_DIGITS = re.compile(r"(?:\D*\d){4}")
+_WORD = r"[A-ZÀ-Þ][^\W\d_]*(?:['’-][^\W\d_]+)?\.?"
+_FULL_NAME = re.compile(rf"{_WORD}(?:,? (?:[a-z]{{2,3}} )?{_WORD}){{1,3}}|{SURNAME}[{HAN}]{{1,2}}")
+_ONE_NAME = re.compile(rf"{_WORD}|[{HAN}·]{{2,8}}")
+_NOT_A_NAME = re.compile(rf"(?i)\b(?:{NOT_NAMES})\b(?!\.)")
+_NOT_A_STREET = re.compile(r"\w+://|0x|[\w.-]+:\d+$|[\w.:-]+[.:][a-z0-9]+$", re.ASCII)
+_EMPTY = frozenset({"", "-", "n/a", "na", "none", "null", "unknown", "string", "true", "false", "无", "未知"})
+
 
 def told_type(key: str, parent: str, value: str) -> str | None:
-    return {"email": "EMAIL", "phone": "PHONE", "password": "SECRET"}.get(key) if value else None
+    """The type of PII that a value must be, given the key that it sits under and that key's parent."""
+    kind = _key_type(key[-64:], parent[-64:])
+    if kind is None or value.strip().lower() in _EMPTY:
+        return None
+    if kind == "SECRET":
+        return kind
+    if len(value) > LONGEST_VALUE:
+        return None
+    match kind:
+        case "EMAIL":
+            fits = "@" in value and " " not in value.strip()
+        case "ADDRESS":
+            fits = not _NOT_A_STREET.match(value)
+        case "PERSON":
+            fits = len(value) <= 80
+        case "PERSON?":
+            if _NOT_A_NAME.search(value):
+                return None
+            if _FULL_NAME.fullmatch(value):
+                return "PERSON"
+            fits = bool(_ONE_NAME.fullmatch(value))
+        case "PLATE":
+            fits = len(value) <= 16
+        case _:
+            fits = len(value) <= 48 and kind != "IP" and bool(_DIGITS.match(value))
+    return kind if fits else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _key_type(key: str, parent: str) -> str | None:
+    key, parent = _snake_case(key), _snake_case(parent)
+    if told := _TELLING.search(key):
+        return told.lastgroup
+    outer = told.lastgroup if (told := _TELLING.search(parent)) else None
+    if key in ("name", "names"):
+        if outer in ("PERSON", "ADDRESS") or _PERSONAL.search(parent):
+            return "PERSON"
+        return None if _IMPERSONAL.search(parent) else MAYBE_PERSON
+    if parent == "name" and key in ("first", "middle", "last", "given", "family"):
+        return "PERSON"
+    if key in ("number", "value", "line1", "line2", "line_1", "line_2", "zip", "detail"):
+        return "CARD" if parent == "card" else outer
+    return MAYBE_PERSON if _PERSONAL.fullmatch(key) else None
+
+
+def _snake_case(key: str) -> str:
+    return _WORD_BREAK.sub("_", key).lower()

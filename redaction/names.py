@@ -1,0 +1,5 @@
+"""Names in free text, found by spaCy models."""
+
+
+class NameFinder:
+    pass

@@ -1,0 +1,158 @@
+"""Emails, cards, bank accounts, network addresses, identity documents and plates."""
+
+from sluiceway.redaction.rules.rule import EDGE, END, HAN, NOT_A_REFERENCE, START, WORD, Rule, digits
+
+_LETTER = "A-Za-z0-9À-ɏͰ-ӿ"
+_FILE_TYPES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".js", ".css")
+
+EMAIL = Rule(
+    "EMAIL",
+    r"[^\s@]@[^\s@.]+\.[A-Za-z]",
+    (
+        rf"[{_LETTER}_](?<![{_LETTER}_].)(?:[{_LETTER}_.%+-]|'(?=[A-Za-z])){{0,95}}+"
+        rf"@(?:[{_LETTER}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}",
+    ),
+    # No list of suffixes: an address under a private or mistyped domain is still somebody's.
+    check=lambda text: not text.lower().endswith(_FILE_TYPES),
+    reach=100,
+)
+
+_ISSUER = r"(?=[3-6]|2[2-7]|1800|2131|0604)"
+_CARD_SHAPES = (
+    r"[0-9]{4}(?:[ -]{1,2}[0-9]{4}){3}",
+    r"[0-9]{4}(?:[ -][0-9]{4}){2,3}[ -][0-9]{1,3}",
+    r"[0-9]{4}[ -][0-9]{6}[ -][0-9]{4,5}|[0-9]{6}[ -][0-9]{10,13}|[0-9]{4}(?:\.[0-9]{4}){3}",
+    r"(?<![0-9][ -])[0-9]{4}(?:[ -][0-9]{4}){2}(?![ -][0-9])",
+)
+_ISSUER_TRIGGER = r"(?:[3-6]\d\d\d|2[2-7]\d\d|1800|2131|0604)"
+CARD = Rule(
+    "CARD",
+    rf"{EDGE}{_ISSUER_TRIGGER}\d{{8,15}}(?:[^0-9A-Za-z]|$)",
+    (rf"{_ISSUER}{START}{NOT_A_REFERENCE}[0-9]{{12,19}}{END}",),
+    stock="CreditCardRecognizer",
+    reach=48,
+)
+GROUPED_CARD = Rule(
+    "CARD",
+    rf"{EDGE}{_ISSUER_TRIGGER}(?:[ .-]+\d{{4}}[ .-]+\d{{4}}|[ -]\d{{6}}[ -]\d|\d\d[ -]\d{{10}})",
+    tuple(rf"{_ISSUER}{START}(?:{shape}){END}" for shape in _CARD_SHAPES),
+    stock="CreditCardRecognizer",
+    reach=48,
+)
+# Some UnionPay cards have no check digit, and a card with a slip in it gives the real one away.
+UNCHECKED_CARD = Rule(
+    "CARD",
+    rf"{EDGE}62(?:[ -]?\d){{14}}|(?i:card|cc|visa|amex|卡|账号|帐号)\D{{0,20}}\d(?:[ -]?\d){{11}}",
+    (
+        rf"(?=62){START}{NOT_A_REFERENCE}62[0-9]{{2}}(?:[ -]?[0-9]{{4}}){{3}}(?:[ -]?[0-9]{{3}})?{END}",
+        rf"(?i:card|{WORD}(?:cc|visa|amex)|卡号?|银行[账帐]号)(?i:[ _]?(?:number|no\.?|num))?(?: is)?"
+        rf"""[是为 :：#="']{{0,4}}\K[0-9]{{4}}(?:[ -]?[0-9]{{4}}){{2,3}}(?:[ -]?[0-9]{{1,3}}(?!/))?(?![0-9])""",
+    ),
+)
+
+_IBAN_TRIGGER = r"\d\d[ -]?[A-Za-z0-9]{4}[ -]?[A-Za-z0-9]{0,4}\d\d"
+IBAN = Rule("IBAN", rf"{EDGE}[A-Z]{{2}}{_IBAN_TRIGGER}", (), stock="IbanRecognizer")
+LOWER_CASE_IBAN = Rule(
+    "IBAN",
+    # Of the countries that a hexadecimal id can begin with, only a true length is worth a look.
+    rf"{EDGE}(?:(?:[g-z][a-z]|[a-f][g-z]){_IBAN_TRIGGER}|(?:de|be|ee|ae|ad|ba)\d\d(?: ?\d{{4}}){{3}})",
+    (
+        rf"{START}([a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}}){END}",
+        rf"{START}([a-z]{{2}}[0-9]{{2}} [a-z0-9]{{4}}(?: (?=[a-z]{{0,3}}[0-9])[a-z0-9]{{1,4}}){{2,7}}){END}",
+    ),
+    stock="IbanRecognizer",
+)
+
+IPV4 = Rule(
+    "IP",
+    r"\d\.\d{1,3}\.\d{1,3}\.\d",
+    (rf"(?=[0-9]){START}(?<!(?i:version:? |版本号?[是为：]?|==))[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}{END}",),
+    stock="IpRecognizer",
+    reach=24,
+)
+_HEX = "[0-9A-Fa-f]"
+IPV6 = Rule(
+    "IP",
+    rf"(?:{_HEX}{{1,4}}:){{7}}{_HEX}|{EDGE}{_HEX}{{4}}(?::{_HEX}{{1,4}}){{0,6}}::",
+    (rf"{START}{_HEX}{{1,4}}(?::{_HEX}{{0,4}}){{1,6}}:(?:{_HEX}{{1,4}}|(?<=::)){END}",),
+    stock="IpRecognizer",
+)
+
+SSN = Rule(
+    "SSN",
+    rf"{EDGE}\d{{3}}-\d\d-\d{{4}}|(?i:ssn|social security)\D{{0,24}}\d{{3}}",
+    (
+        rf"{START}(?<![0-9]-){NOT_A_REFERENCE}[0-9]{{3}}-[0-9]{{2}}-[0-9]{{4}}{END}(?!-[0-9])",
+        rf"(?i:{WORD}ssn|social security)[^0-9\0]{{0,24}}\K[0-9]{{3}}[ .-]?[0-9]{{2}}[ .-]?[0-9]{{4}}{END}",
+    ),
+)
+SPACED_SSN = Rule(
+    "SSN",
+    rf"{EDGE}\d{{3}}[ .]\d\d[ .]\d{{4}}",
+    (rf"{START}(?<![0-9] )[0-9]{{3}}[ .][0-9]{{2}}[ .][0-9]{{4}}{END}(?! [0-9])",),
+    stock="UsSsnRecognizer",
+)
+
+
+def _has_resident_checksum(text: str) -> bool:
+    """ISO 7064 MOD 11-2, as GB 11643 uses it."""
+    total = sum(int(digit) * pow(2, 17 - place, 11) for place, digit in enumerate(digits(text)[:17]))
+    return text[-1].upper() == "10X98765432"[total % 11]
+
+
+_RESIDENT = (
+    r"[1-8][0-9]{2} ?[0-9]{3}[ -]?(?:19|20)[0-9]{2}[ -]?[01][0-9][ -]?[0-3][0-9][ -]?[0-9]{3}[ -]?[0-9Xx]"
+)
+_IN_FOURS = r"[1-8][0-9]{3}(?: [0-9]{4}){3} [0-9][0-9Xx]"
+RESIDENT_ID = Rule(
+    "CN_ID",
+    rf"{EDGE}(?:[G-Zg-z][A-Za-z]*)?(?:{_RESIDENT}|{_IN_FOURS})",
+    (rf"(?<![0-9])(?:{_RESIDENT}|{_IN_FOURS})(?![0-9])",),
+    check=_has_resident_checksum,
+    reach=32,
+)
+CUED_RESIDENT_ID = Rule(
+    "CN_ID",
+    r"(?:身份证|身份證|证件号)\D{0,10}\d{3}",
+    (
+        r"(?:身份证|身份證|证件号)[^0-9\0]{0,10}\K[0-9](?:[ -]?[0-9]){14}(?:(?:[ -]?[0-9]){2}[ -]?[0-9Xx])?(?![0-9])",
+    ),
+)
+
+PASSPORT = Rule(
+    "PASSPORT",
+    rf"(?i:passport|护照|護照|通行证)\D{{0,24}}\d{{6}}|{EDGE}(?:[EG]\d|E[A-Z])\d{{7}}(?:[^0-9A-Za-z]|$)",
+    (
+        rf"(?i:passport|护照|護照|通行证)[^0-9\0.。]{{0,22}}?\K{START}[A-Za-z]{{0,2}}[0-9]{{6,9}}{END}",
+        rf"(?=[EG]){START}(?<![_-]){NOT_A_REFERENCE}(?:[EG][0-9]|E[A-HJ-NP-Z])[0-9]{{7}}{END}",
+    ),
+)
+
+_PROVINCE = "[京津沪渝冀豫云辽黑湘皖鲁新苏浙赣鄂桂甘晋蒙陕吉闽贵粤青藏川宁琼]"
+PLATE = Rule(
+    "PLATE",
+    rf"{_PROVINCE} ?[A-Za-z][ ·•.-]?[A-Za-z0-9]{{4}}",
+    (
+        rf"{_PROVINCE} ?[A-HJ-Z][ ·•.-]?(?:[A-HJ-NP-Z0-9]{{4}}[挂学警港澳]|[A-HJ-NP-Z0-9]{{5,6}}{END})",
+        rf"车牌[{HAN}：: ]{{0,4}}?\K{_PROVINCE}[a-z][ ·•.-]?[a-z0-9]{{5,6}}{END}",
+    ),
+    check=lambda text: len(digits(text)) >= 2,
+    reach=24,
+)
+
+RULES = (
+    EMAIL,
+    RESIDENT_ID,
+    CUED_RESIDENT_ID,
+    CARD,
+    GROUPED_CARD,
+    UNCHECKED_CARD,
+    IBAN,
+    LOWER_CASE_IBAN,
+    IPV4,
+    IPV6,
+    SSN,
+    SPACED_SSN,
+    PASSPORT,
+    PLATE,
+)

@@ -1,0 +1,38 @@
+"""The shape of a rule, and the pieces of pattern that several share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sluiceway.redaction.spans import BREAK
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    type: str
+    trigger: str
+    """RE2. It must match within `reach` characters of whatever the patterns match, and seldom elsewhere."""
+    patterns: tuple[str, ...]
+    r"""In Presidio's syntax, where `\K` drops the cue before it from the match."""
+    check: Callable[[str], bool] | None = None
+    stock: str | None = None
+    """The Presidio recogniser whose validation applies. With no patterns, its own are used."""
+    reach: int = 64
+
+
+HAN = "\u4e00-\u9fff"
+# `\b` sees no edge between a digit and a Chinese character, and sees one inside a decimal number.
+START = r"(?<![0-9A-Za-z])(?<![0-9]\.)"
+END = r"(?![0-9A-Za-z]|\.[0-9])"
+EDGE = r"(?:^|[^0-9A-Za-z])"
+"""START, as nearly as a trigger can say it."""
+WORD = r"(?<![A-Za-z])"
+ASSIGN = r"""["']?\*{0,2} ?[:=：]\*{0,2} {0,3}["']?"""
+"""What stands between a label and its value in a form, a log line, YAML or a fragment of JSON."""
+NOT_A_REFERENCE = (
+    r"(?<!(?i:(?:order|invoice|tracking|ticket|transaction|reference|serial)[ _]?(?:#|no\.?|number|id)(?: is)?"
+    rf"""|单号|订单|流水号|编号|货号|单号码)[是为 :：#="'{BREAK}]{{0,4}})"""
+)
+
+
+def digits(text: str) -> str:
+    return "".join(filter(str.isdigit, text))
