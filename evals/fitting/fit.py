@@ -1,39 +1,61 @@
-"""Fitting a router to labelled inputs."""
+"""Fitting a router to labelled inputs. Importing this is cheap: scikit-learn waits for `fit_router`."""
 
-import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
+from sluiceway.evals.fitting.report import FitReport
 from sluiceway.evals.label_files import LabelRow
-from sluiceway.graph.learned.router import terms
 from sluiceway.store.errors import SluicewayError
 
+__all__ = ["DEFAULT_PRECISION", "FitReport", "fit_router"]
 
-class FitReport(msgspec.Struct, frozen=True, kw_only=True):
-    examples: int
-    routes: int
+DEFAULT_PRECISION = 0.99
 
 
 def fit_router(
-    rows: Sequence[LabelRow], out: Path, *, encoder: str | None = None, out_of_scope: str | None = None
+    rows: Sequence[LabelRow],
+    out: Path,
+    *,
+    encoder: str | None = None,
+    out_of_scope: str | None = None,
+    precision: float = DEFAULT_PRECISION,
 ) -> FitReport:
-    from sklearn.feature_extraction.text import CountVectorizer
-    from sklearn.linear_model import LogisticRegression
+    """Fits a router and saves it in the folder `out`. The same rows give the same router.
 
-    if encoder:
-        raise SluicewayError("This version cannot fit with an encoder.")
-    rows = [row for row in rows if row.expected != (out_of_scope,)]
-    routes = sorted({row.expected for row in rows})
-    if len(routes) < 2:
-        raise SluicewayError("A router needs examples of at least two routes.")
-    counter = CountVectorizer(analyzer=terms)
-    counts = counter.fit_transform([row.input or "" for row in rows])
-    model = LogisticRegression().fit(counts, [routes.index(row.expected) for row in rows])
-    pad = [0.0] * (len(routes) == 2)
-    weights = {term: pad + model.coef_[:, at].tolist() for term, at in counter.vocabulary_.items()}
-    out.mkdir(parents=True, exist_ok=True)
-    saved = {"routes": routes, "weights": weights, "bias": pad + model.intercept_.tolist()}
-    (out / "router.json").write_text(json.dumps(saved))
-    return FitReport(examples=len(rows), routes=len(routes))
+    `precision` is the share of sure decisions that should be right. Rows labelled `out_of_scope`,
+    or with an empty route, show the router what to be unsure of.
+    """
+    from sluiceway.evals.fitting.examples import gather
+    from sluiceway.graph.learned.encoder import Encoder, find_encoder
+
+    started = time.monotonic()
+    if not 0.5 <= precision < 1:
+        raise SluicewayError(
+            f"The precision must be at least 0.5 and below 1, such as 0.99; not {precision}."
+        )
+    if out.exists() and not out.is_dir():
+        raise SluicewayError(f"{out} is a file, and a router is saved as a folder.")
+    examples = gather(rows, out_of_scope)
+
+    from sluiceway.evals.fitting.training import train
+
+    model, validation = train(examples, Encoder(find_encoder(encoder)) if encoder else None, precision)
+    model.save(out)
+
+    notes = list(examples.notes)
+    if encoder and not model.encoder:
+        notes.append("The encoder made validation worse, so the router does not use it.")
+    if not validation or validation.examples * (1 - precision) < 2:
+        notes.append(f"Too few examples to confirm that {precision * 100:g}% of sure decisions are right.")
+    return FitReport(
+        rows=len(rows),
+        examples=len(examples.texts),
+        out_of_scope_examples=int((examples.labels == len(examples.routes)).sum()),
+        routes=len(examples.routes),
+        features=[*model.settings.families, *(["encoder"] if model.encoder else [])],
+        threshold=model.settings.threshold,
+        validation=validation,
+        notes=notes,
+        seconds=round(time.monotonic() - started, 2),
+    )

@@ -2,33 +2,80 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from zlib import crc32
+
+from sluiceway.redaction.placeholders import PLACEHOLDER
 
 MAX_CHARACTERS = 1000
+PAIR_REACH = 6
+STEM_LETTERS = 5
+FAMILY_SHIFT = 32
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-_TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[^\w\s]")
-_PLACEHOLDER = re.compile(r"[<\[]([A-Z][A-Z_]{0,40}?)_[0-9a-zA-Z]{1,32}[>\]]")
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[^\w\s]")
 
 
 def normalise(text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        text = f"{text[: MAX_CHARACTERS // 2]} {text[-MAX_CHARACTERS // 2 :]}"
-    text = unicodedata.normalize("NFKC", text.encode(errors="replace").decode())
-    return " ".join(_PLACEHOLDER.sub(r" \1 ", text).casefold().replace("’", "'").split())
+    """The text that features see: of bounded length, in one Unicode form, and without placeholders' ids."""
+    # Twice, since one character can unfold into eighteen.
+    text = _ends(unicodedata.normalize("NFKC", _ends(text).encode(errors="replace").decode()))
+    text = PLACEHOLDER.sub(lambda found: f" {found[0][1:].rpartition('_')[0]} ", text)
+    return " ".join(text.replace("’", "'").split())
 
 
-def tokens(text: str) -> list[str]:
-    return _TOKEN.findall(text.replace("'", ""))
+def _ends(text: str) -> str:
+    """A long message says what it wants at its start or its end."""
+    half = MAX_CHARACTERS // 2
+    return text if len(text) <= MAX_CHARACTERS else f"{text[: half - 1]} {text[-half:]}"
+
+
+def split_words(normalised: str) -> list[str]:
+    return _WORD.findall(normalised.casefold().replace("'", ""))
 
 
 def _words(words: list[str]) -> list[str]:
-    return words + [f"{a} {b}" for a, b in zip(["^", *words], [*words, "$"], strict=True)]
+    """Words and neighbouring words."""
+    return words + [f"{first} {second}" for first, second in zip(["^", *words], [*words, "$"], strict=True)]
 
 
 def _letters(words: list[str]) -> list[str]:
-    padded = [f" {word} " for word in words]
-    return [w[at : at + size] for w in padded for size in (2, 3, 4, 5) for at in range(len(w) - size + 1)]
+    """Pieces of words, which survive endings and typing mistakes."""
+    return [
+        word[start : start + size]
+        for word in map(" {} ".format, words)
+        for size in (2, 3, 4, 5)
+        for start in range(len(word) - size + 1)
+    ]
 
 
-FAMILIES: dict[str, Callable[[list[str]], list[str]]] = {"words": _words, "letters": _letters}
+def _pairs(words: list[str]) -> list[str]:
+    """Words that stand near each other, in either order."""
+    stems = [word[:STEM_LETTERS] for word in words if word.isalnum()]
+    return [
+        f"{min(stem, other)} {max(stem, other)}"
+        for after, stem in enumerate(stems, 1)
+        for other in stems[after : after + PAIR_REACH]
+    ]
+
+
+FAMILIES: dict[str, Callable[[list[str]], list[str]]] = {
+    "words": _words,
+    "letters": _letters,
+    "pairs": _pairs,
+}
+
+
+def count_terms(normalised: str, families: Iterable[str]) -> Counter[int]:
+    """Terms go by number, so a saved router holds no text. The high bits keep the families apart."""
+    words = split_words(normalised)
+    counts: Counter[int] = Counter()
+    for family in families:
+        high = family_number(family) << FAMILY_SHIFT
+        counts.update([high | crc32(term.encode()) for term in FAMILIES[family](words)])
+    return counts
+
+
+def family_number(family: str) -> int:
+    return list(FAMILIES).index(family)

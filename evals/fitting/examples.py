@@ -1,0 +1,116 @@
+"""From label rows to the examples that a router learns from, and the parts held out to validate it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sluiceway.evals.label_files import LabelRow
+from sluiceway.graph.learned.scorers import Integers
+from sluiceway.graph.learned.terms import normalise
+from sluiceway.store.errors import SluicewayError
+
+Route = tuple[str, ...]
+
+OUT_OF_SCOPE: Route = ()
+MAX_EXAMPLES = 100_000
+MAX_ROUTES = 1_000
+FOLDS = 5
+ENOUGH_HELD_OUT = 2_500
+FEW_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Examples:
+    texts: list[str]
+    """Normalised, in the order of the rows."""
+    labels: Integers
+    """Places in `routes`. One past the last stands for out of scope."""
+    routes: tuple[Route, ...]
+    notes: list[str]
+
+    @property
+    def columns(self) -> int:
+        return int(self.labels.max()) + 1
+
+
+def gather(rows: Sequence[LabelRow], out_of_scope: str | None) -> Examples:
+    notes: list[str] = []
+    spelling = _one_spelling(rows, notes)
+    refused = None if out_of_scope is None else [out_of_scope.strip().casefold()]
+    # A text counts once: its copies would fall on both sides of a validation split and flatter it.
+    votes: dict[str, Counter[Route]] = defaultdict(Counter)
+    first: dict[str, tuple[str, int]] = {}
+    for row in rows:
+        text = normalise(row.input or "")
+        if not text:
+            raise SluicewayError(
+                f"Line {row.line} has no `input` text to learn from. For labelled runs, use --recordings."
+            )
+        route = tuple(spelling[name.casefold()] for name in row.expected)
+        votes[text.casefold()][OUT_OF_SCOPE if [n.casefold() for n in route] == refused else route] += 1
+        first.setdefault(text.casefold(), (text, row.line))
+
+    chosen = [(first[key][0], route) for key, counts in votes.items() for route in _most_voted(counts)]
+    sizes = Counter(route for _, route in chosen)
+    routes = tuple(sorted(route for route in sizes if route != OUT_OF_SCOPE))
+    _check_size(len(chosen), routes)
+
+    if disputed := [str(first[key][1]) for key, counts in votes.items() if len(counts) > 1]:
+        notes.append(f"The same input has different routes; the commonest is used: line {_some(disputed)}.")
+    if rare := [" > ".join(route) for route in routes if sizes[route] < FEW_EXAMPLES]:
+        notes.append(f"Fewer than {FEW_EXAMPLES} examples, so seldom chosen: {_some(rare)}.")
+    if refused and not sizes[OUT_OF_SCOPE]:
+        notes.append(f"No row has the out-of-scope label {out_of_scope!r}.")
+    place = {route: number for number, route in enumerate((*routes, OUT_OF_SCOPE))}
+    return Examples([text for text, _ in chosen], np.array([place[r] for _, r in chosen]), routes, notes)
+
+
+def held_out_parts(labels: Integers) -> list[Integers]:
+    """Fifths of each route's examples, as many as it takes to validate.
+
+    A fifth is a stretch of neighbouring rows. People write paraphrases side by side, so a random
+    split would test on near copies of the training text. A route's only example is never held out.
+    """
+    fold = np.full(len(labels), -1)
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        if len(members) > 1:
+            fold[members] = np.arange(len(members))[::-1] * FOLDS // len(members)
+    parts: list[Integers] = []
+    for number in np.unique(fold[fold >= 0]):
+        if sum(map(len, parts)) < ENOUGH_HELD_OUT:
+            parts.append(np.flatnonzero(fold == number))
+    return parts
+
+
+def _one_spelling(rows: Sequence[LabelRow], notes: list[str]) -> dict[str, str]:
+    """`Billing` and `billing` are one member, spelt as most rows spell it."""
+    spelling: dict[str, str] = {}
+    for name, _ in Counter(name for row in rows for name in row.expected).most_common():
+        if spelling.setdefault(name.casefold(), name) != name:
+            notes.append(f"{name!r} is read as {spelling[name.casefold()]!r}.")
+    return spelling
+
+
+def _most_voted(counts: Counter[Route]) -> list[Route]:
+    """A tie keeps both routes, which leaves the router unsure of that text."""
+    most = max(counts.values())
+    return [route for route, count in counts.items() if count == most]
+
+
+def _check_size(examples: int, routes: tuple[Route, ...]) -> None:
+    if len(routes) < 2:
+        found = f"only {' > '.join(routes[0])}" if routes else "none"
+        raise SluicewayError(
+            f"A router needs examples of at least two routes in scope, and there is {found}."
+        )
+    if len(routes) > MAX_ROUTES:
+        raise SluicewayError(f"There are {len(routes):,} different routes; a router takes {MAX_ROUTES:,}.")
+    if examples > MAX_EXAMPLES:
+        raise SluicewayError(f"There are {examples:,} different inputs; a router takes {MAX_EXAMPLES:,}.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

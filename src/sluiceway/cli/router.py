@@ -1,0 +1,85 @@
+"""`sluiceway router`: fit a local router, and try it."""
+
+from pathlib import Path
+
+import click
+
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json, printable
+from sluiceway.evals.fitting.fit import DEFAULT_PRECISION, FitReport, fit_router
+from sluiceway.evals.label_files import read_labels
+from sluiceway.graph.learned.router import LearnedRouter
+from sluiceway.store.errors import SluicewayError
+
+PATH = click.Path(path_type=Path, allow_dash=True)
+
+
+@click.group()
+def router() -> None:
+    """Fit a local router on labelled inputs, and try it."""
+
+
+@router.command()
+@click.argument("file", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="The folder to save the router in.")
+@click.option("--encoder", metavar="MODEL", help="An ONNX sentence encoder: a Hugging Face name or a folder.")
+@click.option("--out-of-scope", metavar="LABEL", help="The label of inputs that no member should get.")
+@click.option(
+    "--precision",
+    default=DEFAULT_PRECISION,
+    show_default=True,
+    help="The share of sure decisions that should be right.",
+)
+@json_option
+@config_option
+def fit(
+    file: Path,
+    out: Path,
+    encoder: str | None,
+    out_of_scope: str | None,
+    precision: float,
+    as_json: bool,
+    config: Path,
+) -> None:
+    """Fit a router on FILE: JSON Lines or CSV with `input` and `expected`."""
+    rows = read_labels(file)
+    report = fit_router(rows, out, encoder=encoder, out_of_scope=out_of_scope, precision=precision)
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(printable("\n".join(_describe(report, out))))
+
+
+@router.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("file", type=PATH)
+@click.option("--json", hidden=True, is_flag=True, expose_value=False)
+@config_option
+def predict(folder: Path, file: Path, config: Path) -> None:
+    """Print a JSON line with the route for each row of FILE, or of standard input for `-`."""
+    learned = LearnedRouter.load(folder)
+    rows = read_labels(file, need_expected=False)
+    if lacking := next((row for row in rows if row.input is None), None):
+        raise SluicewayError(f"{file}:{lacking.line}: this row has no `input` text to route.")
+    for row in rows:
+        print_json(learned.predict(row.input or ""))
+
+
+def _describe(report: FitReport, out: Path) -> list[str]:
+    lines = [
+        f"Fitted {report.routes} routes on {report.examples:,} distinct inputs from {report.rows:,} rows "
+        f"in {report.seconds:.1f} s, and saved the router in {out}.",
+        f"Features: {', '.join(report.features)}. Sure from a confidence of {report.threshold:.3f}.",
+    ]
+    if held := report.validation:
+        levels = enumerate(held.accuracy_by_level[:-1], 1)
+        figures = {
+            "right": held.accuracy,
+            **{f"right down to level {level}": share for level, share in levels},
+            "sure": held.sure,
+            "right when sure": held.accuracy_when_sure,
+            "unsure when out of scope": held.out_of_scope_unsure,
+        }
+        lines.append(f"On {held.examples:,} held-out inputs:")
+        lines += [f"  {share:6.1%}  {name}" for name, share in figures.items() if share is not None]
+    return lines + [f"Note: {note}" for note in report.notes]
