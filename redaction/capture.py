@@ -115,7 +115,7 @@ class CaptureQueue:
         self, scope: Scope, values: list[Json], to_records: Callable[[list[Kept]], list[Record]]
     ) -> None:
         if scope.settings.capture == "none":
-            return
+            return None
         tenant = scope.keys.tenant
         if self.shed and self._shed_runs.get((tenant, scope.run_id)):
             return self._shed(scope)

@@ -3,10 +3,10 @@
 import functools
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import re2
 
+from sluiceway.redaction.names import NameFinder
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.redaction.prefilter import Cursor, Prefilter
 from sluiceway.redaction.rules import (
@@ -21,9 +21,6 @@ from sluiceway.redaction.rules.rule import Rule
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import BREAK, ENTITIES, Span
 
-if TYPE_CHECKING:
-    from sluiceway.redaction.names import NameFinder
-
 RULES = (
     *identifiers.RULES,
     *secrets.RULES,
@@ -34,13 +31,13 @@ RULES = (
 )
 LONGEST_STRIDE = 4096
 
-# Blanked before the rules look, since parts of them can pass for a card or an address.
+# Parts of an id can pass for a number or a name, so ids are blanked. A key or an email may hold one.
 _HARMLESS = re.compile(
-    rf"{PLACEHOLDER.pattern}|\b[0-9a-fA-F]{{8}}(?:-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}\b"
+    rf"{PLACEHOLDER.pattern}|[0-9a-fA-F]{{8}}(?:-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}|[0-9a-f]{{26,}}"
     r"|\b(?:127\.0\.0\.1|0\.0\.0\.0)\b",
     re.ASCII,
 )
-_SECRET_LABEL = re.compile(r"(?i)(?:key|token|secret|bearer|password)\W{1,4}$")
+_MAY_HOLD_AN_ID = frozenset({"SECRET", "EMAIL"})
 _ready: set[Rule] = set()
 
 
@@ -49,7 +46,8 @@ class NotLoaded(Exception):
 
 
 class Detector:
-    def __init__(self, settings: PiiSettings, names: "NameFinder | None" = None) -> None:
+    def __init__(self, settings: PiiSettings, names: NameFinder | None = None, tenant: str = "") -> None:
+        self._tenant = tenant
         self.entities = frozenset(ENTITIES if "*" in settings.entities else settings.entities)
         self._names = names if "PERSON" in self.entities else None
         self._own = [(pattern.name, pattern.compiled()) for pattern in settings.patterns]
@@ -58,18 +56,18 @@ class Detector:
 
     def suspects(self, text: str) -> bool:
         """False where `find` without a names model would surely find nothing."""
-        return bool(self._suspected(text)[2]) or any(pattern.search(text) for _, pattern in self._own)
+        return bool(self._suspected(text)) or any(pattern.search(text) for _, pattern in self._own)
 
     def find(self, text: str, *, wait: bool = True) -> list[Span]:
         """Spans in no order, which may overlap. Unless it may `wait`, it loads nothing and runs no model."""
-        blanked, encoded, rules = self._suspected(text)
-        if not wait and (self._names or not _ready.issuperset(rules)):
+        suspected = self._suspected(text)
+        if not wait and (self._names or any(each[0] not in _ready for each in suspected)):
             raise NotLoaded
         spans = list(self._own_spans(text)) if self._own else []
-        for rule in rules:
-            spans += _recognised(rule, blanked, encoded)
+        for each in suspected:
+            spans += _recognised(*each)
         if self._names:
-            spans += self._names.find(blanked)
+            spans += self._names.find(_blanked(text), self._tenant)
         return self.maskable(text, spans)
 
     def maskable(self, text: str, spans: list[Span]) -> list[Span]:
@@ -80,18 +78,20 @@ class Detector:
             return [span for span in spans if not self._allowed.fullmatch(text[span.start : span.end])]
         return spans
 
-    def _suspected(self, text: str) -> tuple[str, bytes, list[Rule]]:
+    def _suspected(self, text: str) -> list[tuple[Rule, str, bytes]]:
+        """The rules whose triggers fire, each with the text that it is to read."""
         encoded = text.encode()
         fired = _prefilter().fired(encoded)
-        if len(fired) > 1 and fired[-1] == len(RULES):
-            text = _HARMLESS.sub(_blank, text)
+        if not fired:
+            return []
+        rules = [(RULES[at], text, encoded) for at in fired if at < len(RULES)]
+        if rules and fired[-1] == len(RULES):
+            text = _blanked(text)
             encoded = text.encode()
-            fired = _prefilter().fired(encoded)
-        return (
-            text,
-            encoded,
-            [RULES[at] for at in fired if at < len(RULES) and RULES[at].type in self.entities],
-        )
+            again = [RULES[at] for at in _prefilter().fired(encoded) if at < len(RULES)]
+            rules = [each for each in rules if each[0].type in _MAY_HOLD_AN_ID]
+            rules += [(rule, text, encoded) for rule in again if rule.type not in _MAY_HOLD_AN_ID]
+        return [each for each in rules if each[0].type in self.entities]
 
     def _own_spans(self, text: str) -> Iterator[Span]:
         offset = 0
@@ -110,11 +110,8 @@ def _prefilter() -> Prefilter:
     return Prefilter([*(rule.trigger for rule in RULES), _HARMLESS.pattern])
 
 
-def _blank(match: re.Match[str]) -> str:
-    is_a_key = match[0][0] != "[" and _SECRET_LABEL.search(
-        match.string, max(0, match.start() - 12), match.start()
-    )
-    return match[0] if is_a_key else BREAK * len(match[0])
+def _blanked(text: str) -> str:
+    return _HARMLESS.sub(lambda match: BREAK * len(match[0]), text)
 
 
 def _recognised(rule: Rule, text: str, encoded: bytes) -> Iterator[Span]:

@@ -12,6 +12,7 @@ Visit = Callable[[str, str, str], str]
 """Takes a text, the key that it sits under and that key's parent, and returns the text to keep."""
 
 _TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[{}\[\]]')
+_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\?.")
 _OPENS = re.compile(r'\s*+(?:\{\s*+"|\[|")')
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -62,3 +63,17 @@ def _rewritten_source(source: str, visit: Visit, key: str, parent: str) -> str:
         return written if kept == text else json.dumps(kept, ensure_ascii=False) + (colon or "")
 
     return _TOKEN.sub(token, source)
+
+
+def positions(source: str) -> list[int]:
+    """Where each character of the texts in some JSON source was written, and where each text ends."""
+    result: list[int] = []
+    for match in _TOKEN.finditer(source):
+        if not match[1]:
+            result += range(match.start(), match.end() + 1) if match[0] not in "{}[]" else ()
+            continue
+        start, end = match.start(1) + 1, match.end(1) - 1
+        written = [*(each.start() for each in _CHARACTER.finditer(source, start, end)), end]
+        text = json.loads(match[1])
+        result += [written[at] for at in positions(text)] if not match[2] and is_json(text) else written
+    return result

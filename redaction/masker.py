@@ -23,7 +23,9 @@ from sluiceway.redaction.recent import Recent
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import Span
-from sluiceway.store.records.base import Json, Masked
+from sluiceway.redaction.view import View
+from sluiceway.store.records.base import Masked
+from sluiceway.store.sealing import TenantKeys
 
 THREADS = 3
 THREAD_NAME = "sluiceway-pii"
@@ -64,10 +66,9 @@ class _Scanned:
 class Masker:
     """Its methods may run on the event loop and in threads at once."""
 
-    def __init__(self, names: NameFinder | None = None) -> None:
-        self.detector: Callable[[PiiSettings], Detector] = functools.lru_cache(maxsize=1024)(
-            lambda settings: Detector(settings, names)
-        )
+    def __init__(self) -> None:
+        self.names: NameFinder | None = None
+        self._detector = functools.lru_cache(maxsize=1024)(Detector)
         self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
         self._threads = ThreadPoolExecutor(THREADS, THREAD_NAME)
         self._hits = Counter[tuple[str, str]]()
@@ -90,6 +91,16 @@ class Masker:
                 return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
+    def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
+        """No names model reads a label: it has no sentence around it, and it cannot wait."""
+        detector = self._detector(settings)
+        while detector.suspects(View(text).text) and (document := Document(text, detector)).detected:
+            masked = document.masked(document.detected, functools.partial(stored_placeholder, keys))
+            if masked == text:
+                break
+            text = masked
+        return Masked(text)
+
     def for_upstream(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Sent]:
         return [_sent(scope, known, each) for each in self._scan(scope, known, sources, stored=False)]
 
@@ -105,7 +116,9 @@ class Masker:
             if scanned is None:
                 wait = threading.current_thread().name.startswith(THREAD_NAME)
                 value = without_blobs(_decode(source)) if stored else _decode(source)
-                scanned = _Scanned(Document(value, self.detector(scope.settings), wait=wait))
+                scanned = _Scanned(
+                    Document(value, self._detector(scope.settings, self.names, tenant), wait=wait)
+                )
                 detected = scanned.document.detected
                 self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
                 # What goes upstream masked has been counted there.

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,24 +11,18 @@ import msgspec
 
 from sluiceway.redaction import vault
 from sluiceway.redaction.capture import CaptureQueue
-from sluiceway.redaction.document import Document
 from sluiceway.redaction.masker import Masker, Sent, encode
-from sluiceway.redaction.placeholders import stored_placeholder
+from sluiceway.redaction.names import NO_NAMES, NameFinder
 from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import DECLARED
-from sluiceway.redaction.view import View
 from sluiceway.store.database import Row
-from sluiceway.store.errors import Refusal
+from sluiceway.store.errors import Refusal, SluicewayError
 from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.sealing import TenantKeys
 from sluiceway.store.store import Store
 
-NO_NAMES = (
-    'No names model is set, so a person\'s name is masked only after a cue ("my name is", "收件人："),'
-    " under a telling JSON key, or where a state field declares it. Set `names` to mask names in free text."
-)
 ROW_BYTES = 100
 """The length of text that costs about as much to handle as one row of the vault."""
 
@@ -43,12 +37,17 @@ class Outbound(msgspec.Struct, frozen=True):
 
 class Redactor:
     def __init__(self, store: Store, names: Sequence[str] = ()) -> None:
-        self.notice = None if names else NO_NAMES
+        self._names = names
         self._db = store.db
         self._masker = Masker()
         self._memories = vault.Memories()
         self._queue = CaptureQueue(store.db, self._masker, self._memories)
         self._worker: asyncio.Task[None] | None = None
+
+    @property
+    def notice(self) -> str | None:
+        """What is missed for want of a names model, for a server to print as it starts."""
+        return None if self._names else NO_NAMES
 
     @property
     def hits(self) -> Counter[tuple[str, str]]:
@@ -65,6 +64,10 @@ class Redactor:
         return self._queue.queued_bytes
 
     async def start(self) -> None:
+        """Returns at once. Text that needs a names model waits until the model has loaded."""
+        if self._names:
+            self._masker.names = NameFinder(self._names)
+            threading.Thread(target=_load, args=[self._masker.names], name="sluiceway-names").start()
         self._worker = asyncio.create_task(self._queue.work())
 
     async def flush(self) -> None:
@@ -75,6 +78,7 @@ class Redactor:
             self._worker.cancel()
             await asyncio.wait([self._worker])
         await self.flush()
+        self._masker.close()
 
     def forget(self) -> None:
         """Drop what is held in memory, after an erasure or a purge."""
@@ -85,11 +89,7 @@ class Redactor:
     def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
         """A short label that a caller chose, fit to store. Masking it again changes nothing."""
         try:
-            detector = self._masker.detector(settings)
-            if not detector.suspects(View(text).text):
-                return Masked(text)
-            document = Document(text, detector)
-            return Masked(document.masked(document.detected, functools.partial(stored_placeholder, keys)))
+            return self._masker.tag(keys, settings, text)
         except Exception as error:
             raise _failure(error) from None
 
@@ -175,6 +175,13 @@ class Redactor:
     async def _save(self, rows: list[Row]) -> None:
         if rows:
             await self._db.write(lambda tx: vault.write_rows(tx, rows))
+
+
+def _load(names: NameFinder) -> None:
+    try:
+        names.load()
+    except SluicewayError as error:
+        log.error("%s Until that is fixed, text that needs masking is refused or dropped.", error)
 
 
 @contextlib.contextmanager

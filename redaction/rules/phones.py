@@ -70,22 +70,23 @@ NATIONAL = Rule(
     reach=48,
 )
 
-_CUE = (
-    "phone|tel|mobile|cell|fax|call|dial|ring|text|sms|messag|whatsapp|wechat|contact|reach|answer|hotline"
-    "|landline|(?:my|his|her|their|our|your|new|home|work|office) (?:number|no\\.)"
+_NOUN = (
+    "(?:smart|tele|cell)?phone|tel|mobile|cell|fax|whatsapp|wechat|hotline|landline"
+    r"|(?:my|his|her|their|our|your|new|home|work|office|contact|callback|this)[ _](?:number|no\.)"
 )
+_VERB = "call(?:s|ed|ing)?|dial(?:l?ed)?|ring|text(?:s|ed)?|sms|messages?|contact(?:ed)?|reach(?:ed|able)?|answering"
 _LABEL = "office|home|work|desk|mobile|cell|fax|phone|tel"
 _ANY_NUMBER = r"(?:\([0-9]{1,5}\)[ .-]?)?[0-9]{1,12}+(?:[ .-][0-9]{2,10}+){0,5}"
-_SEVEN_DIGITS = r"\d(?:[ ().-]{0,2}\d){6}"
-_NO_OTHER_SUBJECT = r"(?!order|invoice|account|tracking|ticket|reference|code|(?<![a-z])id(?![a-z]))"
+_SEVEN_DIGITS = r"\(?\d(?:[ ().-]{0,2}\d){6}"
+_AFTER_A_VERB = "(?:(?: [a-z']+){0,4} (?:at|on|to|via|me|us|him|her|them))?[:：]? "
+_SAME_SUBJECT = r"(?:(?!order|invoice|account|tracking|ticket|reference|code|serial|model|(?<![a-z])id(?![a-z]))[^0-9\0$€£¥])"
 CUED = Rule(
     "PHONE",
-    rf"(?i)(?:^|[^a-z])(?:(?:smart|tele)?(?:{_CUE})[a-z]*[ :：.#=\n\x22'_][^0-9\x00]{{0,36}}|(?:{_LABEL})[:：]?\s*\(?){_SEVEN_DIGITS}"
-    rf"|{_SEVEN_DIGITS}[ (-]{{1,3}}(?:{_LABEL})",
+    rf"(?i)(?:^|[^a-z])(?:(?:{_NOUN})[^0-9\x00]*|(?:{_VERB}){_AFTER_A_VERB}|(?:{_LABEL})[:：]\s*){_SEVEN_DIGITS}"
+    rf"|{_SEVEN_DIGITS}[ (-]{{1,3}}(?:{_LABEL})\b",
     (
-        rf"(?i){WORD}(?:smart|tele)?(?:{_CUE})(?:phone|e|s|es|d|ed|ing)?(?![a-z]|_(?!n))"
-        rf"(?:{_NO_OTHER_SUBJECT}[^0-9\0$€£¥]){{0,32}}?\K{START}(?<![#_/-]){_ANY_NUMBER}{_DONE}",
-        rf"(?i){WORD}(?:{_LABEL})[:：]?\s*\K{_ANY_NUMBER}{_DONE}",
+        rf"(?i){WORD}(?:(?:{_NOUN})(?:s|number)?(?![a-z]){_SAME_SUBJECT}{{0,32}}?(?<![#_/-])|(?:{_VERB}){_AFTER_A_VERB}"
+        rf"|(?:{_LABEL})[:：]\s*)\K{_ANY_NUMBER}{_DONE}",
         rf"(?=[0-9(]){_ALONE}{_ANY_NUMBER}{_EXTENSION}(?=[ (-]{{1,3}}(?i:{_LABEL})(?![a-z]))",
     ),
     check=_is_phone,
