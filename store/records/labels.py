@@ -4,6 +4,9 @@ from datetime import datetime
 
 from sluiceway.store.records.base import Record
 
+BY_MODEL = "model"
+"""The source of labels that a model proposed. They are kept apart from people's."""
+
 
 class Label(Record, kw_only=True):
     table = "label_updates"
@@ -11,5 +14,5 @@ class Label(Record, kw_only=True):
     run_id: str
     expected: list[str]
     source: str
-    """`feedback`, `terminal`, `console` or `model`. A model's labels are kept apart from people's."""
+    """`feedback`, `terminal`, `console`, `file` or `model`."""
     labelled_at: datetime

@@ -1,33 +1,50 @@
 -- A run is a graph's, or else any calls that share a run id. The route of the latter is its route
 -- tags in order, or its agents where it has none, with repeats in a row merged.
 CREATE OR REPLACE VIEW runs AS
-WITH latest AS (
-    SELECT * FROM run_updates WHERE seq IN (SELECT max(seq) FROM run_updates GROUP BY tenant, run_id)
+WITH events AS (
+    SELECT
+        tenant, run_id, NULL::BIGINT AS update_seq, user_id, inferred, cost_usd, duration_ms, started_at,
+        started_at + to_microseconds((duration_ms * 1000)::BIGINT) AS updated_at,
+        seq * 2 + (status >= 400)::INT AS outcome  -- its maximum is odd if the last call failed
+    FROM ledger
+    UNION ALL
+    SELECT tenant, run_id, seq, user_id, inferred, NULL, NULL, started_at, updated_at, NULL FROM run_updates
 ), totals AS (
     SELECT
-        tenant, run_id, count(*) AS calls, sum(cost_usd) AS cost_usd, any_value(user_id) AS user_id,
-        bool_or(inferred) AS inferred, arg_max(status, seq) AS last_status, min(started_at) AS started_at,
-        max(started_at + to_microseconds((duration_ms * 1000)::BIGINT)) AS updated_at
-    FROM ledger GROUP BY tenant, run_id
-), hops AS (
-    SELECT tenant, run_id, coalesce(
-        list(route ORDER BY started_at) FILTER (route IS NOT NULL),
-        list(agent ORDER BY started_at) FILTER (agent IS NOT NULL)
-    ) AS names
-    FROM ledger ANTI JOIN run_updates USING (tenant, run_id)
-    WHERE route IS NOT NULL OR agent IS NOT NULL
+        tenant, run_id, max(update_seq) AS update_seq, count(outcome) AS calls, count(cost_usd) AS priced,
+        sum(cost_usd) AS cost_usd, sum(duration_ms) AS in_calls_ms, any_value(user_id) AS user_id,
+        bool_or(inferred) AS inferred, max(outcome) AS outcome, min(started_at) AS started_at,
+        max(updated_at) AS updated_at
+    FROM events GROUP BY tenant, run_id
+), tagged AS (
+    SELECT tenant, run_id, list(hop) AS hops
+    FROM (
+        SELECT tenant, run_id, {began: started_at, route: route, agent: agent} AS hop
+        FROM ledger ANTI JOIN (FROM run_updates WHERE graph IS NOT NULL OR route <> []) USING (tenant, run_id)
+        WHERE route IS NOT NULL OR agent IS NOT NULL
+    )
     GROUP BY tenant, run_id
+), tagged_routes AS (
+    SELECT tenant, run_id, list_filter(names, lambda name, i: i = 1 OR name <> names[i - 1]) AS tags
+    FROM (
+        SELECT tenant, run_id, if(routes = [], [hop.agent FOR hop IN hops], routes) AS names
+        FROM (
+            SELECT tenant, run_id, hops, [hop.route FOR hop IN hops IF hop.route IS NOT NULL] AS routes
+            FROM (SELECT * REPLACE (list_sort(hops) AS hops) FROM tagged)
+        )
+    )
 )
 SELECT
-    run_id, tenant, graph, version,
-    coalesce(status, if(last_status < 400, 'done', 'failed')) AS status,
-    coalesce(route, list_filter(names, lambda name, i: i = 1 OR name <> names[i - 1]), []) AS route,
-    if(calls IS NULL, 0, cost_usd) AS cost_usd, input_digest, coalesce(calls, 0) AS calls, reason,
-    coalesce(latest.user_id, totals.user_id) AS user_id,
-    coalesce(latest.inferred, totals.inferred) AS inferred,
-    least(latest.started_at, totals.started_at) AS started_at,
-    greatest(latest.updated_at, totals.updated_at) AS updated_at
-FROM latest FULL JOIN totals USING (tenant, run_id) LEFT JOIN hops USING (tenant, run_id);
+    totals.run_id, totals.tenant, graph, version,
+    coalesce(status, if(outcome % 2 = 0, 'done', 'failed')) AS status,
+    coalesce(tags, route, []) AS route,
+    if(calls = 0, 0, cost_usd) AS cost_usd, input_digest, calls, calls - priced AS unpriced_calls, reason,
+    totals.user_id, totals.inferred, totals.started_at, totals.updated_at,
+    -- Neither a wait for approval nor calls that overlap add to it.
+    least(coalesce(in_calls_ms, 0), epoch(totals.updated_at - totals.started_at) * 1000) AS duration_ms
+FROM totals
+LEFT JOIN run_updates ON seq = update_seq
+LEFT JOIN tagged_routes ON tagged_routes.tenant = totals.tenant AND tagged_routes.run_id = totals.run_id;
 
 CREATE OR REPLACE VIEW steps AS
 SELECT run_id, tenant, step_id, step_attempts.* EXCLUDE (run_id, tenant, step_id, recorded_at), body AS snapshot

@@ -1,0 +1,69 @@
+"""The words and number formats that the terminal and the HTML page share."""
+
+from decimal import Decimal
+
+from sluiceway.evals.report import Route, RouteReport, Share
+
+LABEL_SOURCES = {
+    "file": "labels from a file",
+    "people": "stored labels",
+    "model": "model-labelled runs (labels that a model proposed)",
+}
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def interval(share: Share) -> str:
+    return f"{percent(share.low)} to {percent(share.high)}" if share.of else "-"
+
+
+def money(usd: Decimal | None) -> str:
+    if usd is None:
+        return "-"
+    return f"${usd:,.{2 if usd >= 1 or not usd else 2 - usd.adjusted()}f}"  # three digits, however small
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def path(route: Route) -> str:
+    return " > ".join(route) or "(none)"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def notes(report: RouteReport) -> list[str]:
+    """Everything that was left out of the score, or that a reader should know about what is in it."""
+    use = report.labels
+    found = [
+        (use.unmatched, "Labels that match no run", _lines(use.unmatched_lines, use.unmatched)),
+        (report.unlabelled, "Runs with no label", ""),
+        (report.unfinished, "Labelled runs that are still running, and not scored", ""),
+        (
+            use.ambiguous,
+            "Labels not scored because several tenants use their run id",
+            _lines(use.ambiguous_lines, use.ambiguous) + ". Add --tenant or a `tenant` column",
+        ),
+        (use.repeated, "Labels replaced by a later row for the same run or input", ""),
+        (use.conflicting, "Of those, with another route", _lines(use.conflicting_lines, use.conflicting)),
+        (report.failed, "Scored runs that failed or were cancelled", ""),
+        (report.spend.unpriced_calls, "Calls with no known price, left out of the costs", ""),
+        (len(use.never_chosen), "Expected names that no run went to", _some(use.never_chosen)),
+    ]
+    return [f"{what}: {number:,}{detail}." for number, what, detail in found if number]
+
+
+def _lines(lines: list[int], total: int) -> str:
+    return f" (line{'s' * (total > 1)} {', '.join(map(str, lines))}{', …' * (total > len(lines))})"
+
+
+def _some(names: list[str]) -> str:
+    return f" ({', '.join(names[:8])}{', …' * (len(names) > 8)})"

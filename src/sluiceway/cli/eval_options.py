@@ -1,0 +1,99 @@
+"""Options that the `eval` commands share."""
+
+import functools
+import math
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sluiceway.evals.label_files import read_labels
+from sluiceway.evals.matching import Labels
+from sluiceway.evals.selection import Selection
+from sluiceway.evals.verdicts import Rules
+
+Command = Callable[..., None]
+
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def moment(text: str) -> datetime:
+    try:
+        if text[:-1].isdigit() and text[-1] in _UNITS:
+            return datetime.now(UTC).replace(microsecond=0) - timedelta(**{_UNITS[text[-1]]: int(text[:-1])})
+        return datetime.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a time such as 2026-03-01, 2026-03-01T09:00 or 7d.") from None
+
+
+def fraction(text: str) -> float:
+    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if math.isnan(value) or not 0 <= value <= 1:
+        raise ValueError(f"{text} is not between 0 and 1. Write 0.95 or 95%.")
+    return value
+
+
+def _gathering(
+    name: str, kind: type[Selection | Rules], *options: Callable[[Command], Command]
+) -> Callable[[Command], Command]:
+    """A decorator that adds options, and hands the command their values as one struct."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**given: Any) -> None:
+            fields = {field: given.pop(field) for field in kind.__struct_fields__ if field in given}
+            command(**given, **{name: kind(**fields)})
+
+        decorated: Command = gathered
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+selection_options = _gathering(
+    "selection",
+    Selection,
+    click.option("--tenant", help="Only this tenant's runs."),
+    click.option("--graph", help="Only runs of this graph."),
+    click.option("--version", help="Only runs of this version of their graph."),
+    click.option("--batch", help="Only the runs that this `eval run` made."),
+    click.option("--run", metavar="ID", help="Only this run."),
+    click.option("--since", type=moment, metavar="TIME", help="From this UTC time, or this long ago (7d)."),
+    click.option("--until", type=moment, metavar="TIME", help="Before this UTC time."),
+)
+
+rules_options = _gathering(
+    "rules",
+    Rules,
+    click.option("--depth", type=click.IntRange(1), metavar="N", help="Compare only the first N hops."),
+    click.option(
+        "--out-of-scope", metavar="LABEL", help="The label that means that no member should be chosen."
+    ),
+)
+
+labels_option = click.option(
+    "--labels",
+    "labels_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="JSON Lines or CSV with `run` or `input`, and `expected`.  [default: the stored labels]",
+)
+model_labels_option = click.option(
+    "--model-labels", is_flag=True, help="Use the labels that a model proposed, in place of people's."
+)
+min_accuracy_option = click.option(
+    "--min-accuracy", type=fraction, metavar="X", help="Exit 1 below this whole-route accuracy, such as 0.95."
+)
+html_option = click.option(
+    "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write the report as one HTML page."
+)
+
+
+def chosen_labels(labels_file: Path | None, model_labels: bool) -> Labels:
+    if labels_file and model_labels:
+        raise click.UsageError("Give either --labels or --model-labels.")
+    return read_labels(labels_file) if labels_file else "model" if model_labels else "people"

@@ -1,0 +1,87 @@
+"""`eval routes`: scoring what was recorded."""
+
+from pathlib import Path
+
+import click
+
+from sluiceway.cli import eval_options as shared
+from sluiceway.cli.eval_tables import print_report
+from sluiceway.cli.opening import with_store
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json
+from sluiceway.evals.report import RouteReport
+from sluiceway.evals.routes import score_routes
+from sluiceway.evals.selection import GROUPINGS, Selection
+from sluiceway.evals.verdicts import Rules
+from sluiceway.store.errors import SluicewayError
+
+
+class GateFailed(click.ClickException):
+    exit_code = 1
+
+
+def groupings(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if unknown := [name for name in names if name not in GROUPINGS]:
+        raise ValueError(f"Cannot group by {unknown[0]!r}. Choose from {', '.join(GROUPINGS)}.")
+    return names
+
+
+@click.command()
+@shared.labels_option
+@shared.model_labels_option
+@shared.min_accuracy_option
+@shared.selection_options
+@click.option("--by", type=groupings, metavar="A,B", help=f"Group by any of {', '.join(GROUPINGS)}.")
+@shared.rules_options
+@click.option(
+    "--level", type=click.IntRange(1), default=1, metavar="N", help="The hop that the matrix shows."
+)
+@shared.html_option
+@json_option
+@config_option
+def routes(
+    labels_file: Path | None,
+    model_labels: bool,
+    min_accuracy: float | None,
+    selection: Selection,
+    by: tuple[str, ...] | None,
+    rules: Rules,
+    level: int,
+    html: Path | None,
+    as_json: bool,
+    config: Path,
+) -> None:
+    """Score recorded routes against labels. With none, show loops, hand-backs, retries and resent history."""
+    labels = shared.chosen_labels(labels_file, model_labels)
+    report = with_store(
+        config,
+        lambda store: score_routes(store, labels, selection, rules=rules, by=by or (), matrix_level=level),
+    )
+    present(report, as_json, html, min_accuracy)
+    if labels != "people" or min_accuracy is not None:
+        gate(report, min_accuracy)
+
+
+def present(report: RouteReport, as_json: bool, html: Path | None, min_accuracy: float | None) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        print_report(report)
+    if html:
+        from sluiceway.evals.page import report_page
+
+        try:
+            html.write_text(report_page(report, min_accuracy), encoding="utf-8")
+        except OSError as error:
+            raise SluicewayError(f"Cannot write {html}: {error.strerror}.") from error
+
+
+def gate(report: RouteReport, min_accuracy: float | None) -> None:
+    if not report.scored:
+        raise GateFailed("Nothing was scored: no label matches a finished run.")
+    if min_accuracy is not None and not report.passes(min_accuracy):
+        right = f"{report.exact.right:,} of {report.scored:,}"
+        raise GateFailed(
+            f"Accuracy is {report.accuracy:.2%} ({right}), below the minimum of {min_accuracy:.2%}."
+        )
