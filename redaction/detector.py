@@ -37,6 +37,7 @@ _HARMLESS = re.compile(
     r"|\b(?:127\.0\.0\.1|0\.0\.0\.0)\b",
     re.ASCII,
 )
+_AN_ID = Rule("", r"_[a-z]{16}\]|-[0-9a-fA-F]{4}-[0-9a-fA-F]{12}|[0-9a-f]{26}|127\.0\.0\.1|0\.0\.0\.0", ())
 _MAY_HOLD_AN_ID = frozenset({"SECRET", "EMAIL"})
 _ready: set[Rule] = set()
 
@@ -84,13 +85,16 @@ class Detector:
         fired = _prefilter().fired(encoded)
         if not fired:
             return []
-        rules = [(RULES[at], text, encoded) for at in fired if at < len(RULES)]
-        if rules and fired[-1] == len(RULES):
+        rules = [(rule, text, encoded) for rule in fired]
+        if len(fired) > 1 and fired[-1] is _AN_ID:
             text = _blanked(text)
             encoded = text.encode()
-            again = [RULES[at] for at in _prefilter().fired(encoded) if at < len(RULES)]
             rules = [each for each in rules if each[0].type in _MAY_HOLD_AN_ID]
-            rules += [(rule, text, encoded) for rule in again if rule.type not in _MAY_HOLD_AN_ID]
+            rules += [
+                (rule, text, encoded)
+                for rule in _prefilter().fired(encoded)
+                if rule.type not in _MAY_HOLD_AN_ID
+            ]
         return [each for each in rules if each[0].type in self.entities]
 
     def _own_spans(self, text: str) -> Iterator[Span]:
@@ -107,7 +111,7 @@ class Detector:
 
 @functools.cache
 def _prefilter() -> Prefilter:
-    return Prefilter([*(rule.trigger for rule in RULES), _HARMLESS.pattern])
+    return Prefilter([*RULES, _AN_ID])
 
 
 def _blanked(text: str) -> str:

@@ -21,8 +21,8 @@ _PEOPLE = frozenset({"PERSON", "PER"})
 _PLACES = frozenset({"GPE", "LOC", "FAC"})
 _THINGS = frozenset({"DATE", "TIME", "LANGUAGE", "NORP", "MONEY", "QUANTITY", "LAW", "EVENT"})
 _PROPER_NOUNS = frozenset({"NNP", "NNPS", "NR"})
-_BEFORE_A_THING = frozenset({"the", "a", "an", "my", "your", "our", "their", "its", "in", "at", "on", "#"})
-_BEFORE_A_PLACE = frozenset({"to", "from", "of", "near", "for", ",", "visit", "visiting"})
+_BEFORE_A_THING = frozenset({"the", "a", "an", "my", "your", "our", "their", "its", "in", "on", "#"})
+_BEFORE_A_PLACE = frozenset({"at", "to", "from", "of", "near", "for", ",", "visit", "visiting"})
 _NEVER = re.compile(
     rf"(?i){NOT_NAMES}|hi|hello|hey|dear|mrs?|ms|dr|order|invoice|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
     "|january|february|march|july|september|october|november|december"
@@ -30,7 +30,7 @@ _NEVER = re.compile(
 _COMPANY = re.compile(
     r"(?i)\b(?:inc|ltd|llc|corp|company|group|bank|university|airlines?|hotel|street|road)\b"
 )
-_NAME_WORD = re.compile(r"@?[^\W\d_]+(?:['’.-][^\W\d_]+)*\.?")
+_NAME_WORD = re.compile(r"[~-]?[^\W\d_]+(?:['’.-][^\W\d_]+)*\.?")
 _TRANSLITERATED = re.compile(rf"[{HAN}]{{1,4}}(?:[·•][{HAN}]{{1,4}})+")
 
 
@@ -68,9 +68,12 @@ def _spaced_names(doc: Doc) -> Iterator[tuple[int, int]]:
 
 
 def _is_proper(token: Token) -> bool:
-    if token.ent_type_ in _THINGS or (token.is_upper and 1 < len(token) <= 4):
+    if token.ent_type_ in _THINGS:
         return False
-    return token.tag_ in _PROPER_NOUNS or (token.is_title and token.ent_type_ in ("ORG", "GPE"))
+    if not token.text.strip("~-").istitle():  # without a capital, it takes two proper nouns in a row
+        around = token.doc[max(0, token.i - 1) : token.i + 2]
+        return token.tag_ in _PROPER_NOUNS and sum(each.tag_ in _PROPER_NOUNS for each in around) > 1
+    return token.tag_ in _PROPER_NOUNS or token.ent_type_ in ("ORG", "GPE")
 
 
 def _chinese_names(doc: Doc) -> Iterator[tuple[int, int]]:

@@ -6,22 +6,31 @@ from typing import Any
 
 import re2
 
+from sluiceway.redaction.rules.rule import Rule
+
 DFA_BYTES = 16 << 20
 
 
 class Prefilter:
-    def __init__(self, triggers: Sequence[str]) -> None:
-        self._triggers = triggers
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        atoms = list(dict.fromkeys(atom for rule in rules for atom in rule.clues or (rule.trigger,)))
+        self._needs = [
+            (rule, {atoms.index(atom) for atom in rule.clues or (rule.trigger,)}) for rule in rules
+        ]
         self._set = re2.Set.SearchSet(_options())
-        for trigger in (*triggers, "^"):
-            self._set.Add(trigger)
+        for atom in (*atoms, "^"):
+            self._set.Add(atom)
         self._set.Compile()
+        self._candidates = functools.lru_cache(maxsize=4096)(self._rules_for)
 
-    def fired(self, encoded: bytes) -> list[int]:
-        """The triggers that match, in order."""
-        found = sorted(self._set.Match(encoded) or ())
-        # RE2 reports running out of memory as no match, which the last trigger, that always matches, shows up.
-        return found[:-1] if found else list(range(len(self._triggers)))
+    def fired(self, encoded: bytes) -> list[Rule]:
+        """The rules whose triggers match, in order."""
+        candidates = self._candidates(frozenset(self._set.Match(encoded) or ()))
+        return [rule for rule in candidates if not rule.clues or _compiled(rule.trigger).search(encoded)]
+
+    def _rules_for(self, matched: frozenset[int]) -> list[Rule]:
+        # RE2 reports running out of memory as no match at all, though `^` always matches. Then all rules run.
+        return [rule for rule, needs in self._needs if needs <= matched or not matched]
 
 
 class Cursor:

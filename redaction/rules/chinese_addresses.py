@@ -39,6 +39,10 @@ DIVISIONS = Rule(
         rf"{_PLACE}{{1,14}}(?:{_STREET_LEVEL})(?<!铁路|公路|线路|道路|农村){_TAIL}",
     ),
     reach=100,
+    clues=(
+        "[区县镇乡]",
+        _STREET_LEVEL,
+    ),
 )
 
 _CUE = (
@@ -57,10 +61,11 @@ _LOCATED = (
 )
 CUED = Rule(
     "ADDRESS",
-    rf"(?:{_CUE})[^\n，。？]*(?:[路街巷弄村镇乡屯号栋幢层楼室区县]|大道|胡同|单元|公寓|大厦|园)",
+    rf"(?:{_CUE})[^\n，。？]{{0,60}}(?:[路街巷弄村镇乡屯号栋幢层楼室区县]|大道|胡同|单元|公寓|大厦|园)",
     (rf"(?>{_CUE}){_LOCATED}{_BODY}",),
     check=lambda text: bool(_LOOKS_LIKE_ONE.search(text)) and not _ASKS.search(text),
     reach=120,
+    clues=(_CUE,),
 )
 # After "the address is", a landmark will do.
 STATED = Rule(
@@ -69,6 +74,7 @@ STATED = Rule(
     (rf"(?:地址|住址)(?>{ASSIGN}|(?:就?是在|就?[是在为]|位于)[:：，]? ?){_LOCATED}{_BODY}",),
     check=lambda text: bool(_LOOKS_LIKE_A_PLACE.search(text)) and not _ASKS.search(text),
     reach=120,
+    clues=("地址|住址",),
 )
 
 RULES = (NUMBERED, DIVISIONS, CUED, STATED)

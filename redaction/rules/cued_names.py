@@ -40,8 +40,8 @@ _INTRODUCES = r"(?:[Cc]alls? me|named (?:him|her)|Dear|(?i:regards|sincerely|you
 _IS = "(?:I am|I['’]m|[Tt]his is|(?:[Cc]ustomer|[Pp]atient|[Pp]assenger|[Cc]ontact|[Ss]igned)(?: is|:)?) "
 INTRODUCED = Rule(
     "PERSON",
-    rf"\b(?:{_TITLE}|{_INTRODUCES}){_INITIAL}|\b{_IS}{_INITIAL}[^\s]* {_INITIAL}|\b(?:Name|NAME){ASSIGN}\s?{_INITIAL}"
-    rf"|\bname{ASSIGN}{_INITIAL}[^\s]* {_INITIAL}",
+    rf"\b(?:{_TITLE}|{_INTRODUCES}){_INITIAL}|\b{_IS}{_INITIAL}[^\s]{{0,30}} {_INITIAL}|\b(?:Name|NAME){ASSIGN}\s?{_INITIAL}"
+    rf"|\bname{ASSIGN}{_INITIAL}[^\s]{{0,30}} {_INITIAL}",
     (
         rf"{WORD}(?:{_INTRODUCES}(?:{_TITLE})?+|(?<![0-9] \w+ ){_TITLE})\K{_NAME}",
         rf"{WORD}{_IS}(?:{_TITLE})?\K{_FULL_NAME}",
@@ -49,6 +49,7 @@ INTRODUCED = Rule(
         rf"(?<![A-Za-z][ _]?)name{ASSIGN}\K{_FULL_NAME}",
     ),
     reach=100,
+    clues=(rf"(?:{_TITLE}|{_INTRODUCES}|{_IS}|(?i:name){ASSIGN}\s?){_INITIAL}",),
 )
 
 SURNAME = (
@@ -77,6 +78,7 @@ CHINESE = Rule(
         rf"(?!谢谢|(?<=[谢感])谢){_COMMON_WORDS}{SURNAME}(?:(?!{_NEXT_WORD}|[位个球])[{HAN}]){{1,2}}(?=先生|女士|小姐)",
     ),
     reach=40,
+    clues=(f"[我他她名字]叫|{_ROLE}|我是|本人|客户|先生|女士|小姐",),
 )
 
 RULES = (STATED, INTRODUCED, CHINESE)

@@ -52,6 +52,10 @@ SUFFIXED = Rule(
         rf"|(?<=[0-9]{{2}} )(?!(?:gb|tb|wheel|hard)){_NAME} (?:drive|court)){_DONE}{_TAIL}",
     ),
     reach=160,
+    clues=(
+        r"\d[A-Za-z]?,? ",
+        rf" (?:(?i:{_STREET}|drive|court)|{_ALSO_WORDS}|{_ALSO_WORDS.upper()})\b",
+    ),
 )
 
 _FIRST = (
@@ -73,6 +77,7 @@ FOREIGN = Rule(
         rf"){_TAIL}",
     ),
     reach=160,
+    clues=(rf"\b(?:{_FIRST}) |(?:{_LAST}|{_LAST_WORD}) \d",),
 )
 
 BOX = Rule(
@@ -113,6 +118,10 @@ CUED = Rule(
         rf"{_ANY_STREET}{_TAIL}",
     ),
     reach=180,
+    clues=(
+        r"\d",
+        rf"(?i:{_CUE})\s*[0-9A-ZÀ-ӿ]",
+    ),
 )
 
 CORNER = Rule(

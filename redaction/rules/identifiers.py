@@ -1,6 +1,16 @@
 """Emails, cards, bank accounts, network addresses, identity documents and plates."""
 
-from sluiceway.redaction.rules.rule import EDGE, END, HAN, NOT_A_REFERENCE, START, WORD, Rule, digits
+from sluiceway.redaction.rules.rule import (
+    EDGE,
+    END,
+    HAN,
+    NOT_A_REFERENCE,
+    SIX_DIGITS,
+    START,
+    WORD,
+    Rule,
+    digits,
+)
 
 _LETTER = "A-Za-z0-9À-ɏͰ-ӿ"
 _FILE_TYPES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".js", ".css")
@@ -48,6 +58,7 @@ UNCHECKED_CARD = Rule(
         rf"(?i:card|{WORD}(?:cc|visa|amex)|卡号?|银行[账帐]号)(?i:[ _]?(?:number|no\.?|num))?(?: is)?"
         rf"""[是为 :：#="']{{0,4}}\K[0-9]{{4}}(?:[ -]?[0-9]{{4}}){{2,3}}(?:[ -]?[0-9]{{1,3}}(?!/))?(?![0-9])""",
     ),
+    clues=(r"\d(?:[ -]?\d){11}",),
 )
 
 _IBAN_TRIGGER = r"\d\d[ -]?[A-Za-z0-9]{4}[ -]?[A-Za-z0-9]{0,4}\d\d"
@@ -85,6 +96,7 @@ SSN = Rule(
         rf"{START}(?<![0-9]-){NOT_A_REFERENCE}[0-9]{{3}}-[0-9]{{2}}-[0-9]{{4}}{END}(?!-[0-9])",
         rf"(?i:{WORD}ssn|social security)[^0-9\0]{{0,24}}\K[0-9]{{3}}[ .-]?[0-9]{{2}}[ .-]?[0-9]{{4}}{END}",
     ),
+    clues=(r"\d{3}-\d\d-\d{4}|(?i:ssn|social security)",),
 )
 SPACED_SSN = Rule(
     "SSN",
@@ -106,7 +118,7 @@ _RESIDENT = (
 _IN_FOURS = r"[1-8][0-9]{3}(?: [0-9]{4}){3} [0-9][0-9Xx]"
 RESIDENT_ID = Rule(
     "CN_ID",
-    rf"{EDGE}(?:[G-Zg-z][A-Za-z]*)?(?:{_RESIDENT}|{_IN_FOURS})",
+    rf"(?:^|[^0-9a-f]|[Ii]d)(?:{_RESIDENT}|{_IN_FOURS})",
     (rf"(?<![0-9])(?:{_RESIDENT}|{_IN_FOURS})(?![0-9])",),
     check=_has_resident_checksum,
     reach=32,
@@ -117,6 +129,10 @@ CUED_RESIDENT_ID = Rule(
     (
         r"(?:身份证|身份證|证件号)[^0-9\0]{0,10}\K[0-9](?:[ -]?[0-9]){14}(?:(?:[ -]?[0-9]){2}[ -]?[0-9Xx])?(?![0-9])",
     ),
+    clues=(
+        "身份证|身份證|证件号",
+        SIX_DIGITS,
+    ),
 )
 
 PASSPORT = Rule(
@@ -125,6 +141,10 @@ PASSPORT = Rule(
     (
         rf"(?i:passport|护照|護照|通行证)[^0-9\0.。]{{0,22}}?\K{START}[A-Za-z]{{0,2}}[0-9]{{6,9}}{END}",
         rf"(?=[EG]){START}(?<![_-]){NOT_A_REFERENCE}(?:[EG][0-9]|E[A-HJ-NP-Z])[0-9]{{7}}{END}",
+    ),
+    clues=(
+        r"(?i:passport|护照|護照|通行证)|[EG][A-Z0-9]\d{7}",
+        SIX_DIGITS,
     ),
 )
 

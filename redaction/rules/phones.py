@@ -2,7 +2,17 @@
 
 import re
 
-from sluiceway.redaction.rules.rule import EDGE, END, HAN, NOT_A_REFERENCE, START, WORD, Rule, digits
+from sluiceway.redaction.rules.rule import (
+    EDGE,
+    END,
+    HAN,
+    NOT_A_REFERENCE,
+    SIX_DIGITS,
+    START,
+    WORD,
+    Rule,
+    digits,
+)
 
 _EXTENSION = r"(?: ?(?i:x|ext\.?|转) ?[0-9]{1,6})?"
 _ALONE = rf"{START}(?<![0-9]-){NOT_A_REFERENCE}"
@@ -23,7 +33,7 @@ def _is_phone(text: str) -> bool:
 _MOBILE_GROUPS = r"(?:[0-9][ .-]{0,2}[0-9]{4}[ .-]{0,2}[0-9]{4}|[0-9]{2}[ -][0-9]{3,4}[ -][0-9]{3,4}(?<=[0-9 -]{13})|[0-9] [0-9]{3} [0-9]{5})"
 CHINESE_MOBILE = Rule(
     "PHONE",
-    rf"(?:{EDGE}(?:[G-Zg-z][A-Za-z]*)?|{EDGE}(?:00)?86)1[3-9](?:[ .-]{{0,2}}\d){{9}}(?:[^0-9]|$)",
+    rf"(?:^|[^0-9a-f]|[nl]e)(?:(?:00)?86)?1[3-9](?:[ .-]{{0,2}}\d){{9}}(?:[^0-9]|$)",
     (
         rf"(?=[(+018])(?:{START}|(?<={WORD}(?i:tel|phone|mobile|call|vx|wx|v|wechat))){NOT_A_REFERENCE}"
         rf"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9]{_MOBILE_GROUPS}(?![0-9]|\.[0-9]|[A-Za-z]{{1,6}}[0-9])",
@@ -78,11 +88,11 @@ _VERB = "call(?:s|ed|ing)?|dial(?:l?ed)?|ring|text(?:s|ed)?|sms|messages?|contac
 _LABEL = "office|home|work|desk|mobile|cell|fax|phone|tel"
 _ANY_NUMBER = r"(?:\([0-9]{1,5}\)[ .-]?)?[0-9]{1,12}+(?:[ .-][0-9]{2,10}+){0,5}"
 _SEVEN_DIGITS = r"\(?\d(?:[ ().-]{0,2}\d){6}"
-_AFTER_A_VERB = "(?:(?: [a-z']+){0,4} (?:at|on|to|via|me|us|him|her|them))?[:：]? "
+_AFTER_A_VERB = "(?:(?: [a-z']{1,12}){0,4} (?:at|on|to|via|me|us|him|her|them))?[:：]? "
 _SAME_SUBJECT = r"(?:(?!order|invoice|account|tracking|ticket|reference|code|serial|model|(?<![a-z])id(?![a-z]))[^0-9\0$€£¥])"
 CUED = Rule(
     "PHONE",
-    rf"(?i)(?:^|[^a-z])(?:(?:{_NOUN})[^0-9\x00]*|(?:{_VERB}){_AFTER_A_VERB}|(?:{_LABEL})[:：]\s*){_SEVEN_DIGITS}"
+    rf"(?i)(?:^|[^a-z])(?:(?:{_NOUN})(?:s|_?number|_no)?(?:[^0-9_\x00-][^0-9\x00]{{0,32}})?|(?:{_VERB}){_AFTER_A_VERB}|(?:{_LABEL})[:：]\s*){_SEVEN_DIGITS}"
     rf"|{_SEVEN_DIGITS}[ (-]{{1,3}}(?:{_LABEL})\b",
     (
         rf"(?i){WORD}(?:(?:{_NOUN})(?:s|number)?(?![a-z]){_SAME_SUBJECT}{{0,32}}?(?<![#_/-])|(?:{_VERB}){_AFTER_A_VERB}"
@@ -91,6 +101,10 @@ CUED = Rule(
     ),
     check=_is_phone,
     reach=80,
+    clues=(
+        SIX_DIGITS,
+        f"(?i){_NOUN}|{_VERB}|{_LABEL}",
+    ),
 )
 
 _CHINESE_CUE = "电话|電話|手机|手機|座机|传真|热线|联系|致电|拨打|[请就，]打|号码"
@@ -105,6 +119,10 @@ CHINESE_CUED = Rule(
         rf"(?=[568])(?<![^，。\n\0是])(?<![单价额费编码号数款][{HAN}]{{0,3}}，?)[568][0-9]{{7}}(?=[。，])",
     ),
     check=_is_phone,
+    clues=(
+        SIX_DIGITS,
+        rf"{_CHINESE_CUE}|\d[。，]",
+    ),
 )
 
 RULES = (CHINESE_MOBILE, CHINESE_LANDLINE, INTERNATIONAL, NATIONAL, CUED, CHINESE_CUED)

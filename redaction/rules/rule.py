@@ -17,6 +17,9 @@ class Rule:
     stock: str | None = None
     """The Presidio recogniser whose validation applies. With no patterns, its own are used."""
     reach: int = 64
+    clues: tuple[str, ...] = ()
+    """RE2, all of which match wherever the trigger does. A trigger with a gap such as `.{0,20}` needs them:
+    all rules share one automaton, whose states such gaps would multiply. The trigger then runs on its own."""
 
 
 HAN = "\u4e00-\u9fff"
@@ -25,6 +28,7 @@ START = r"(?<![0-9A-Za-z])(?<![0-9]\.)"
 END = r"(?![0-9A-Za-z]|\.[0-9])"
 EDGE = r"(?:^|[^0-9A-Za-z])"
 """START, as nearly as a trigger can say it."""
+SIX_DIGITS = r"\d(?:[ ().-]{0,2}\d){5}"
 WORD = r"(?<![A-Za-z])"
 ASSIGN = r"""["']?\*{0,2} ?[:=：]\*{0,2} {0,3}["']?"""
 """What stands between a label and its value in a form, a log line, YAML or a fragment of JSON."""

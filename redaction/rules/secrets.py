@@ -28,7 +28,7 @@ PRIVATE_KEY = Rule(
 )
 CREDENTIALS = Rule(
     "SECRET",
-    r"(?i:bearer) [A-Za-z0-9._~+/-]{12}|(?i:authorization)\W+(?i:basic) |://[^\s/:@]*:[^\s/@]+@",
+    r"(?i:bearer) [A-Za-z0-9._~+/-]{12}|(?i:authorization)\W{1,6}(?i:basic) |://[^\s/:@]*:[^\s/@]+@",
     (
         rf"(?i:{WORD}bearer) \K(?![a-z]++(?![0-9A-Z._-]))[A-Za-z0-9._~+/-]{{12,}}+=*",
         rf"(?i:authorization{ASSIGN}basic) \K[A-Za-z0-9+/]{{8,}}+=*",
@@ -43,7 +43,7 @@ _SAID = "(?: is:? |[是为][:： ]?| ?)"
 _VALUE = r"[!#-%(-+\--:<-~]"  # printable ASCII, but for what ends a value: spaces, quotes and & , ;
 LABELLED = Rule(
     "SECRET",
-    rf"(?i)(?:{_PASSWORD})(?:{ASSIGN}[!-~]{{3}}|{_SAID}[!-~]*\d)|(?:{_TOKEN})(?:{ASSIGN}|{_SAID})(?:[!-~]{{0,40}}\d[!-~]{{3}}|[A-Za-z0-9_-]{{16}})"
+    rf"(?i)(?:{_PASSWORD})(?:{ASSIGN}[!-~]{{3}}|{_SAID}[!-~]{{0,40}}\d)|(?:{_TOKEN})(?:{ASSIGN}|{_SAID})(?:[!-~]{{0,40}}\d[!-~]{{3}}|[A-Za-z0-9_-]{{16}})"
     r"|(?:cvv|cvc)2?\W{1,4}(?:is )?\d{3}",
     (
         rf"""(?i:{_PASSWORD}){ASSIGN}\K(?:(?<=["'])[^"'\n\0]{{3,64}}(?=["'])|{_VALUE}{{3,}}+)""",
@@ -54,6 +54,7 @@ LABELLED = Rule(
     ),
     check=lambda text: text.lower() not in _NOT_VALUES and not _CODE.fullmatch(text),
     reach=100,
+    clues=(f"(?i){_PASSWORD}|{_TOKEN}|cvv|cvc",),
 )
 
 RULES = (PREFIXED, PRIVATE_KEY, CREDENTIALS, LABELLED)
