@@ -66,7 +66,8 @@ def _csv_records(text: str, need_expected: bool) -> _Records:
     header_line, header, separator = _find_header(text, need_expected)
     places = _places(header, header_line)
     padded = any(name.startswith(" ") for name in header[1:])
-    body = text.split("\n", header_line - 1)[-1]
+    *titles, body = text.split("\n", header_line - 1)
+    _check_titles(titles, separator, places)
     for line, cells in islice(_csv_rows(body, separator, first_line=header_line, padded=padded), 1, None):
         if not "".join(cells).strip() or _names(cells) == _names(header):
             continue
@@ -81,17 +82,34 @@ def _csv_records(text: str, need_expected: bool) -> _Records:
 
 
 def _find_header(text: str, need_expected: bool) -> tuple[int, list[str], str]:
-    """The first line that names the columns, its cells, and the separator that shows the most of them."""
-    lines = [(number, line) for number, line in enumerate(text.split("\n", 1000)[:1000], 1) if line.strip()]
-    for number, line in lines[:HEADER_WITHIN_ROWS]:
-        splits = {mark: next(csv.reader([line[:10_000]], delimiter=mark)) for mark in SEPARATORS}
-        separator = max(splits, key=lambda mark: len(_fields(splits[mark])))
-        fields = _fields(splits[separator])
-        if fields & {"input", "run"} and ("expected" in fields or not need_expected):
-            return number, splits[separator], separator
+    """The line that names the most columns, its cells, and the separator that shows them."""
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    candidates = [
+        (number, _cells(line, separator), separator)
+        for number, line in lines[:HEADER_WITHIN_ROWS]
+        for separator in SEPARATORS
+    ]
+    best = max(candidates, key=lambda candidate: len(_fields(candidate[1])))
+    fields = _fields(best[1])
+    if fields & {"input", "run"} and ("expected" in fields or not need_expected):
+        return best
     wanted = "`input` or `run`" + (", and `expected`" if need_expected else "")
-    number, line = lines[0] if lines else (1, "")
+    number, line = lines[0]
     raise _BadRow(number, f"no header row names the columns {wanted}. The file starts with {line[:80]!r}.")
+
+
+def _check_titles(titles: list[str], separator: str, places: Mapping[str, int]) -> None:
+    """Sorting a sheet can move its header down among the labels."""
+    for line, title in enumerate(titles, 1):
+        row = dict(enumerate(_cells(title, separator)))
+        key = row.get(places.get("input", -1)) or row.get(places.get("run", -1))
+        steps = _BETWEEN_STEPS.split(row.get(places.get("expected", -1), ""))
+        if key and all(re.fullmatch(r"[^\W\d][\w/-]*", step.strip(" []'\"")) for step in steps):
+            raise _BadRow(line, "this looks like a label, but it stands above the header row.")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:10_000]], delimiter=separator))
 
 
 def _csv_rows(text: str, separator: str, *, first_line: int, padded: bool) -> Iterator[tuple[int, list[str]]]:
@@ -120,7 +138,10 @@ def _fields(cells: Iterable[str]) -> set[str]:
 def _places(names: Iterable[str], line: int) -> dict[str, int]:
     places: dict[str, int] = {}
     for place, name in enumerate(names):
-        field = FIELDS.get(name) or FIELDS.get(_names([name])[0])
+        plain = name if name in FIELDS else _names([name])[0]
+        if re.fullmatch(r"expected[_.]?\d+", plain):
+            raise _BadRow(line, f"{name!r}: put the whole route in `expected`, as in `billing > refunds`.")
+        field = FIELDS.get(plain)
         if field and places.setdefault(field, place) != place:
             raise _BadRow(line, f"`{field}` is given twice.")
     return places

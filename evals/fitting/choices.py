@@ -9,13 +9,13 @@ from scipy.optimize import minimize
 from sluiceway.graph.learned.scorers import Flags, Floats
 
 # A threshold that allows exactly the permitted errors on held-out text allows more on new text.
-SHARE_OF_PERMITTED_ERRORS = 0.4
+SHARE_OF_PERMITTED_ERRORS = 0.3
 OUT_OF_SCOPE_REFUSED = 0.9
 CLEAR_LEAD_IN_STANDARD_ERRORS = 1.5
 
 # The curve's slope and intercept on public intent sets, and how far a set is expected to stray from
 # them. A few examples leave the curve near this; thousands override it.
-USUAL_CURVE = np.array([6.0, -0.8])
+USUAL_CURVE = np.array([7.0, -1.0])
 USUAL_SPREAD = np.array([2.0, 0.7])
 
 _Option = TypeVar("_Option")

@@ -38,27 +38,35 @@ class Examples:
 def gather(rows: Sequence[LabelRow], out_of_scope: str | None) -> Examples:
     notes: list[str] = []
     spelling = _one_spelling(rows, notes)
-    refused = None if out_of_scope is None else [out_of_scope.strip().casefold()]
+    refused = None if out_of_scope is None else [_plain(out_of_scope)]
     # A text counts once: its copies would fall on both sides of a validation split and flatter it.
     votes: dict[str, Counter[Route]] = defaultdict(Counter)
-    first: dict[str, tuple[str, int]] = {}
+    first: dict[str, tuple[str, str]] = {}
+    blank = []
     for row in rows:
-        text = normalise(row.input or "")
-        if not text:
+        if row.input is None:
             raise SluicewayError(
                 f"Line {row.line} has no `input` text to learn from. For labelled runs, use --recordings."
             )
-        route = tuple(spelling[name.casefold()] for name in row.expected)
-        votes[text.casefold()][OUT_OF_SCOPE if [n.casefold() for n in route] == refused else route] += 1
-        first.setdefault(text.casefold(), (text, row.line))
+        where = f"run {row.run}" if row.run else f"line {row.line}"
+        if not (text := normalise(row.input)):
+            blank.append(where)
+            continue
+        names = [_plain(name) for name in row.expected]
+        votes[text.casefold()][OUT_OF_SCOPE if names == refused else tuple(spelling[n] for n in names)] += 1
+        first.setdefault(text.casefold(), (text, where))
 
     chosen = [(first[key][0], route) for key, counts in votes.items() for route in _most_voted(counts)]
     sizes = Counter(route for _, route in chosen)
     routes = tuple(sorted(route for route in sizes if route != OUT_OF_SCOPE))
     _check_size(len(chosen), routes)
 
-    if disputed := [str(first[key][1]) for key, counts in votes.items() if len(counts) > 1]:
-        notes.append(f"The same input has different routes; the commonest is used: line {_some(disputed)}.")
+    if blank:
+        notes.append(f"Left out, because the input is empty: {_some(blank)}.")
+    if disputed := [first[key][1] for key, counts in votes.items() if len(counts) > 1]:
+        notes.append(f"The same input has different routes, and the commonest is used: {_some(disputed)}.")
+    if len(tenants := sorted({row.tenant for row in rows if row.tenant})) > 1:
+        notes.append(f"The router learns from the inputs of several tenants: {_some(tenants)}.")
     if rare := [" > ".join(route) for route in routes if sizes[route] < FEW_EXAMPLES]:
         notes.append(f"Fewer than {FEW_EXAMPLES} examples, so seldom chosen: {_some(rare)}.")
     if refused and not sizes[OUT_OF_SCOPE]:
@@ -89,9 +97,13 @@ def _one_spelling(rows: Sequence[LabelRow], notes: list[str]) -> dict[str, str]:
     """`Billing` and `billing` are one member, spelt as most rows spell it."""
     spelling: dict[str, str] = {}
     for name, _ in Counter(name for row in rows for name in row.expected).most_common():
-        if spelling.setdefault(name.casefold(), name) != name:
-            notes.append(f"{name!r} is read as {spelling[name.casefold()]!r}.")
+        if spelling.setdefault(_plain(name), name) != name:
+            notes.append(f"{name!r} is read as {spelling[_plain(name)]!r}.")
     return spelling
+
+
+def _plain(name: str) -> str:
+    return normalise(name).casefold().rstrip(".。")
 
 
 def _most_voted(counts: Counter[Route]) -> list[Route]:

@@ -25,17 +25,17 @@ def fit_meaning(embeddings: Floats, labels: Integers, columns: int) -> MeaningSc
     sample = even_sample(labels)
     centre = embeddings[sample].mean(axis=0)
     points = centred(embeddings[sample], centre)
-    axes = np.ascontiguousarray(np.linalg.eigh(points.T @ points)[1][:, -DIMENSIONS:])
-    points = points @ axes
+    axes = np.ascontiguousarray(np.linalg.eigh(points.T @ points)[1][:, -DIMENSIONS:].T)
+    points = points @ axes.T
     kernel = nearness(points @ points.T.copy())
     kernel[np.diag_indices_from(kernel)] += RIDGE
     # The transpose is the same matrix in the order that LAPACK can factor without a copy.
     factor = linalg.cho_factor(kernel.T, overwrite_a=True, check_finite=False)
     votes = linalg.cho_solve(factor, np.eye(columns, dtype=np.float32)[labels[sample]], check_finite=False)
-    return MeaningScorer(centre, axes, points, np.ascontiguousarray(votes))
+    return MeaningScorer(centre, axes, points, np.ascontiguousarray(votes.T))
 
 
 def score_many(scorer: MeaningScorer, embeddings: Floats) -> Floats:
-    points = centred(embeddings, scorer.centre) @ scorer.axes
+    points = centred(embeddings, scorer.centre) @ scorer.axes.T
     chunks = np.array_split(points, 1 + len(points) // 1000)
-    return np.vstack([nearness(chunk @ scorer.examples.T) @ scorer.votes for chunk in chunks])
+    return np.vstack([nearness(chunk @ scorer.examples.T) @ scorer.votes.T for chunk in chunks])

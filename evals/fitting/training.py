@@ -30,7 +30,7 @@ class _Trial:
 
     @property
     def labels(self) -> Integers:
-        return self.examples.labels[np.concatenate([np.empty(0, np.int64), *self.parts])]
+        return np.array([self.examples.labels[row] for part in self.parts for row in part], np.int64)
 
     def splits(self) -> list[tuple[Integers, Integers]]:
         return [(np.delete(np.arange(len(self.examples.texts)), part), part) for part in self.parts]

@@ -77,15 +77,15 @@ class MeaningScorer:
 
     centre: Floats
     axes: Floats
+    """A row for each principal direction that is kept."""
     examples: Floats
     votes: Floats
+    """A row for each route, and a column for each example."""
 
     def score(self, embedding: Floats) -> Floats:
-        # einsum stays on this thread, where a matrix product would wake BLAS's pool for every decision.
-        point = np.einsum("i,ij->j", centred(embedding, self.centre), self.axes)
-        scores: Floats = np.einsum(
-            "i,ij->j", nearness(np.einsum("ij,j->i", self.examples, point)), self.votes
-        )
+        # vecdot stays on this thread, where a matrix product would wake BLAS's pool for every decision.
+        point = np.vecdot(self.axes, centred(embedding, self.centre))
+        scores: Floats = np.vecdot(self.votes, nearness(np.vecdot(self.examples, point)))
         return scores
 
 
@@ -115,4 +115,5 @@ def best_and_evidence(scores: Floats, routes: int) -> tuple[Integers, Floats]:
 
 def confidence(evidence: Floats, slope: float, intercept: float) -> Floats:
     """The logistic curve, in a form that cannot overflow."""
-    return (1 + np.tanh((slope * evidence + intercept) / 2)) / 2
+    chance: Floats = (1 + np.tanh((slope * evidence + intercept) / 2)) / 2
+    return chance

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import click
 
+from sluiceway.cli.eval_options import selection_options
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.fitting.fit import DEFAULT_PRECISION, FitReport, fit_router
-from sluiceway.evals.label_files import read_labels
+from sluiceway.evals.label_files import LabelRow, read_labels
+from sluiceway.evals.selection import EVERY_RUN, Selection
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.store.errors import SluicewayError
 
@@ -20,7 +22,7 @@ def router() -> None:
 
 
 @router.command()
-@click.argument("file", type=PATH)
+@click.argument("file", type=PATH, required=False)
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="The folder to save the router in.")
 @click.option("--encoder", metavar="MODEL", help="An ONNX sentence encoder: a Hugging Face name or a folder.")
 @click.option("--out-of-scope", metavar="LABEL", help="The label of inputs that no member should get.")
@@ -30,19 +32,31 @@ def router() -> None:
     show_default=True,
     help="The share of sure decisions that should be right.",
 )
+@click.option("--recordings", is_flag=True, help="Fit on the labelled runs in the store, in place of FILE.")
+@click.option(
+    "--model-labels", is_flag=True, help="With --recordings: also use labels that a model proposed."
+)
+@selection_options
 @json_option
 @config_option
 def fit(
-    file: Path,
+    file: Path | None,
     out: Path,
     encoder: str | None,
     out_of_scope: str | None,
     precision: float,
+    recordings: bool,
+    model_labels: bool,
+    selection: Selection,
     as_json: bool,
     config: Path,
 ) -> None:
     """Fit a router on FILE: JSON Lines or CSV with `input` and `expected`."""
-    rows = read_labels(file)
+    if recordings == (file is not None):
+        raise click.UsageError("Give either FILE or --recordings.")
+    if file and (model_labels or selection != EVERY_RUN):
+        raise click.UsageError("The options that choose runs and labels need --recordings.")
+    rows = read_labels(file) if file else _recorded(config, selection, model_labels)
     report = fit_router(rows, out, encoder=encoder, out_of_scope=out_of_scope, precision=precision)
     if as_json:
         print_json(report)
@@ -63,6 +77,16 @@ def predict(folder: Path, file: Path, config: Path) -> None:
         raise SluicewayError(f"{file}:{lacking.line}: this row has no `input` text to route.")
     for row in rows:
         print_json(learned.predict(row.input or ""))
+
+
+def _recorded(config: Path, selection: Selection, model_labels: bool) -> list[LabelRow]:
+    from sluiceway.cli.opening import with_store
+    from sluiceway.evals.recordings import labelled_inputs
+
+    rows = with_store(config, lambda store: labelled_inputs(store, selection, model_labels=model_labels))
+    if not rows:
+        raise SluicewayError(f"No run has both a label and a captured input ({selection.describe()}).")
+    return rows
 
 
 def _describe(report: FitReport, out: Path) -> list[str]:
