@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sluiceway.evals.label_files import LabelRow
-from sluiceway.evals.matching import create_table
+from sluiceway.evals.scratch import create_table
 from sluiceway.evals.selection import EVERY_RUN, Selection
 from sluiceway.store.store import Store
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from sluiceway.evals import scores
 from sluiceway.evals.chance import share
 from sluiceway.evals.health import health
-from sluiceway.evals.matching import Labels, create_table, matcher
+from sluiceway.evals.matching import Labels, matcher
 from sluiceway.evals.recordings import masked_inputs
 from sluiceway.evals.report import ConfusedPair, Example, Group, LabelUse, Route, RouteReport, Spend
+from sluiceway.evals.scratch import create_table
 from sluiceway.evals.selection import EVERY_RUN, GROUPINGS, Selection
 from sluiceway.evals.verdicts import PLAIN, Outcome, Rules, judge
 from sluiceway.store.store import Store
@@ -35,7 +36,7 @@ async def score_routes(
     match = await matcher(store, labels, selection.tenant)
 
     def work(duck: "DuckDBPyConnection") -> RouteReport:
-        use = match.apply(duck, selection)
+        use = match.apply(duck, selection, [name for name in by if name in ("graph", "version")])
         return _report(duck, selection, use, judge(duck, rules), by, matrix_level)
 
     return await store.warehouse.query(work)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sluiceway.evals import scores
-from sluiceway.evals.matching import create_table
 from sluiceway.evals.report import Route, Spend
+from sluiceway.evals.scratch import create_table
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -1,7 +1,6 @@
 """Options that the `eval` commands share."""
 
 import functools
-import math
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import click
 
-from sluiceway.evals.label_files import read_labels
+from sluiceway.evals.label_columns import read_columns
 from sluiceway.evals.matching import Labels
 from sluiceway.evals.selection import Selection
 from sluiceway.evals.verdicts import Rules
@@ -29,8 +28,8 @@ def moment(text: str) -> datetime:
 
 
 def fraction(text: str) -> float:
-    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if math.isnan(value) or not 0 <= value <= 1:
+    value = float(f"{text[:-1]}e-2" if text.endswith("%") else text)
+    if not 0 <= value <= 1:
         raise ValueError(f"{text} is not between 0 and 1. Write 0.95 or 95%.")
     return value
 
@@ -96,4 +95,4 @@ html_option = click.option(
 def chosen_labels(labels_file: Path | None, model_labels: bool) -> Labels:
     if labels_file and model_labels:
         raise click.UsageError("Give either --labels or --model-labels.")
-    return read_labels(labels_file) if labels_file else "model" if model_labels else "people"
+    return read_columns(labels_file) if labels_file else "model" if model_labels else "people"

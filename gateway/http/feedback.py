@@ -1,0 +1,5 @@
+"""The route by which callers label runs."""
+
+from litestar.handlers import ASGIRouteHandler
+
+ROUTES: list[ASGIRouteHandler] = []
