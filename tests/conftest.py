@@ -6,6 +6,7 @@ import pytest
 
 from sluiceway.store.store import open_store
 from tests.support.environment import missing
+from tests.support.upstream import Upstream
 
 if shared := os.environ.get("SLUICEWAY_SHARED"):
     os.environ["TIKTOKEN_CACHE_DIR"] = f"{shared}/tiktoken"
@@ -31,3 +32,19 @@ async def store(tmp_path, database_url):
     """An open store, on each database in turn."""
     async with open_store(tmp_path / "data", database_url) as opened:
         yield opened
+
+
+@pytest.fixture
+async def upstream():
+    async with Upstream() as server:
+        yield server
+
+
+@pytest.fixture
+async def site(tmp_path, upstream):
+    """A gateway's folder. Change its config and policies, then `await site.start()`."""
+    from tests.support.site import Site  # imports the whole gateway
+
+    made = Site(tmp_path / "site", upstream)
+    yield made
+    await made.close()

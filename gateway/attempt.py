@@ -1,0 +1,233 @@
+"""One attempt at one destination: hold the budget, send, relay, settle, record."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import aiohttp
+
+from sluiceway.gateway import spending
+from sluiceway.gateway.access import Access, Admitted
+from sluiceway.gateway.destinations import Destination
+from sluiceway.gateway.protocols.base import Exchange, Reader
+from sluiceway.gateway.protocols.text import restore
+from sluiceway.gateway.relay import Relay, Sink
+from sluiceway.gateway.spending import Size, Spending
+from sluiceway.gateway.upstream import UpstreamFailure, Upstreams, read_whole, without_key
+from sluiceway.metering.ledger import Entry
+from sluiceway.policy.identity import Caller
+from sluiceway.redaction.redactor import Redactor
+from sluiceway.redaction.restorer import Restorer
+from sluiceway.redaction.scope import Scope
+from sluiceway.store.errors import Refusal, StoreUnavailable
+from sluiceway.store.records.base import Json, new_id, now
+from sluiceway.store.records.calls import Call
+
+CALLER_LEFT = 499
+RETURNED_HEADERS = (
+    "content-type",
+    "retry-after",
+    "retry-after-ms",
+    "x-should-retry",
+    "x-request-id",
+    "request-id",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    access: Access
+    spending: Spending
+    upstreams: Upstreams
+    redactor: Redactor
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request that has been authorised and masked."""
+
+    caller: Caller
+    exchange: Exchange
+    admitted: Admitted
+    size: Size
+    scope: Scope
+    restorer: Restorer | None
+    captured: list[Json]
+    """The request's messages before masking. The redactor masks them its own way."""
+    history_share: float
+    sink: Sink
+    began: float
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An attempt that the caller has seen nothing of, so that another may take its place."""
+
+    call_id: str
+    status: int
+    headers: Mapping[str, str]
+    body: bytes = b""
+    refusal: Refusal | None = None
+    """Set where the upstream gave no answer of its own."""
+
+
+class Attempt:
+    def __init__(self, services: Services, job: Job, to: Destination, number: int, label: str) -> None:
+        self._services = services
+        self._job = job
+        self._to = to
+        self._began = time.monotonic()
+        self._key = to.api_key(job.caller.tenant)
+        self._relay = Relay(job.exchange, job.restorer, self, self._key)
+        self._worked = False
+        """The upstream may have spent tokens."""
+        self.was_sent = False
+        self._error_body = b""
+        self._is_settled = False
+        caller, is_model = job.caller, job.exchange.kind == "llm" and job.size.demand is not None
+        self.call = Call(
+            call_id=new_id("call"),
+            run_id=caller.run_id,
+            parent_id=caller.parent_id,
+            tenant=caller.tenant,
+            user_id=caller.user_id,
+            agent=caller.agent,
+            route=caller.route,
+            inferred=caller.inferred,
+            key=caller.key,
+            kind=job.exchange.kind,
+            model=(to.settings.model or label) if is_model else None,
+            alias=label,
+            upstream=to.upstream_name,
+            endpoint=job.exchange.endpoint,
+            attempt=number,
+            status=500,
+            error="abandoned",
+            started_at=now(),
+            trace_id=caller.trace_id,
+            span_id=os.urandom(8).hex() if caller.sampled else None,
+            parent_span_id=caller.span_id,
+        )
+        self._entry = Entry(self.call, spending.counters(caller, self.call.started_at))
+
+    @property
+    def reader(self) -> Reader:
+        return self._relay.reader
+
+    async def run(self) -> Failure | None:
+        job, call = self._job, self.call
+        try:
+            bounds = await self._services.spending.hold(job.caller, self._entry, self._to, job.size)
+        except asyncio.CancelledError:  # the hold may have been taken all the same
+            await self._settle_as(CALLER_LEFT, "caller_left", capture=False)
+            raise
+        try:
+            request = await job.exchange.outgoing(self._to, job.caller, call, bounds)
+            call.overhead_ms = _milliseconds_since(job.began if call.attempt == 1 else self._began)
+            self.was_sent = self._worked = True
+            async with self._services.upstreams.send(
+                request, self._to.upstream_name, self._to.timeout
+            ) as response:
+                return await self._receive(response)
+        except asyncio.CancelledError:
+            await self._settle_as(CALLER_LEFT, "caller_left")
+            raise
+        except Refusal as refusal:
+            return await self._refused(refusal)
+        finally:
+            await self._settle_as(500, "internal_error")
+
+    async def _receive(self, response: aiohttp.ClientResponse) -> Failure | None:
+        self.call.status = response.status
+        names = (*RETURNED_HEADERS, *self._job.exchange.returned_headers)
+        headers = {name: value for name in names if (value := response.headers.get(name))}
+        headers["x-sluiceway-call"] = self.call.call_id
+        if response.status >= 400:
+            self._worked = False
+            self._error_body = without_key(await read_whole(response), self._key, is_error=True)
+            await self._settle_as(response.status, "upstream_error")
+            return Failure(self.call.call_id, response.status, headers, self._restored_error())
+        if "event-stream" in headers.get("content-type", ""):
+            await self._relay.stream(response, headers, self)
+        else:
+            await self._relay.whole(response, headers, self)
+        return None
+
+    async def _refused(self, refusal: Refusal) -> Failure | None:
+        if isinstance(refusal, UpstreamFailure) and not self._relay.has_started:
+            self._worked = False
+            await self._settle_as(refusal.status, refusal.code)
+            return Failure(self.call.call_id, refusal.status, {}, refusal=refusal)
+        await self._settle_as(refusal.status, refusal.code)
+        if not self._relay.has_started:
+            raise refusal
+        await self._relay.flush()
+        await self.send(self._job.exchange.error_event(refusal))
+        return None
+
+    # The relay's sink and its checkpoints.
+
+    async def start(self, status: int, headers: dict[str, str]) -> None:
+        if "content-length" not in headers:
+            self.call.first_token_ms = _milliseconds_since(self._began)
+        await self._job.sink.start(status, headers)
+
+    async def send(self, data: bytes) -> None:
+        await self._job.sink.send(data)
+
+    async def vet(self) -> None:
+        try:
+            await self._services.access.vet_reply(
+                self._job.caller, self._job.admitted, self._to, self.call, self.reader
+            )
+        except StoreUnavailable as error:
+            raise Refusal(503, "store_unavailable", "The gateway cannot write its records.") from error
+
+    async def settle(self) -> None:
+        reader = self.reader
+        self._worked = not (reader.failed and reader.usage is None and not reader.messages())
+        await self._settle_as(self.call.status, "upstream_error" if reader.failed else None)
+
+    async def _settle_as(self, status: int, error: str | None, capture: bool = True) -> None:
+        """Runs once. Nothing is awaited before the write is queued, so a cancellation cannot lose it."""
+        if self._is_settled:
+            return
+        self._is_settled = True
+        job, call, reader, spend = self._job, self.call, self.reader, self._services.spending
+        if capture:
+            self._capture()
+        if reader.unfinished and job.size.demand:
+            await spend.ledger.leave_open(self._entry)
+            return
+        call.status, call.error, call.duration_ms = status, error, _milliseconds_since(self._began)
+        spend.charge(call, self._to, job.size, reader if self._worked else None)
+        call.history_tokens = round(call.input_tokens * job.history_share)
+        await spend.settle(job.caller, self._entry)
+        if job.size.demand is None and (pending := job.admitted.background_call):
+            await spend.settle_background(job.caller, pending, self._to, reader)
+
+    def _capture(self) -> None:
+        job = self._job
+        if job.scope.settings.capture == "none":
+            return
+        reply = self.reader.messages()
+        if self._error_body:
+            reply = [{"role": "error", "content": self._error_body.decode(errors="replace")}]
+        if job.restorer:
+            reply = restore(reply, job.restorer, job.exchange.wants_json)
+        if job.captured or reply:
+            self._services.redactor.capture(job.scope, self.call.call_id, job.captured, reply)
+
+    def _restored_error(self) -> bytes:
+        if self._job.restorer is None:
+            return self._error_body
+        try:
+            return self._job.restorer.json_text(self._error_body.decode()).encode()
+        except UnicodeDecodeError:
+            return self._error_body
+
+
+def _milliseconds_since(moment: float) -> float:
+    return round((time.monotonic() - moment) * 1000, 3)

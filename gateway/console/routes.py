@@ -1,0 +1,5 @@
+"""The console's pages."""
+
+from litestar.types import ControllerRouterHandler
+
+ROUTES: list[ControllerRouterHandler] = []

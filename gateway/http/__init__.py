@@ -1,0 +1,1 @@
+"""The Litestar app and its routes."""

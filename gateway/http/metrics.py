@@ -1,0 +1,5 @@
+"""The Prometheus route."""
+
+from litestar.handlers import ASGIRouteHandler
+
+ROUTES: list[ASGIRouteHandler] = []

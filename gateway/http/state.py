@@ -1,0 +1,81 @@
+"""The state routes. A key's version is its ETag."""
+
+import math
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from sluiceway.gateway.http.routing import route
+from sluiceway.gateway.http.wire import Http
+from sluiceway.policy.state import ABSENT, LARGEST_PAGE
+from sluiceway.store.errors import Refusal, bad_request
+
+
+@route("/v1/state/{address:path}", "GET", "PUT", "DELETE")
+async def state(http: Http) -> None:
+    caller, state, query = await http.identify(), http.gateway.state, dict(parse_qsl(http.query))
+    namespace, *rest = http.segments()[2:]
+    key = "/".join(rest)
+    if not key:
+        if http.method != "GET":
+            raise Refusal(405, "method_not_allowed", "Name a key: /v1/state/NAMESPACE/KEY.")
+        limit = int(_positive(query, "limit") or LARGEST_PAGE)
+        page = await state.keys(caller, namespace, after=query.get("after", ""), limit=limit)
+        await http.reply({"keys": page.keys, "next": page.next})
+    elif http.method == "GET":
+        entry = await state.get(caller, namespace, key)
+        await http.reply(entry.value, headers={"etag": f'"{entry.version}"'})
+    elif http.method == "PUT":
+        value, ttl = _json(await http.body()), _positive(query, "ttl")
+        version = await state.put(caller, namespace, key, value, ttl=ttl, if_version=_expected_version(http))
+        await http.reply({"version": version}, headers={"etag": f'"{version}"'})
+    else:
+        await state.delete(caller, namespace, key, if_version=_expected_version(http))
+        await http.reply({"deleted": True})
+
+
+@route("/v1/whoami", "GET")
+async def whoami(http: Http) -> None:
+    caller = await http.identify()
+    await http.reply(
+        {
+            "tenant": caller.tenant,
+            "agent": caller.agents[-1] if caller.agents else None,
+            "user": caller.user,
+            "run": caller.run_id if caller.run_named else None,
+            "route": list(caller.hops),
+            "key": caller.key,
+        }
+    )
+
+
+def _expected_version(http: Http) -> int | None:
+    if http.headers.get("if-none-match") == "*":
+        return ABSENT
+    if "if-match" not in http.headers:
+        return None
+    version = http.headers["if-match"].removeprefix("W/").strip('"')
+    if not (version.isascii() and version.isdigit() and len(version) < 19):
+        raise bad_request("If-Match must be the ETag of an earlier reply.")
+    return int(version)
+
+
+def _positive(query: dict[str, str], name: str) -> float | None:
+    try:
+        number = float(query[name]) if name in query else None
+    except ValueError:
+        number = 0
+    if number is not None and not 0 < number < math.inf:
+        raise bad_request(f"`{name}` must be a number above 0.")
+    return number
+
+
+def _json(body: bytes) -> bytes:
+    try:
+        msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise bad_request("The body must be a JSON value.") from None
+    return body
+
+
+ROUTES = [state, whoami]

@@ -1,0 +1,206 @@
+"""Reading requests from ASGI and writing replies to it, for routes that relay bytes."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from sluiceway.gateway.gateway import Gateway
+from sluiceway.gateway.pipeline import Unanswered
+from sluiceway.gateway.protocols.base import Object, openai_error
+from sluiceway.policy.identity import Caller, Tags
+from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+LARGEST_HEADERS = 64 * 1024
+BODY_SECONDS = 120
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Any]]
+Send = Callable[[Any], Awaitable[None]]
+
+
+class Http:
+    """One request, and the sink for its reply."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.gateway: Gateway = scope["app"].state.gateway
+        self.method: str = scope["method"]
+        self.query: str = scope["query_string"].decode("latin-1")
+        self.headers = {
+            name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]
+        }
+        self.error_body: Callable[[Refusal], Object] = openai_error
+        """How a refusal is worded. A route sets it as soon as it knows the protocol."""
+        self.reply_headers: dict[str, str] = {}
+        self.caller: Caller | None = None
+        self.has_started = False
+        self.scope = scope
+        self._receive = receive
+        self._send = send
+
+    def segments(self) -> list[str]:
+        """The path's parts, split before they are decoded, so that %2F stays inside a name."""
+        return [unquote(each) for each in self.scope["raw_path"].decode(errors="replace").split("/")[1:]]
+
+    async def identify(self, credential: str | None = None) -> Caller:
+        headers = self.headers
+        if sum(map(len, headers)) + sum(map(len, headers.values())) > LARGEST_HEADERS:
+            raise Refusal(431, "headers_too_large", f"The headers are larger than {LARGEST_HEADERS} bytes.")
+        self.caller = await self.gateway.authority.identify(
+            credential or credential_in(headers), tags_in(headers)
+        )
+        self.reply_headers["x-sluiceway-run"] = self.caller.run_id
+        return self.caller
+
+    async def body(self) -> bytes:
+        limit = self.gateway.config.max_body
+        if self.headers.get("content-encoding", "identity") != "identity":
+            raise Refusal(415, "invalid_request", "Compressed request bodies are not supported.")
+        chunks: list[bytes] = []
+        size = int(self.headers.get("content-length") or 0)
+        received, more = 0, True
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while more and max(size, received) <= limit:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise Refusal(
+                            400, "invalid_request", "The connection closed before the body had arrived."
+                        )
+                    chunks.append(message["body"])
+                    received, more = received + len(chunks[-1]), message.get("more_body", False)
+        except TimeoutError:
+            raise Refusal(408, "timeout", f"The body did not arrive within {BODY_SECONDS} s.") from None
+        if max(size, received) > limit:
+            raise Refusal(
+                413, "too_large", f"The body is larger than the limit of {limit} bytes (`max_body`)."
+            )
+        return b"".join(chunks)
+
+    @contextlib.contextmanager
+    def until_disconnect(self) -> Iterator[None]:
+        """Cancel the block if the caller hangs up. Use it once the body has been read."""
+        task = asyncio.current_task()
+        assert task
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            task.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not watcher.done() or task.uncancel():
+                raise
+        finally:
+            watcher.cancel()
+
+    async def start(self, status: int, headers: dict[str, str]) -> None:
+        self.has_started = True
+        pairs = [
+            (name.encode(), _header_value(value)) for name, value in (self.reply_headers | headers).items()
+        ]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def send(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def reply(self, value: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        """Answer with JSON. Bytes are taken to be JSON already."""
+        data = value if isinstance(value, bytes) else _encode(value)
+        await self.start(
+            status, {"content-type": "application/json", "content-length": str(len(data)), **(headers or {})}
+        )
+        await self.send(data)
+
+    async def end(self) -> None:
+        await self._send({"type": "http.response.body", "body": b""})
+
+
+Handler = Callable[[Http], Awaitable[None]]
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def serves(handler: Handler) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
+    """Make an ASGI app of a handler, wording whatever it raises in the caller's protocol."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close", "code": 1003})
+        http = Http(scope, receive, send)
+        try:
+            await handler(http)
+        except Exception as error:
+            refusal = as_refusal(error)
+            for observe in http.gateway.refusal_observers:
+                observe(http.caller, refusal)
+            if http.has_started:
+                return None  # an unfinished reply makes the server drop the connection, which clients notice
+            await http.reply(http.error_body(refusal), refusal.status, refusal_headers(refusal))
+        if not http.has_started:  # the caller has gone
+            await http.start(499, {})
+        return await http.end()
+
+    return app
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, StoreUnavailable):
+        log.error("%s", error)
+        return Refusal(503, "store_unavailable", "The gateway cannot write its records.", retry_after=5)
+    log.error(
+        "A request failed: %s",
+        error if isinstance(error, SluicewayError) else "unexpected error",
+        exc_info=error,
+    )
+    return Refusal(500, "internal_error", "The gateway failed. Its log has the cause.")
+
+
+def refusal_headers(refusal: Refusal) -> dict[str, str]:
+    headers = {"x-sluiceway-call": refusal.call_id} if isinstance(refusal, Unanswered) else {}
+    if refusal.retry_after is not None:
+        headers["retry-after"] = str(math.ceil(refusal.retry_after))
+    elif refusal.status in (409, 429):
+        headers["x-should-retry"] = "false"
+    if refusal.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return headers
+
+
+def credential_in(headers: Mapping[str, str]) -> str | None:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    return (value.strip() if scheme.lower() == "bearer" else None) or headers.get("x-api-key")
+
+
+def tags_in(headers: Mapping[str, str]) -> Tags:
+    return Tags(
+        agent=_tag(headers.get("x-sluiceway-agent")),
+        route=_tag(headers.get("x-sluiceway-route")),
+        run=_tag(headers.get("x-sluiceway-run")),
+        user=_tag(headers.get("x-sluiceway-user")),
+        traceparent=headers.get("traceparent"),
+        tracestate=headers.get("tracestate"),
+    )
+
+
+def _tag(value: str | None) -> str | None:
+    """Many clients send only ASCII headers, so a Chinese name may come percent-encoded."""
+    if value and "%" in value and not (decoded := unquote(value)).isascii() and decoded.isprintable():
+        return decoded
+    return value
+
+
+def _header_value(value: str) -> bytes:
+    return (value if value.isascii() and value.isprintable() else quote(value, errors="replace")).encode()

@@ -1,0 +1,158 @@
+"""The steps that every call takes, whether it came over HTTP or from a graph.
+
+    identify → authorise → mask → hold budget → send → relay and restore → settle → record
+
+`policy.authority` has identified the caller. This file authorises and masks once for the request,
+and `attempt` takes the remaining steps once for each try.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import msgspec
+
+from sluiceway.gateway.attempt import Attempt, Failure, Job, Services
+from sluiceway.gateway.protocols.base import Exchange, Reader
+from sluiceway.gateway.protocols.text import Contents
+from sluiceway.gateway.relay import Sink
+from sluiceway.gateway.spending import Size
+from sluiceway.gateway.upstream import is_passing, retry_wait
+from sluiceway.policy.authority import Authority
+from sluiceway.policy.identity import Caller
+from sluiceway.redaction.restorer import Restorer
+from sluiceway.redaction.scope import Scope
+from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.records.calls import Call
+
+
+class Unanswered(Refusal):
+    """Every attempt failed without an answer from the upstream."""
+
+    def __init__(self, last: Refusal, call_id: str) -> None:
+        super().__init__(last.status, last.code, last.message)
+        self.call_id = call_id
+
+
+class Outcome(Protocol):
+    """The attempt that the caller's reply came from."""
+
+    call: Call
+
+    @property
+    def reader(self) -> Reader: ...
+
+
+class Pipeline:
+    def __init__(self, authority: Authority, services: Services) -> None:
+        self._authority = authority
+        self._services = services
+
+    async def call(self, caller: Caller, exchange: Exchange, sink: Sink) -> Outcome:
+        """Serve a request into `sink`. A `Refusal` is raised only while nothing has been sent."""
+        began = time.monotonic()
+        try:
+            admitted = await self._services.access.admit(caller, exchange)
+            scope = await self._authority.scope(caller)
+            exchange.namespace(scope.keys)
+            size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
+        except RecursionError:
+            raise bad_request("The body's JSON is nested too deeply.") from None
+        async with self._within_limits(caller, size) as attempts:
+            captured = exchange.messages() if scope.settings.capture == "masked" else []
+            if captured and scope.settings.upstream != "allow":  # masking changes the body in place
+                captured = msgspec.json.decode(msgspec.json.encode(captured))
+            restorer = await self._mask(caller, scope, size.contents)
+            job = Job(
+                caller,
+                exchange,
+                admitted,
+                size,
+                scope,
+                restorer,
+                captured,
+                _history_share(exchange),
+                sink,
+                began,
+            )
+            await self._try_each_destination(job, attempts)
+            return attempts[-1]
+
+    @contextlib.asynccontextmanager
+    async def _within_limits(self, caller: Caller, size: Size) -> AsyncIterator[list[Attempt]]:
+        limits, traffic = (
+            self._authority.policy(caller.tenant).limits,
+            self._services.spending.traffic[caller.tenant],
+        )
+        tokens = size.input_tokens if limits.tokens_per_minute is not None else 0
+        if refusal := traffic.objection(
+            tokens, limits.requests_per_minute, limits.tokens_per_minute, limits.concurrency
+        ):
+            await self._authority.refuse(caller, refusal)
+        entered = traffic.enter(tokens)
+        attempts: list[Attempt] = []
+        try:
+            yield attempts
+        finally:
+            sent = (each.call for each in attempts if each.was_sent)
+            traffic.leave(entered, tokens, sum(call.input_tokens + call.output_tokens for call in sent))
+
+    async def _mask(self, caller: Caller, scope: Scope, contents: Contents) -> Restorer | None:
+        if scope.settings.upstream == "allow":
+            return None
+        try:
+            if contents.token_ids:
+                message = "Token ids cannot be checked for personal data. Send text (in LangChain, set"
+                raise Refusal(
+                    403, "pii_blocked", f"{message} check_embedding_ctx_length=False).", rule="pii.upstream"
+                )
+            masked = await self._services.redactor.outbound(scope, [slot.get() for slot in contents.slots])
+        except Refusal as refusal:
+            await self._authority.refuse(caller, refusal, observable=False)
+            raise
+        if masked.changed:
+            for slot, value in zip(contents.slots, masked.values, strict=True):
+                slot.set(value)
+        return masked.restorer
+
+    async def _try_each_destination(self, job: Job, attempts: list[Attempt]) -> None:
+        """Retry, then fall back, for as long as the caller has been sent nothing."""
+        failure: Failure | None = None
+        for to in job.admitted.destinations:
+            label = await self._authority.label(job.caller.tenant, to.alias)
+            for retries_made in range(to.upstream.retries + 1):
+                attempts.append(Attempt(self._services, job, to, len(attempts) + 1, label))
+                try:
+                    failure = await attempts[-1].run()
+                except Refusal:
+                    if failure is None or attempts[-1].was_sent:
+                        raise
+                    attempts.pop()  # no budget or no price for another try, so the first error stands
+                    break
+                if failure is None:
+                    return
+                if not (job.exchange.repeatable and is_passing(failure.status, failure.headers)):
+                    await _report(failure, job.sink)
+                    return
+                wait = retry_wait(failure.headers, retries_made)
+                timed_out = failure.refusal is not None and failure.status == 504
+                if wait is None or timed_out or retries_made == to.upstream.retries:
+                    break
+                await asyncio.sleep(wait)
+        assert failure
+        await _report(failure, job.sink)
+
+
+async def _report(failure: Failure, sink: Sink) -> None:
+    """An upstream's error keeps its status and its body."""
+    if failure.refusal:
+        raise Unanswered(failure.refusal, failure.call_id)
+    await sink.start(failure.status, {**failure.headers, "content-length": str(len(failure.body))})
+    await sink.send(failure.body)
+
+
+def _history_share(exchange: Exchange) -> float:
+    history = exchange.history()
+    return len(msgspec.json.encode(history)) / len(msgspec.json.encode(exchange.body)) if history else 0

@@ -1,0 +1,260 @@
+"""Chat completions, and the older completions and embeddings that share its shapes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from sluiceway.gateway.destinations import Destination
+from sluiceway.gateway.protocols.base import (
+    Bounds,
+    Demand,
+    Object,
+    Piece,
+    Reader,
+    Reference,
+    field,
+    json_event,
+    objects,
+    string,
+)
+from sluiceway.gateway.protocols.model_request import ModelRequest, earlier_turns, resources
+from sluiceway.metering.usage import openai_usage
+from sluiceway.store.records.base import Json
+
+TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
+TOKENS_PER_MESSAGE = 4
+REASONING_MODELS = ("o1", "o3", "o4", "gpt-5", "gpt-6")
+
+Channel = tuple[Json, ...]
+"""A choice's index, then the path to a text inside the choice. A list's item is named by its index."""
+
+
+class ChatReader(Reader):
+    def __init__(self, hide_usage: bool = False) -> None:
+        super().__init__()
+        self.finish_reasons: dict[int, str | None] = {}
+        self._hide_usage = hide_usage
+        self._whole: list[Json] = []
+        self._texts: defaultdict[Channel, list[str]] = defaultdict(list)
+        self._tool_calls: dict[tuple[int, int], Object] = {}
+        self._latest: Object = {}
+
+    def read_body(self, body: Object) -> None:
+        self._read_totals(body)
+        for choice in objects(body.get("choices")):
+            message = choice.get("message") or {"role": "assistant", "content": choice.get("text")}
+            self._whole.append(message)
+            self.finish_reasons[_index(choice)] = string(choice, "finish_reason")
+            functions = [
+                call.get("function") or call.get("custom") for call in objects(field(message, "tool_calls"))
+            ]
+            self.tools_called += filter(
+                None, (string(f, "name") for f in (*functions, field(message, "function_call")))
+            )
+            self._note_audio(message)
+
+    def read_event(self, event: Object) -> bool:
+        self._read_totals(event)
+        self.ended |= self.failed
+        self._latest = event
+        for choice in objects(event.get("choices")):
+            index, delta = _index(choice), choice.get("delta")
+            self.finish_reasons[index] = choice.get("finish_reason") or self.finish_reasons.get(index)
+            if isinstance(delta, dict) and (len(delta) > 1 or "content" not in delta):
+                self._note_tool_calls(index, delta)
+                self._note_audio(delta)
+        for piece in self.pieces(event):
+            self._texts[piece.channel].append(piece.holder[piece.key])  # type: ignore[index]
+        return not (self._hide_usage and event.get("usage") and not event.get("choices") and not self.failed)
+
+    def is_whole(self) -> bool:
+        return self.ended or (bool(self.finish_reasons) and all(self.finish_reasons.values()))
+
+    def messages(self) -> list[Json]:
+        if self._whole:
+            return self._whole
+        messages: dict[int, Object] = {i: {"role": "assistant", "content": None} for i in self.finish_reasons}
+        for (index, *path), fragments in self._texts.items():
+            if path[-1] in TEXT_FIELDS or path == ["text"]:
+                messages[index]["content" if path == ["text"] else path[-1]] = "".join(fragments)
+        for (index, position), call in sorted(self._tool_calls.items()):
+            path = ["tool_calls", position, "function"] if position >= 0 else ["function_call"]
+            arguments = "".join(self._texts.get((index, "delta", *path, "arguments"), ()))
+            function = {"name": call.get("name", ""), "arguments": arguments}
+            extras = {key: value for key, value in call.items() if key != "name"}
+            messages[index].setdefault("tool_calls", []).append(
+                {"type": "function", **extras, "function": function}
+            )
+        return list(messages.values())
+
+    def pieces(self, event: Object) -> Iterator[Piece]:
+        for choice in objects(event.get("choices")):
+            index, delta = _index(choice), choice.get("delta")
+            if not isinstance(delta, dict):
+                if string(choice, "text"):
+                    yield Piece((index, "text"), choice, "text")
+                continue
+            for key, value in delta.items():
+                if not value or key == "role":
+                    continue
+                if isinstance(value, str):
+                    yield Piece((index, "delta", key), delta, key)
+                else:
+                    yield from _nested_pieces((index, "delta", key), value)
+
+    def closes(self, event: Object, channel: Hashable) -> bool:
+        assert isinstance(channel, tuple)
+        return self.ended or bool(self.finish_reasons.get(channel[0]))
+
+    def filler(self, channel: Hashable, held_back: str) -> bytes:
+        assert isinstance(channel, tuple)
+        inner: Json = held_back
+        for step in reversed(channel[1:]):
+            inner = {step: inner} if isinstance(step, str) else [{"index": step, **inner}]
+        head = {key: self._latest[key] for key in ("id", "object", "created", "model") if key in self._latest}
+        return json_event(head | {"choices": [{"index": channel[0], **inner, "finish_reason": None}]})
+
+    def _read_totals(self, value: Object) -> None:
+        # The last usage counts: some servers repeat a running total in every chunk.
+        if report := value.get("usage") or field(value.get("x_groq"), "usage"):
+            self.usage = openai_usage(report) or self.usage
+        self.model = value.get("model") or self.model
+        self.tier = value.get("service_tier") or self.tier
+        self.failed |= bool(value.get("error"))
+
+    def _note_tool_calls(self, index: int, delta: Object) -> None:
+        legacy = [(-1, {"function": delta["function_call"]})] if delta.get("function_call") else []
+        for position, call in [*_numbered(delta.get("tool_calls")), *legacy]:
+            noted = self._tool_calls.setdefault((index, position), {})
+            noted |= {key: call[key] for key in ("id", "extra_content") if call.get(key)}
+            if name := string(call, "function", "name") or string(call, "custom", "name"):
+                noted["name"] = name
+                self.tools_called.append(name)
+
+    def _note_audio(self, message: Json) -> None:
+        if audio_id := string(message, "audio", "id"):
+            self.issued.append(Reference("audio", audio_id))
+
+
+def _index(item: Object, otherwise: int = 0) -> int:
+    index = item.get("index")
+    return index if isinstance(index, int) else otherwise
+
+
+def _numbered(items: Json) -> list[tuple[int, Object]]:
+    return [(_index(item, position), item) for position, item in enumerate(objects(items))]
+
+
+def _nested_pieces(channel: Channel, value: Json) -> Iterator[Piece]:
+    for position, item in _numbered(value):
+        yield from _nested_pieces((*channel, position), item)
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        if isinstance(inner, list | dict):
+            yield from _nested_pieces((*channel, key), inner)
+        elif (
+            inner
+            and isinstance(inner, str)
+            and key in ("arguments", "input", "transcript", "text", "summary")
+        ):
+            yield Piece((*channel, key), value, key, is_json=key == "arguments")
+
+
+class _WithStreamUsage(ModelRequest):
+    def adapt(self, body: Object, to: Destination, bounds: Bounds) -> None:
+        if self.streams and to.upstream.stream_usage:
+            body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
+        if bounds.output_tokens:
+            for name in self.output_limit_fields:
+                body.pop(name, None)
+            body[self._output_limit_field(to)] = bounds.output_tokens
+
+    def reader(self) -> ChatReader:
+        return ChatReader(hide_usage=not field(self.body, "stream_options", "include_usage"))
+
+    def _output_limit_field(self, to: Destination) -> str:
+        return "max_tokens"
+
+
+class Chat(_WithStreamUsage):
+    endpoint = "chat"
+    path = "/chat/completions"
+    required = ("messages",)
+    types = {"messages": (list,), "functions": (list,)}
+    output_limit_fields = ("max_completion_tokens", "max_tokens")
+
+    @property
+    def wants_json(self) -> bool:  # type: ignore[override]
+        return string(self.body, "response_format", "type") in ("json_object", "json_schema")
+
+    def tools(self) -> Iterator[tuple[str, bool]]:
+        yield from super().tools()
+        yield from ((string(each, "name") or "", False) for each in self.body.get("functions") or ())
+        plugins = [string(each, "id") for each in objects(self.body.get("plugins"))]
+        # OpenAI's, Qwen's and OpenRouter's ways of turning on a search.
+        if (
+            self.body.get("web_search_options") is not None
+            or self.body.get("enable_search")
+            or "web" in plugins
+        ):
+            yield "web_search", True
+
+    def references(self) -> Iterable[Reference]:
+        for message in self.body["messages"]:
+            if isinstance(message.get("content"), list):
+                yield from resources(message["content"])
+            if audio_id := string(message, "audio", "id"):
+                yield Reference("audio", audio_id)
+        yield from resources(self.body.get("tools"))
+        if compared := string(self.body, "prompt_cache_options", "comparison_response_id"):
+            yield Reference("response", compared)
+
+    def demand(self) -> Demand:
+        demand = super().demand()
+        demand.hidden_tokens += TOKENS_PER_MESSAGE * len(self.body["messages"]) + 3
+        demand.audio = "audio" in self.body
+        return demand
+
+    def messages(self) -> list[Json]:
+        return list(self.body["messages"])
+
+    def history(self) -> list[Json]:
+        return earlier_turns(self.body["messages"])
+
+    def _output_limit_field(self, to: Destination) -> str:
+        # OpenAI's reasoning models reject the older name, and most other servers ignore the newer one.
+        is_openai = to.provider in ("openai", "azure") or to.model.startswith(REASONING_MODELS)
+        return "max_completion_tokens" if is_openai else "max_tokens"
+
+
+class Completions(_WithStreamUsage):
+    endpoint = "completions"
+    path = "/completions"
+    required = ("prompt",)
+    types = {"prompt": (str, list), "best_of": (int,)}
+    output_limit_fields = ("max_tokens",)
+
+    def demand(self) -> Demand:
+        demand, prompt = super().demand(), self.body["prompt"]
+        prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+        demand.choices = prompts * max(demand.choices, self.body.get("best_of") or 1)
+        return demand
+
+    def messages(self) -> list[Json]:
+        return [{"role": "user", "content": self.body["prompt"]}]
+
+
+class Embeddings(ModelRequest):
+    endpoint = "embeddings"
+    path = "/embeddings"
+    required = ("input",)
+    types = {"input": (str, list)}
+
+    def demand(self) -> Demand:
+        demand = super().demand()
+        demand.output_limit = 0
+        return demand
+
+    def messages(self) -> list[Json]:
+        return [{"role": "user", "content": self.body["input"]}]
+
+    def reader(self) -> ChatReader:
+        return ChatReader()

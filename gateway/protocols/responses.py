@@ -1,0 +1,223 @@
+"""The Responses API: making a response, and retrieving, cancelling or deleting a stored one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from urllib.parse import quote
+
+from sluiceway.gateway.destinations import Destination
+from sluiceway.gateway.protocols.base import (
+    Bounds,
+    Demand,
+    Exchange,
+    Object,
+    Outgoing,
+    Piece,
+    Reader,
+    Reference,
+    json_event,
+    objects,
+    openai_error,
+    string,
+)
+from sluiceway.gateway.protocols.model_request import (
+    ModelRequest,
+    earlier_turns,
+    offered_tools,
+    resources,
+    upstream_headers,
+)
+from sluiceway.metering.usage import openai_usage
+from sluiceway.policy.identity import Caller
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.base import Json
+from sluiceway.store.records.calls import Call
+
+LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "error")
+CALLER_RUN_TOOLS = ("computer", "computer_use", "local_shell", "apply_patch", "tool_search")
+"""Built-in tools that cost only their tokens."""
+POSITION_FIELDS = ("item_id", "output_index", "content_index", "summary_index")
+
+
+class ResponsesReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._output: list[Json] = []
+        self._fragments: defaultdict[Hashable, list[str]] = defaultdict(list)
+        self._seen: set[str] = set()
+        self._sequence_number = 0
+
+    def read_body(self, body: Object) -> None:
+        self._issue("response", string(body, "id"))
+        self._output = list(objects(body.get("output"))) or self._output
+        for item in self._output:
+            self._read_item(item)
+        self.model, self.tier = string(body, "model"), string(body, "service_tier")
+        self.failed |= bool(body.get("error"))
+        self.unfinished = bool(body.get("background")) and body.get("status") in ("queued", "in_progress")
+        self.usage = None if self.unfinished else openai_usage(body.get("usage")) or self.usage
+        if self.usage:
+            kinds = (string(item, "type") or "" for item in self._output)
+            self.usage.tool_uses = Counter(
+                kind.removesuffix("_call") for kind in kinds if kind.endswith("_call")
+            )
+
+    def read_event(self, event: Object) -> bool:
+        kind = string(event, "type")
+        self._sequence_number = event.get("sequence_number", 0)
+        if isinstance(event.get("response"), dict):
+            self.read_body(event["response"])
+        elif isinstance(event.get("item"), dict):
+            self._read_item(event["item"])
+        for piece in self.pieces(event):
+            self._fragments[piece.channel].append(event["delta"])
+        self.failed |= kind == "error" or bool(event.get("error"))
+        self.ended |= kind in LAST_EVENTS or self.failed
+        if self.usage and self.ended and (response_id := string(event, "response", "id")):
+            self.issued.append(Reference("response", response_id))  # again, now that its size is known
+        return True
+
+    def messages(self) -> list[Json]:
+        return self._output or [
+            {"role": "assistant", "content": "".join(each)} for each in self._fragments.values()
+        ]
+
+    def pieces(self, event: Object) -> Iterator[Piece]:
+        kind = string(event, "type") or ""
+        if kind.endswith(".delta") and string(event, "delta") and kind != "response.audio.delta":
+            yield Piece((kind, *_position(event)), event, "delta", is_json="arguments" in kind)
+
+    def closes(self, event: Object, channel: Hashable) -> bool:
+        assert isinstance(channel, tuple)
+        kind = string(event, "type") or ""
+        its_done = kind == channel[0].removesuffix("delta") + "done" and _position(event) == channel[1:]
+        item_done = (
+            kind == "response.output_item.done" and ("output_index", event.get("output_index")) in channel
+        )
+        return self.ended or its_done or item_done
+
+    def filler(self, channel: Hashable, held_back: str) -> bytes:
+        assert isinstance(channel, tuple)
+        event = {"type": channel[0], **dict(channel[1:]), "delta": held_back, "logprobs": []}
+        return json_event(event | {"sequence_number": self._sequence_number}, channel[0])
+
+    def _read_item(self, item: Object) -> None:
+        self._issue("item", string(item, "id"))
+        self._issue("container", string(item, "container_id"))
+        for part in objects(item.get("content")):
+            for note in objects(part.get("annotations")):
+                if note.get("type") in ("container_file_citation", "file_path"):  # files that the model made
+                    self._issue("file", string(note, "file_id"))
+        if item.get("type") in ("function_call", "custom_tool_call"):
+            self.tools_called.append(string(item, "name") or "")
+
+    def _issue(self, kind: str, new_id: str | None) -> None:
+        if new_id and new_id not in self._seen:
+            self._seen.add(new_id)
+            self.issued.append(Reference(kind, new_id))
+
+
+def _position(event: Object) -> tuple[tuple[str, Json], ...]:
+    return tuple((name, event[name]) for name in POSITION_FIELDS if isinstance(event.get(name), str | int))
+
+
+def _error_event(refusal: Refusal) -> bytes:
+    # The SDK raises only on a top-level `error` key, which the API's own flat event lacks.
+    flat = {"type": "error", "code": refusal.code, "message": refusal.message, "param": None}
+    return json_event(flat | openai_error(refusal), "error")
+
+
+class Responses(ModelRequest):
+    endpoint = "responses"
+    path = "/responses"
+    types = {
+        "input": (str, list),
+        "previous_response_id": (str,),
+        "conversation": (str, dict),
+        "prompt": (dict,),
+        "max_tool_calls": (int,),
+    }
+    output_limit_fields = ("max_output_tokens",)
+
+    @property
+    def wants_json(self) -> bool:  # type: ignore[override]
+        return string(self.body, "text", "format", "type") in ("json_object", "json_schema")
+
+    def adapt(self, body: Object, to: Destination, bounds: Bounds) -> None:
+        super().adapt(body, to, bounds)
+        if bounds.tool_uses:
+            body["max_tool_calls"] = bounds.tool_uses
+
+    def tools(self) -> Iterator[tuple[str, bool]]:
+        lists = [
+            self.body.get("tools"),
+            *(item.get("tools") for item in objects(self.body.get("input")) if _adds_tools(item)),
+        ]
+        for tools in lists:
+            yield from (
+                (name, hosted and name not in CALLER_RUN_TOOLS) for name, hosted in offered_tools(tools)
+            )
+
+    def references(self) -> Iterable[Reference]:
+        named = [
+            ("response", string(self.body, "previous_response_id")),
+            ("response", string(self.body, "prompt_cache_options", "comparison_response_id")),
+            ("conversation", string(self.body, "conversation") or string(self.body, "conversation", "id")),
+            ("prompt", string(self.body, "prompt", "id")),
+        ]
+        for item in objects(self.body.get("input")):
+            kind = "item reference" if item.keys() <= {"id", "type"} else "item"
+            named += [(kind, string(item, "id")), ("item", string(item, "approval_request_id"))]
+        yield from (Reference(kind, found) for kind, found in named if found)
+        yield from resources(self.body)
+
+    def demand(self) -> Demand:
+        demand = super().demand()
+        demand.tool_use_limit = self.body.get("max_tool_calls")
+        demand.hidden_tokens += 4 * len(self.messages()) + 3
+        return demand
+
+    def messages(self) -> list[Json]:
+        instructions, given = self.body.get("instructions"), self.body.get("input") or []
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return [{"role": "system", "content": instructions}, *items] if instructions else list(items)
+
+    def history(self) -> list[Json]:
+        return earlier_turns(self.messages())
+
+    def reader(self) -> Reader:
+        return ResponsesReader()
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return _error_event(refusal)
+
+
+def _adds_tools(item: Object) -> bool:
+    return item.get("type") in ("additional_tools", "tool_search_output")
+
+
+class StoredResponse(Exchange):
+    """A request about an earlier response. It goes to the upstream that made it."""
+
+    passed_headers = ("openai-beta",)
+
+    def __init__(self, action: str, response_id: str, query: str, headers: Mapping[str, str]) -> None:
+        super().__init__({}, headers)
+        self.endpoint = f"responses.{action}"
+        self.target = ""
+        self._id = response_id
+        self._query = query
+        self._method = {"retrieve": "GET", "cancel": "POST", "delete": "DELETE"}[action]
+        self._suffix = "/cancel" if action == "cancel" else ""
+
+    def references(self) -> Iterable[Reference]:
+        return [Reference("response", self._id)]
+
+    async def outgoing(self, to: Destination, caller: Caller, call: Call, bounds: Bounds) -> Outgoing:
+        url = to.url(f"/responses/{quote(self._id, safe='')}{self._suffix}", self._query)
+        return Outgoing(self._method, url, upstream_headers(self, to, caller, "authorization"), None)
+
+    def reader(self) -> Reader:
+        return ResponsesReader()
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return _error_event(refusal)

@@ -1,0 +1,140 @@
+"""Passing a successful reply on to the caller, whole or as it streams."""
+
+import asyncio
+import contextlib
+from typing import Protocol
+
+import aiohttp
+import msgspec
+
+from sluiceway.gateway.protocols.base import Exchange, Object, Reader
+from sluiceway.gateway.protocols.text import restore
+from sluiceway.gateway.restoring import EventRestorer
+from sluiceway.gateway.sse import Event, EventParser
+from sluiceway.gateway.upstream import UpstreamFailure, read_whole, without_key
+from sluiceway.redaction.restorer import Restorer
+
+DRAIN_SECONDS = 1.0
+
+
+class Sink(Protocol):
+    """Where a reply goes. Awaiting `send` is what slows the upstream down for a slow caller."""
+
+    async def start(self, status: int, headers: dict[str, str]) -> None: ...
+
+    async def send(self, data: bytes) -> None: ...
+
+
+class Checkpoints(Protocol):
+    async def vet(self) -> None:
+        """Check the tools that the reply has named so far and claim its ids, before the caller sees them."""
+
+    async def settle(self) -> None:
+        """Write the ledger, before the caller sees the reply's end."""
+
+
+class Relay:
+    def __init__(self, exchange: Exchange, restorer: Restorer | None, sink: Sink, upstream_key: str) -> None:
+        self.reader: Reader = exchange.reader()
+        self.has_started = False
+        self._exchange = exchange
+        self._restorer = restorer
+        self._events = EventRestorer(restorer, self.reader, exchange.wants_json) if restorer else None
+        self._sink = sink
+        self._upstream_key = upstream_key
+
+    async def whole(self, response: aiohttp.ClientResponse, headers: dict[str, str], at: Checkpoints) -> None:
+        data = await read_whole(response)
+        body = decode_object(data)
+        if body is None and (data or self._exchange.demand()):
+            raise UpstreamFailure(
+                502, "upstream_broken", "The upstream's reply is not a JSON object. Check its URL."
+            )
+        if body is not None:
+            self.reader.read_body(body)
+            await at.vet()
+            if self.reader.rewrite(body) | bool(self._restorer):
+                restored = (
+                    restore(body, self._restorer, self._exchange.wants_json) if self._restorer else body
+                )
+                data = msgspec.json.encode(restored)
+        await at.settle()
+        data = without_key(data, self._upstream_key, self.reader.failed)
+        self.has_started = True
+        await self._sink.start(response.status, headers | {"content-length": str(len(data))})
+        await self._sink.send(data)
+
+    async def stream(
+        self, response: aiohttp.ClientResponse, headers: dict[str, str], at: Checkpoints
+    ) -> None:
+        """Nothing is sent before the first event, so that an attempt that dies at once can be retried."""
+        parser, reader = EventParser(), self.reader
+        headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+        async def forward(events: list[Event]) -> None:
+            data = b"".join(map(self._pass, events))
+            if reader.issued or reader.tools_called:
+                await at.vet()
+            if reader.ended:
+                await at.settle()
+            if data and not self.has_started:
+                self.has_started = True
+                await self._sink.start(response.status, headers)
+            if data:
+                await self._sink.send(without_key(data, self._upstream_key, reader.failed))
+
+        try:
+            while not reader.ended and (chunk := await response.content.readany()):
+                await forward(parser.feed(chunk))
+        except aiohttp.ClientError:
+            if not reader.is_whole():
+                raise
+        if reader.ended:  # read on briefly, for what trails the last event and to keep the connection
+            with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    while chunk := await response.content.readany():
+                        await forward(parser.feed(chunk))
+        rest = parser.rest()
+        if rest and rest.data is not None and (rest.data.strip() == b"[DONE]" or decode_object(rest.data)):
+            await forward([Event(rest.raw + b"\n\n", rest.data)])
+        elif rest and rest.raw == b"\n" and self.has_started:  # the second half of a last \r\n
+            await self._sink.send(rest.raw)
+        if not reader.is_whole():
+            raise UpstreamFailure(
+                502, "upstream_broken", "The upstream ended its stream before the reply was complete."
+            )
+        await at.settle()
+        await self.flush()
+
+    async def flush(self) -> None:
+        if self._events and (held_back := self._events.flush()):
+            await self._sink.send(held_back)
+
+    def _pass(self, event: Event) -> bytes:
+        if event.data is None:
+            if (
+                b"error:" in event.raw and event.field(b"error") is not None
+            ):  # llama.cpp's; SDKs would skip it
+                raise UpstreamFailure(
+                    502, "upstream_error", "The upstream reported an error during its reply."
+                )
+            return event.raw
+        value = decode_object(event.data)
+        if value is None:
+            if event.data.strip() != b"[DONE]":
+                return event.raw
+            self.reader.ended = True
+            return self._events.flush() + event.raw if self._events else event.raw
+        if not self.reader.read_event(value):
+            return b""
+        if self.reader.rewrite(value):
+            event = Event(event.with_data(data := msgspec.json.encode(value)), data)
+        return self._events.restored(event, value) if self._events else event.raw
+
+
+def decode_object(data: bytes) -> Object | None:
+    try:
+        value = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

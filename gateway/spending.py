@@ -1,0 +1,224 @@
+"""What a call may cost, which budgets it counts against, and what it did cost."""
+
+import functools
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+
+from sluiceway.gateway.destinations import Destination
+from sluiceway.gateway.protocols.base import Bounds, Demand, Exchange, Reader
+from sluiceway.gateway.protocols.text import Contents
+from sluiceway.metering.budgets import FREE, Cap, Counter, Quote, picodollars
+from sluiceway.metering.ledger import Entry, Ledger
+from sluiceway.metering.limits import Traffic
+from sluiceway.metering.prices import ZERO, Tariff
+from sluiceway.metering.tokens import TokenCounter, rough_count
+from sluiceway.metering.usage import Usage
+from sluiceway.policy.audit import write_audit
+from sluiceway.policy.authority import Authority
+from sluiceway.policy.identity import Caller
+from sluiceway.policy.model import PeriodBudget, Policy
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.calls import Call
+from sluiceway.store.store import Store
+
+log = logging.getLogger(__name__)
+
+HIDDEN_PROMPT_TOKENS = 64
+IMAGES_PER_FILE = 10
+TOOL_USES = 5
+TOKENS_PER_TOOL_USE = 8000
+
+
+class Size:
+    """How large a request is, worked out only as far as something needs to know."""
+
+    def __init__(self, exchange: Exchange, stored_tokens: int, counter: TokenCounter) -> None:
+        self.demand = exchange.demand()
+        self.contents = exchange.contents()
+        self._extra = (
+            stored_tokens + self.contents.token_ids + (self.demand.hidden_tokens if self.demand else 0)
+        )
+        self._counter = counter
+
+    @functools.cached_property
+    def input_tokens(self) -> int:
+        return self._counter.count(self.contents.texts()) + self._extra if self.demand else 0
+
+    @property
+    def rough_input_tokens(self) -> int:
+        return sum(map(rough_count, self.contents.texts())) + self._extra if self.demand else 0
+
+
+class Spending:
+    def __init__(self, store: Store, authority: Authority, ledger: Ledger, counter: TokenCounter) -> None:
+        self.counter = counter
+        self.ledger = ledger
+        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        self._store = store
+        self._authority = authority
+
+    async def hold(self, caller: Caller, entry: Entry, to: Destination, size: Size) -> Bounds:
+        """Open the call in the ledger, and return the limits that keep it within its hold."""
+        policy, call = self._authority.policy(caller.tenant), entry.call
+        caps = list(_caps(policy, caller, call.started_at))
+        quote, tool_uses = FREE, None
+        if size.demand is None:
+            caps = [
+                cap for cap in caps if call.kind == "a2a"
+            ]  # reading back what was paid for is always open
+            call.cost_usd = ZERO
+        else:
+            tariff = to.tariff(size.demand.tier)
+            call.input_tokens, call.usage_source = size.rough_input_tokens, "estimated"
+            call.cost_usd = tariff.cost(Usage(input=call.input_tokens)) if tariff else None
+        try:
+            if size.demand and any(cap.dollars is not None for cap in caps):
+                quote, tool_uses = _quote(size, size.demand, to, call.alias or "")
+            await self.ledger.open(entry, quote, caps, wait=policy.mode == "enforce")
+        except Refusal as refusal:
+            await self._authority.refuse(caller, refusal)
+            await self.ledger.open(entry, FREE, [Cap(cap.counter, cap.rule) for cap in caps])
+        return Bounds(entry.hold.output_limit, tool_uses) if policy.mode == "enforce" else Bounds()
+
+    def charge(self, call: Call, to: Destination, size: Size, reader: Reader | None) -> None:
+        """Fill in the tokens and the cost. With no reader, the upstream did no work."""
+        demand = size.demand
+        if demand is None or reader is None:
+            usage, call.usage_source = Usage(), "none"
+        elif reader.usage and not reader.usage_is_partial:
+            usage, call.usage_source = reader.usage, "reported"
+        else:
+            written = self.counter.count(Contents({"output": reader.messages()}).texts())
+            usage = reader.usage or Usage(input=size.input_tokens)
+            usage.output, call.usage_source = max(usage.output, written), "estimated"
+        tariff = _tariff_used(to, demand, reader) if demand else Tariff({}, {})
+        _apply_usage(call, usage, tariff)
+        if tariff is None and usage.input:
+            _warn_unpriced(call.model, call.upstream, int(time.monotonic() // 3600))
+
+    async def settle(self, caller: Caller, entry: Entry) -> None:
+        await self.ledger.settle(entry)
+        cost = picodollars(entry.call.cost_usd or ZERO)
+        if entry.hold.amount and cost > entry.hold.amount:
+            subject = (
+                f"{entry.call.call_id} cost ${Decimal(cost - entry.hold.amount).scaleb(-12):f} over its hold"
+            )
+            await write_audit(self._store, self._authority.entry(caller, "hold_exceeded", subject, "budget"))
+
+    async def settle_background(self, caller: Caller, call_id: str, to: Destination, reader: Reader) -> None:
+        """Charge a background response when a retrieval first shows its usage. Later ones find it closed."""
+        if reader.usage and (entry := await self.ledger.find_open(caller.tenant, call_id)):
+            call = entry.call
+            call.status, call.error, call.usage_source = 200, None, "reported"
+            _apply_usage(call, reader.usage, _tariff_used(to, Demand(), reader))
+            await self.settle(caller, entry)
+
+
+def _apply_usage(call: Call, usage: Usage, tariff: Tariff | None) -> None:
+    call.input_tokens, call.cached_tokens, call.cache_write_tokens = (
+        usage.input,
+        usage.cached,
+        usage.cache_write,
+    )
+    call.output_tokens, call.reasoning_tokens = usage.output, usage.reasoning
+    call.cost_usd = tariff.cost(usage) if tariff else None
+    call.cache_savings_usd = tariff.cache_savings(usage) if tariff else None
+
+
+def counters(caller: Caller, moment: datetime) -> list[Counter]:
+    """Kept whether or not a budget is set, so that one set later starts from what was really spent."""
+    scopes = ["tenant", *(f"agent:{agent}" for agent in caller.agents)]
+    if caller.user_id:
+        scopes.append(f"user:{caller.user_id}")
+    return [(scope, period) for scope in scopes for period in periods(moment)]
+
+
+def periods(moment: datetime) -> tuple[str, str]:
+    """The UTC day and month."""
+    day = moment.date().isoformat()
+    return day, day[:7]
+
+
+def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
+    budgets: list[tuple[str, str, PeriodBudget]] = [("tenant", "budget", policy.budget)]
+    budgets += [
+        (f"agent:{a}", f"agents.{a}.budget", policy.agents[a].budget)
+        for a in caller.agents
+        if a in policy.agents
+    ]
+    if caller.user_id:
+        budgets.append((f"user:{caller.user_id}", "budget.user", policy.budget.user))
+    day, month = periods(moment)
+    for scope, rule, budget in budgets:
+        if budget.day is not None:
+            yield Cap((scope, day), f"{rule}.day", budget.day)
+        if budget.month is not None:
+            yield Cap((scope, month), f"{rule}.month", budget.month)
+    run = (f"run:{caller.run_id}", "")
+    if policy.budget.run is not None:
+        yield Cap(run, "budget.run", policy.budget.run)
+    if policy.limits.run_calls is not None:
+        yield Cap(run, "limits.run_calls", calls=policy.limits.run_calls)
+
+
+def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quote, int | None]:
+    """The most that a call can cost, and the limit to put on hosted tools where the caller set none."""
+    tool_uses = (demand.tool_use_limit or TOOL_USES) if demand.hosted_tools else 0
+    media = (size.contents.images + IMAGES_PER_FILE * size.contents.files) * to.settings.image_tokens
+    tokens = math.ceil(size.input_tokens * demand.margin) + HIDDEN_PROMPT_TOKENS + media
+    tokens += tool_uses * TOKENS_PER_TOOL_USE
+    dearest_inputs = ["input", "cache_write", *["cache_write_1h"] * demand.long_cache_write]
+    dearest_inputs += ["audio_input"] * bool(size.contents.files)
+    fixed = per_output_token = ZERO
+    for model in (None, *demand.other_models):
+        tariff = to.tariff(demand.tier) if model is None else to.listed_tariff(demand.tier, model)
+        if tariff is None:
+            raise _unpriced(
+                f"`{alias}`" + (" on this service tier" if demand.tier else "")
+                if model is None
+                else "one of `models`"
+            )
+        if any(tool not in tariff.per_tool_use for tool in demand.hosted_tools if tool != "mcp"):
+            raise _unpriced("one of this request's hosted tools")
+        per_use = max((tariff.per_tool_use.get(tool, ZERO) for tool in demand.hosted_tools), default=ZERO)
+        per_million = max(tariff.rate(unit, tokens) for unit in dearest_inputs)
+        fixed = max(fixed, (per_million * tokens).scaleb(-6) + per_use * tool_uses + tariff.per_request)
+        output_rates = (tariff.rate(unit, tokens) for unit in ["output", *["audio_output"] * demand.audio])
+        per_output_token = max(per_output_token, max(output_rates).scaleb(6))
+    quote = Quote(
+        fixed=math.ceil(fixed.scaleb(12)),
+        per_output_token=per_output_token * demand.choices,
+        output_tokens=to.settings.max_output if demand.output_limit is None else demand.output_limit,
+        may_shorten=demand.output_limit is None,
+    )
+    return quote, tool_uses if tool_uses and not demand.tool_use_limit else None
+
+
+def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tariff | None:
+    """The reply says which tier served it, and which model where the request left that open."""
+    tier, model = (reader.tier, reader.model) if reader else (None, None)
+    for each in (tier if isinstance(tier, str) else demand.tier, demand.tier):
+        answered = isinstance(model, str) and model != to.model and to.listed_tariff(each, model[:256])
+        asked = to.tariff(each)
+        if answered and (model in demand.other_models or (asked is None and to.provider)):
+            return answered
+        if asked:
+            return asked
+    return None
+
+
+def _unpriced(what: str) -> Refusal:
+    message = f"No price is known for {what}, so it cannot be used under a budget. Set `price` in the config."
+    return Refusal(403, "price_unknown", message, rule="budget")
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_unpriced(model: str | None, upstream: str | None, hour: int) -> None:
+    log.warning(
+        "No price is known for `%s` at `%s`, so its cost is NULL. Set `price` in the config.", model, upstream
+    )

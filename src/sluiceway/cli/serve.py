@@ -1,0 +1,85 @@
+"""`serve`."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+import uvloop
+
+from sluiceway.cli.options import DEFAULT_CONFIG, config_option
+from sluiceway.cli.setup import FIRST_TENANT, OPENAI_URL, show_key, write_config
+from sluiceway.gateway.gateway import open_gateway
+from sluiceway.gateway.http.server import listen, serving
+from sluiceway.gateway.telemetry import configure_logging
+from sluiceway.policy.keys import add_key
+
+DEFAULT_PORT = 8400
+OPEN_FILES = 65_536
+
+
+@click.command()
+@config_option
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), show_default=True)
+def serve(config: Path, host: str, port: int) -> None:
+    """Run the gateway. With no config file but OPENAI_API_KEY set, it writes one and makes a tenant."""
+    with listen(host, port) as listener:
+        if config == DEFAULT_CONFIG and not config.exists() and os.environ.get("OPENAI_API_KEY"):
+            _set_up(config, port)
+        configure_logging()
+        uvloop.run(_serve(config, listener))
+
+
+def _set_up(config: Path, port: int) -> None:
+    upstream = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
+    if urlsplit(upstream).netloc in (f"127.0.0.1:{port}", f"localhost:{port}"):  # already pointed at us
+        upstream = OPENAI_URL
+    show_key(FIRST_TENANT, *add_key(write_config(config, upstream), FIRST_TENANT))
+
+
+async def _serve(config: Path, listener: socket.socket) -> None:
+    stop = stop_signal()
+    async with open_gateway(config) as gateway, serving(gateway, listener):
+        tune_process()
+        tenants = len(gateway.authority.policies.by_tenant)
+        click.echo(
+            f"Serving {tenants} tenant{'s' * (tenants != 1)}. OPENAI_BASE_URL={gateway.local_url}/v1",
+            err=True,
+        )
+        if gateway.redactor.notice:
+            click.echo(gateway.redactor.notice, err=True)
+        if not gateway.config.admin_token:
+            click.echo(
+                "No `admin_token` is set, so /metrics is closed and the console has no admin.", err=True
+            )
+        await stop.wait()
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by the first SIGTERM or Ctrl-C. A second one ends the process at once."""
+    stop = asyncio.Event()
+
+    def on_signal(number: signal.Signals) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return stop
+
+
+def tune_process() -> None:
+    """Each stream takes two sockets, and collecting what start-up built would stall them all."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)

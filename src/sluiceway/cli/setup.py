@@ -1,0 +1,80 @@
+"""`init` and `key new`."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json
+from sluiceway.gateway.config import load_config
+from sluiceway.policy.keys import add_key
+from sluiceway.store.errors import SluicewayError
+
+OPENAI_URL = "https://api.openai.com/v1"
+FIRST_TENANT = "default"
+CONFIG = """\
+data: .sluiceway                          # everything stored lives here
+policies: policies                        # one file for each tenant
+admin_token: ${{SLUICEWAY_ADMIN_TOKEN:-}}   # opens /metrics and /console
+upstreams:
+  openai:
+    base_url: {base_url}
+    api_key: ${{OPENAI_API_KEY}}
+models:
+  "*": {{upstream: openai}}                 # any model name goes to this upstream
+"""
+
+
+def write_config(path: Path, base_url: str) -> Path:
+    """Write a first config, and return its folder of policies."""
+    folder = path.parent / "policies"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(CONFIG.format(base_url=json.dumps(base_url)))
+    except FileExistsError:
+        raise SluicewayError(
+            f"{path} already exists. Add a tenant with `sluiceway key new TENANT`."
+        ) from None
+    except OSError as error:
+        raise SluicewayError(f"Cannot write {error.filename}: {error.strerror}.") from error
+    return folder
+
+
+def show_key(tenant: str, key: str, path: Path) -> None:
+    click.echo(f"A key for the tenant `{tenant}`. It is shown once; {path} holds only its digest.", err=True)
+    click.echo(key)
+
+
+@click.command()
+@config_option
+@click.option("--upstream", metavar="URL", help=f"An OpenAI-compatible base URL.  [default: {OPENAI_URL}]")
+def init(config: Path, upstream: str | None) -> None:
+    """Write a config file and a folder for policies."""
+    folder = write_config(config, upstream or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+    click.echo(f"Wrote {config} and {folder}/. Next: `sluiceway key new TENANT`, then `sluiceway serve`.")
+
+
+@click.group()
+def key() -> None:
+    """Manage tenants' keys."""
+
+
+@key.command()
+@click.argument("tenant")
+@config_option
+@click.option("--name", help="What to call the key in records.")
+@click.option("--agent", help="Make the key this agent's, bound by its rules.")
+@click.option("--approver", is_flag=True, help="Let the key approve paused runs.")
+@click.option("--console", is_flag=True, help="Let the key see its tenant in the console.")
+@click.option("--expires", metavar="DATE", help="When the key stops working, such as 2027-06-30.")
+@json_option
+def new(tenant: str, config: Path, as_json: bool, **fields: str | bool | None) -> None:
+    """Make a key and add its digest to the tenant's policy, making the policy if there is none."""
+    secret, path = add_key(Path(load_config(config, calls_out=False).policies), tenant, **fields)
+    if as_json:
+        print_json({"tenant": tenant, "key": secret, "policy": path})
+    else:
+        show_key(tenant, secret, path)
