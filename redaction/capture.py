@@ -46,6 +46,7 @@ class CaptureQueue:
         self._items = deque[_Item]()
         self._tenant_bytes = Counter[str]()
         self._shed_runs = Recent[tuple[str, str], bool](50_000)
+        self._failed_runs = Recent[tuple[str, str], bool](50_000)
         self._stored = Recent[tuple[str, str | None, str], bool](50_000)
         self._draining = asyncio.Lock()
         self._waiting = asyncio.Event()
@@ -92,10 +93,14 @@ class CaptureQueue:
             await self._waiting.wait()
             await asyncio.sleep(BATCH_SECONDS)
             self._waiting.clear()
-            await asyncio.shield(self.flush())
+            await self.flush()
 
     async def flush(self) -> None:
         """Store what has been queued so far. What arrives meanwhile does not keep the caller waiting."""
+        if self.queued_bytes:
+            await asyncio.shield(self._drain())  # a caller that is cancelled must not lose a batch
+
+    async def _drain(self) -> None:
         async with self._draining:
             left = len(self._items)
             while left:
@@ -144,12 +149,13 @@ class CaptureQueue:
         past = await self._db.read(
             lambda tx: {key: vault.read_rows(tx, each) for key, each in scopes.items()}
         )
-        failed: set[tuple[str, str]] = set()
         pause_at = time.monotonic() + SLICE_SECONDS
         for item in batch:
             run = item.scope.keys.tenant, item.scope.run_id
-            if run in failed or not await self._mask(item, past.get(_place(item.scope), [])):
-                failed.add(run)
+            if (self.shed and self._failed_runs.get(run)) or not await self._mask(
+                item, past.get(_place(item.scope), [])
+            ):
+                self._failed_runs.put(run, True)
                 self._shed(item.scope)
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
@@ -185,7 +191,12 @@ def _write(tx: Tx, batch: list[_Item]) -> list[Record]:
     find = "SELECT 1 FROM end_users WHERE tenant = ? AND user_id = ?"
     erased = {user for user in users if not tx.one(find, *user)}
     items = [item for item in batch if (item.scope.keys.tenant, item.scope.user_id) not in erased]
-    records = [record for item in items for record in item.records]
+    distinct = {
+        (record.tenant, record.user_id, record.once() or id(record)): record
+        for item in items
+        for record in item.records
+    }
+    records = list(distinct.values())
     append(tx, records)
     vault.write_rows(tx, [row for item in items for row in item.vault_rows])
     return records

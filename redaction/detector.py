@@ -8,7 +8,7 @@ import re2
 
 from sluiceway.redaction.names import NameFinder
 from sluiceway.redaction.placeholders import PLACEHOLDER
-from sluiceway.redaction.prefilter import Cursor, Prefilter
+from sluiceway.redaction.prefilter import Prefilter
 from sluiceway.redaction.rules import (
     chinese_addresses,
     cued_names,
@@ -20,6 +20,7 @@ from sluiceway.redaction.rules import (
 from sluiceway.redaction.rules.rule import Rule
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import BREAK, ENTITIES, Span
+from sluiceway.redaction.windows import is_loaded, recognised
 
 RULES = (
     *identifiers.RULES,
@@ -29,17 +30,14 @@ RULES = (
     *english_addresses.RULES,
     *cued_names.RULES,
 )
-LONGEST_STRIDE = 4096
 
 # Parts of an id can pass for a number or a name, so ids are blanked. A key or an email may hold one.
-_HARMLESS = re.compile(
+_HARMLESS = re2.compile(
     rf"{PLACEHOLDER.pattern}|[0-9a-fA-F]{{8}}(?:-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}|[0-9a-f]{{26,}}"
     r"|\b(?:127\.0\.0\.1|0\.0\.0\.0)\b",
-    re.ASCII,
 )
-_AN_ID = Rule("", r"_[a-z]{16}\]|-[0-9a-fA-F]{4}-[0-9a-fA-F]{12}|[0-9a-f]{26}|127\.0\.0\.1|0\.0\.0\.0", ())
+_AN_ID = Rule("", r"_[a-z]{17}\]|-[0-9a-fA-F]{4}-[0-9a-fA-F]{12}|[0-9a-f]{26}|127\.0\.0\.1|0\.0\.0\.0", ())
 _MAY_HOLD_AN_ID = frozenset({"SECRET", "EMAIL"})
-_ready: set[Rule] = set()
 
 
 class NotLoaded(Exception):
@@ -62,11 +60,11 @@ class Detector:
     def find(self, text: str, *, wait: bool = True) -> list[Span]:
         """Spans in no order, which may overlap. Unless it may `wait`, it loads nothing and runs no model."""
         suspected = self._suspected(text)
-        if not wait and (self._names or any(each[0] not in _ready for each in suspected)):
+        if not wait and (self._names or any(not is_loaded(each[0]) for each in suspected)):
             raise NotLoaded
         spans = list(self._own_spans(text)) if self._own else []
         for each in suspected:
-            spans += _recognised(*each)
+            spans += recognised(*each)
         if self._names:
             spans += self._names.find(_blanked(text), self._tenant)
         return self.maskable(text, spans)
@@ -115,33 +113,7 @@ def _prefilter() -> Prefilter:
 
 
 def _blanked(text: str) -> str:
-    return _HARMLESS.sub(lambda match: BREAK * len(match[0]), text)
-
-
-def _recognised(rule: Rule, text: str, encoded: bytes) -> Iterator[Span]:
-    """Run a rule on a window around each trigger. Windows are bounded, so the time is linear in the text."""
-    from sluiceway.redaction.recognizers import recognizer
-
-    analyze = recognizer(rule).analyze
-    _ready.add(rule)
-    cursor = Cursor(rule.trigger, text, encoded)
-    covered, stride = 0, rule.reach
-    while (trigger := 0 if not covered and len(text) <= 3 * stride else cursor.next(covered)) is not None:
-        stride = min(2 * stride, LONGEST_STRIDE) if covered and trigger < covered + stride else rule.reach
-        covered = trigger + stride if len(text) > 3 * stride else len(text)
-        start, end = max(0, trigger - rule.reach), covered + rule.reach
-        while True:
-            found = [(start + each.start, start + each.end) for each in analyze(text[start:end], [rule.type])]
-            # A match that the window cut short, such as a long key, gets a wider one.
-            if end >= len(text) or not any(
-                left < covered + rule.reach // 2 and right >= end - 1 for left, right in found
-            ):
-                break
-            end += end - start
-        for left, right in found:
-            if (left > start or not start) and (right < end or end >= len(text)):
-                yield Span(left, right, rule.type)
-                covered = max(covered, right if right - left > rule.reach else 0)
+    return str(_HARMLESS.sub(lambda match: BREAK * len(match[0]), text))
 
 
 def _around_placeholders(text: str, spans: list[Span]) -> list[Span]:

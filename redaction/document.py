@@ -40,13 +40,15 @@ class Document:
         self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
         self._view = View(self._source)
         self._recurring: tuple[Known | None, int, list[Span]] = None, 0, []
-        spans = self._in_source(detector.find(self._view.text, wait=wait))
+        spans = detector.find(self._view.text, wait=wait)
+        if spans:
+            spans = self._in_source(spans)
         if told:
             wholes = [Span(self._starts[at], self._starts[at + 1] - 1, kind) for at, kind in _settled(told)]
             spans += detector.maskable(
                 self._source, [each for each in wholes if each.type in detector.entities]
             )
-        self.detected = merged(spans)
+        self.detected = merged(spans) if spans else spans
 
     def teach(self, known: Known) -> None:
         for kind, value in self.values(self.detected):

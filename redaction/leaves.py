@@ -19,7 +19,7 @@ _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 def is_json(text: str) -> bool:
     """Whether a string is the source of a JSON object, array or string."""
-    if not _OPENS.match(text):
+    if text[:1] not in '{[" \n\r\t' or not _OPENS.match(text):
         return False
     try:
         _check_json(text)

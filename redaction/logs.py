@@ -5,6 +5,7 @@ import logging
 
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document
+from sluiceway.redaction.placeholders import UPSTREAM_PLACEHOLDER
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.store.records.base import Masked
 
@@ -15,7 +16,8 @@ def mask_log(text: str) -> Masked:
     """The text with a bare type, such as `[EMAIL]`, for each value. It never raises."""
     try:
         document = Document(text, _detector())
-        return Masked(document.masked(document.detected, lambda kind, value: f"[{kind}]"))
+        masked = document.masked(document.detected, lambda kind, value: f"[{kind}]")
+        return Masked(UPSTREAM_PLACEHOLDER.sub(r"[\1]", masked))
     except Exception:
         return WITHHELD
 

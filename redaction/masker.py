@@ -1,7 +1,6 @@
 """Masking without I/O: each distinct value is scanned once, and the run's known values are applied after."""
 
 import asyncio
-import contextlib
 import functools
 import hashlib
 import threading
@@ -18,7 +17,7 @@ from sluiceway.redaction.detector import Detector, NotLoaded
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.names import NameFinder
-from sluiceway.redaction.placeholders import stored_placeholder, upstream_placeholder
+from sluiceway.redaction.placeholders import rekeyed, stored_placeholder, upstream_placeholder
 from sluiceway.redaction.recent import Recent
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
@@ -28,7 +27,6 @@ from sluiceway.store.records.base import Masked
 from sluiceway.store.sealing import TenantKeys
 
 THREADS = 3
-THREAD_NAME = "sluiceway-pii"
 CACHE_BYTES = 32 << 20
 INLINE_BYTES = 16 << 10
 """Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
@@ -70,7 +68,8 @@ class Masker:
         self.names: NameFinder | None = None
         self._detector = functools.lru_cache(maxsize=1024)(Detector)
         self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
-        self._threads = ThreadPoolExecutor(THREADS, THREAD_NAME)
+        self._threads = ThreadPoolExecutor(THREADS, "sluiceway-pii")
+        self._loop_thread = 0
         self._hits = Counter[tuple[str, str]]()
         self._hits_lock = threading.Lock()
 
@@ -86,9 +85,12 @@ class Masker:
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """Do small work at once, and start again in a thread if it turns out to need something slow."""
+        self._loop_thread = threading.get_ident()
         if size <= INLINE_BYTES:
-            with contextlib.suppress(NotLoaded):
+            try:
                 return work()
+            except NotLoaded:
+                pass
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
@@ -99,7 +101,7 @@ class Masker:
             if masked == text:
                 break
             text = masked
-        return Masked(text)
+        return Masked(rekeyed(keys, text, {}))
 
     def for_upstream(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Sent]:
         return [_sent(scope, known, each) for each in self._scan(scope, known, sources, stored=False)]
@@ -114,7 +116,7 @@ class Masker:
             key = tenant, scope.settings, stored, hashlib.sha256(source).digest()
             scanned = self._scanned.get(key)
             if scanned is None:
-                wait = threading.current_thread().name.startswith(THREAD_NAME)
+                wait = threading.get_ident() != self._loop_thread
                 value = without_blobs(_decode(source)) if stored else _decode(source)
                 scanned = _Scanned(
                     Document(value, self._detector(scope.settings, self.names, tenant), wait=wait)
@@ -151,5 +153,6 @@ def _kept(scope: Scope, known: Known, scanned: _Scanned) -> Kept:
     spans, kept = scanned.document.spans(known), scanned.kept
     if kept is None or (kept.spans is not spans and kept.spans != spans):
         body = encode(scanned.document.masked(spans, functools.partial(stored_placeholder, scope.keys)))
-        kept = scanned.kept = Kept(spans, Masked(body.decode()), scope.keys.digest("message", body))
+        text = rekeyed(scope.keys, body.decode(), known.values)
+        kept = scanned.kept = Kept(spans, Masked(text), scope.keys.digest("message", text))
     return kept

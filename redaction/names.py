@@ -34,7 +34,7 @@ class NameFinder:
     """Checks the models at once and loads them when asked. Each is given only the script that it can read."""
 
     def __init__(self, models: Sequence[str]) -> None:
-        self._folders = list(dict.fromkeys(map(_model_folder, models)))
+        self._folders = list(dict.fromkeys(map(model_folder, models)))
         self.languages = [_language(folder) for folder in self._folders]
         self._recognizers: list[NameRecognizer] = []
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ def _pieces(text: str, passages: re.Pattern[str]) -> Iterator[tuple[int, str]]:
             start = stop
 
 
-def _model_folder(model: str) -> Path:
+def model_folder(model: str) -> Path:
     """A model's own folder, or that of its package, which holds the model one level down."""
     folder = Path(model).expanduser()
     if not folder.is_dir() and model.isidentifier():

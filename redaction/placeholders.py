@@ -1,4 +1,4 @@
-"""How a placeholder is spelt: `[EMAIL_kqzvbnxwtrmdhcfs]`.
+"""How a placeholder is spelt: `[EMAIL_pkqzvbnxwtrmdhcfs]`.
 
 No JSON encoder escapes its characters, and consonants never look like a word or like another kind of PII.
 """
@@ -6,13 +6,18 @@ No JSON encoder escapes its characters, and consonants never look like a word or
 import functools
 import hashlib
 import re
+from collections.abc import Mapping
 
 from sluiceway.redaction.view import View
 from sluiceway.store.sealing import TenantKeys
 
 LETTERS = "bcdfghjklmnpqrstvwxz"
-LENGTH = 16  # 69 bits
+LENGTH = 17
+"""The first letter says which key made the rest, which are 69 bits."""
+UPSTREAM, STORED = "p", "s"
 PLACEHOLDER = re.compile(rf"\[[A-Z][A-Z0-9_]{{0,31}}_[{LETTERS}]{{{LENGTH}}}\]")
+
+UPSTREAM_PLACEHOLDER = re.compile(rf"\[([A-Z][A-Z0-9_]{{0,31}})_{UPSTREAM}[{LETTERS}]{{{LENGTH - 1}}}\]")
 
 _TO_LETTERS = bytes(ord(LETTERS[byte % len(LETTERS)]) for byte in range(256))
 _SEPARATORS = re.compile(r"[ ().-]")
@@ -21,7 +26,7 @@ _SPACED_FREELY = frozenset({"PHONE", "CARD", "IBAN", "SSN", "CN_ID"})
 
 def upstream_placeholder(keys: TenantKeys, kind: str, value: str) -> str:
     """One for each spelling of a value, so that each is restored as it was written."""
-    return _spell(_key(keys, "upstream placeholders"), kind, value)
+    return _spell(keys, UPSTREAM, kind, value)
 
 
 def stored_placeholder(keys: TenantKeys, kind: str, value: str) -> str:
@@ -29,14 +34,26 @@ def stored_placeholder(keys: TenantKeys, kind: str, value: str) -> str:
     plain = View(value).text
     if kind in _SPACED_FREELY:
         plain = _SEPARATORS.sub("", plain)
-    return _spell(_key(keys, "stored placeholders"), kind, plain if kind == "SECRET" else plain.lower())
+    return _spell(keys, STORED, kind, plain if kind == "SECRET" else plain.lower())
+
+
+def rekeyed(keys: TenantKeys, text: str, known: Mapping[str, str]) -> str:
+    """With stored placeholders for upstream ones, which a model repeats and a caller can make by guessing."""
+    if "[" not in text or not UPSTREAM_PLACEHOLDER.search(text):
+        return text
+    values = {upstream_placeholder(keys, kind, value): value for value, kind in dict(known).items()}
+    return UPSTREAM_PLACEHOLDER.sub(
+        lambda match: stored_placeholder(keys, match[1], values.get(match[0], match[0])), text
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(keys: TenantKeys, purpose: str) -> bytes:
-    return keys.derive(purpose)
+def _key(keys: TenantKeys, use: str) -> bytes:
+    return keys.derive(f"placeholders {use}")
 
 
-def _spell(key: bytes, kind: str, value: str) -> str:
-    digest = hashlib.blake2b(value.encode(errors="surrogatepass"), key=key, digest_size=LENGTH).digest()
-    return f"[{kind}_{digest.translate(_TO_LETTERS).decode()}]"
+def _spell(keys: TenantKeys, use: str, kind: str, value: str) -> str:
+    digest = hashlib.blake2b(
+        value.encode(errors="surrogatepass"), key=_key(keys, use), digest_size=LENGTH - 1
+    ).digest()
+    return f"[{kind}_{use}{digest.translate(_TO_LETTERS).decode()}]"

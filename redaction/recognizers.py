@@ -5,37 +5,50 @@ They are called directly: Presidio's engine would run every one on the whole tex
 
 import functools
 import logging
+from typing import Any
 
-from presidio_analyzer import Pattern, PatternRecognizer, predefined_recognizers
+import regex  # type: ignore[import-untyped]
+from presidio_analyzer import Pattern, PatternRecognizer, RecognizerResult, predefined_recognizers
 
 from sluiceway.redaction.rules.rule import Rule
 
-# At debug level it writes a line for every pattern tried, which a masking log formatter would feed back to it.
+# It logs as it loads, and a masking log formatter would feed those lines back to it.
 logging.getLogger("presidio-analyzer").setLevel(logging.WARNING)
 
 SCORE = 0.6
-CASE_SENSITIVE = 0x10  # DOTALL alone; Presidio's default would also ignore case
+_STOCK = {
+    "card": predefined_recognizers.CreditCardRecognizer(replacement_pairs=[("-", ""), (" ", ""), (".", "")]),
+    "iban": predefined_recognizers.IbanRecognizer(),
+    "ip": predefined_recognizers.IpRecognizer(),
+    "ssn": predefined_recognizers.UsSsnRecognizer(),
+}
 
 
 class RuleRecognizer(PatternRecognizer):
-    def __init__(self, rule: Rule, patterns: list[Pattern]) -> None:
-        super().__init__(rule.type, patterns=patterns)
-        self._check = rule.check
+    def __init__(self, rule: Rule) -> None:
+        super().__init__(rule.type, patterns=[Pattern(rule.type, each, SCORE) for each in rule.patterns])
+        self._rule = rule
+        self._stock = _STOCK[rule.stock] if rule.stock else None
+        self._searches = [regex.compile(each).finditer for each in rule.patterns]
 
-    def validate_result(self, pattern_text: str) -> bool | None:
-        return self._check(pattern_text) if self._check else None
+    def validate_result(self, pattern_text: str) -> bool:
+        if self._stock:
+            valid = self._stock.validate_result(pattern_text)
+            return valid is not False and not self._stock.invalidate_result(pattern_text)
+        return self._rule.check is None or self._rule.check(pattern_text)
+
+    def analyze(
+        self, text: str, entities: list[str], nlp_artifacts: Any = None, regex_flags: int | None = None
+    ) -> list[RecognizerResult]:
+        """As the base class does it, less the explanations and a timeout that would let text through."""
+        return [
+            RecognizerResult(self._rule.type, *match.span(), SCORE)
+            for search in self._searches
+            for match in search(text, concurrent=False)
+            if self.validate_result(match[0])
+        ]
 
 
 @functools.cache
 def recognizer(rule: Rule) -> PatternRecognizer:
-    patterns = [Pattern(rule.type, pattern, SCORE) for pattern in rule.patterns]
-    made: PatternRecognizer
-    if rule.stock:
-        made = getattr(predefined_recognizers, rule.stock)(patterns=patterns, supported_entity=rule.type)
-        if rule.type == "CARD":
-            made.replacement_pairs.append((".", ""))  # type: ignore[attr-defined]
-    else:
-        made = RuleRecognizer(rule, patterns)
-    made.global_regex_flags = CASE_SENSITIVE
-    made.analyze("", [rule.type])  # compiles the patterns, which is not safe to do in two threads at once
-    return made
+    return RuleRecognizer(rule) if rule.patterns else _STOCK[str(rule.stock)]

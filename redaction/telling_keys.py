@@ -43,6 +43,7 @@ _IMPERSONAL = re.compile(
 )
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[ .-]+")
 
+_TOKEN = re.compile(r"(?=.*[A-Za-z])[!-~]{16,}")
 _DIGITS = re.compile(r"(?:\D*\d){4}")
 _WORD = r"[A-ZÀ-Þ][^\W\d_]*(?:['’-][^\W\d_]+)?\.?"
 _FULL_NAME = re.compile(rf"{_WORD}(?:,? (?:[a-z]{{2,3}} )?{_WORD}){{1,3}}|{SURNAME}[{HAN}]{{1,2}}")
@@ -57,8 +58,8 @@ def told_type(key: str, parent: str, value: str) -> str | None:
     kind = _key_type(key[-64:], parent[-64:])
     if kind is None or value.strip().lower() in _EMPTY:
         return None
-    if kind == "SECRET":
-        return kind
+    if kind == "SECRET":  # a bare `token` is as often a piece of a word
+        return kind if key.lower() not in ("token", "tokens") or _TOKEN.fullmatch(value) else None
     if len(value) > LONGEST_VALUE:
         return None
     match kind:
@@ -67,7 +68,7 @@ def told_type(key: str, parent: str, value: str) -> str | None:
         case "ADDRESS":
             fits = not _NOT_A_STREET.match(value)
         case "PERSON":
-            fits = len(value) <= 80
+            fits = len(value) <= 80 and not _NOT_A_NAME.fullmatch(value)
         case "PERSON?":
             if _NOT_A_NAME.search(value):
                 return None

@@ -42,7 +42,11 @@ class Memories:
 
     def of(self, scope: Scope) -> RunMemory:
         key = scope.keys.tenant, scope.run_id
-        return self._runs.get(key) or self._lone.get(key) or RunMemory()
+        memory = self._runs.get(key)
+        if memory is None:
+            memory = self._lone.get(key) or RunMemory()
+            self.keep(scope, memory)  # at once, so that the run's parallel branches share it
+        return memory
 
     def keep(self, scope: Scope, memory: RunMemory) -> None:
         if scope.lasting or memory.known.weight:

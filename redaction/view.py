@@ -11,9 +11,10 @@ _PLAIN = {
     **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u202d\u2060\ufeff", ""),
 }
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "'": "'", "/": "/"}
-_ODD = re.compile(f"[{''.join(_PLAIN)}]")
-_ODD_OR_ESCAPE = re.compile(
-    _ODD.pattern + r"""|\\{1,8}(?:u[0-9a-fA-F]{4}|[nrt"'/])|%(?:40|2[0BbCc]|3[AaDd])"""
+_ODD = f"{''.join(_PLAIN)}\ud800-\udfff"
+# It opens with one class of characters, which `re` looks for many times faster than for alternatives.
+_WRITTEN = re.compile(
+    rf"""[{_ODD}\\%](?:(?<=\\)\\{{0,7}}(?:u[0-9a-fA-F]{{4}}|[nrt"'/])|(?<=%)(?:40|2[0BbCc]|3[AaDd])|(?<![\\%]))"""
 )
 
 
@@ -23,10 +24,8 @@ class View:
     def __init__(self, source: str) -> None:
         self._ends: list[int] = []
         self._shifts = [0]
-        if "\\" in source or "%" in source:
-            self.text = self._rewrite(source, _ODD_OR_ESCAPE)
-        else:
-            self.text = source if source.isascii() else self._rewrite(source, _ODD)
+        is_plain = source.isascii() and "\\" not in source and "%" not in source
+        self.text = source if is_plain else _WRITTEN.sub(self._rewrite, source)
 
     def source_range(self, start: int, end: int) -> tuple[int, int]:
         return (
@@ -34,15 +33,12 @@ class View:
             end + self._shifts[bisect_right(self._ends, end)],
         )
 
-    def _rewrite(self, source: str, odd: re.Pattern[str]) -> str:
-        def plain(match: re.Match[str]) -> str:
-            character = _plain(match[0])
-            if lost := len(match[0]) - len(character):
-                self._shifts.append(self._shifts[-1] + lost)
-                self._ends.append(match.end() - self._shifts[-1])
-            return character
-
-        return odd.sub(plain, source)
+    def _rewrite(self, match: re.Match[str]) -> str:
+        character = _plain(match[0])
+        if lost := len(match[0]) - len(character):
+            self._shifts.append(self._shifts[-1] + lost)
+            self._ends.append(match.end() - self._shifts[-1])
+        return character
 
 
 def _plain(written: str) -> str:
@@ -51,6 +47,4 @@ def _plain(written: str) -> str:
     if written[0] == "\\":
         code = written.lstrip("\\")
         written = _ESCAPED.get(code) or chr(int(code[1:], 16))
-        if "\ud800" <= written <= "\udfff":
-            return "\ufffd"
-    return _PLAIN.get(written, written)
+    return "\ufffd" if "\ud800" <= written <= "\udfff" else _PLAIN.get(written, written)

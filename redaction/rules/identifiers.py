@@ -27,7 +27,7 @@ EMAIL = Rule(
     reach=100,
 )
 
-_ISSUER = r"(?=[3-6]|2[2-7]|1800|2131|0604)"
+_ISSUER = r"(?=[3-6]|0604|2[2-7](?:[ .-]*[0-9]){14}(?![0-9])|(?:1800|2131)(?:[ -]?[0-9]){11}(?![0-9]))"
 _CARD_SHAPES = (
     r"[0-9]{4}(?:[ -]{1,2}[0-9]{4}){3}",
     r"[0-9]{4}(?:[ -][0-9]{4}){2,3}[ -][0-9]{1,3}",
@@ -37,16 +37,16 @@ _CARD_SHAPES = (
 _ISSUER_TRIGGER = r"(?:[3-6]\d\d\d|2[2-7]\d\d|1800|2131|0604)"
 CARD = Rule(
     "CARD",
-    rf"{EDGE}{_ISSUER_TRIGGER}\d{{8,15}}(?:[^0-9A-Za-z]|$)",
+    rf"{EDGE}(?:(?:[3-6]\d\d\d|0604)\d{{8,15}}|2[2-7]\d{{14}}|(?:1800|2131)\d{{11}})(?:[^0-9A-Za-z]|$)",
     (rf"{_ISSUER}{START}{NOT_A_REFERENCE}[0-9]{{12,19}}{END}",),
-    stock="CreditCardRecognizer",
+    stock="card",
     reach=48,
 )
 GROUPED_CARD = Rule(
     "CARD",
     rf"{EDGE}{_ISSUER_TRIGGER}(?:[ .-]+\d{{4}}[ .-]+\d{{4}}|[ -]\d{{6}}[ -]\d|\d\d[ -]\d{{10}})",
     tuple(rf"{_ISSUER}{START}(?:{shape}){END}" for shape in _CARD_SHAPES),
-    stock="CreditCardRecognizer",
+    stock="card",
     reach=48,
 )
 # Some UnionPay cards have no check digit, and a card with a slip in it gives the real one away.
@@ -62,7 +62,7 @@ UNCHECKED_CARD = Rule(
 )
 
 _IBAN_TRIGGER = r"\d\d[ -]?[A-Za-z0-9]{4}[ -]?[A-Za-z0-9]{0,4}\d\d"
-IBAN = Rule("IBAN", rf"{EDGE}[A-Z]{{2}}{_IBAN_TRIGGER}", (), stock="IbanRecognizer")
+IBAN = Rule("IBAN", rf"{EDGE}[A-Z]{{2}}{_IBAN_TRIGGER}", (), stock="iban")
 LOWER_CASE_IBAN = Rule(
     "IBAN",
     # Of the countries that a hexadecimal id can begin with, only a true length is worth a look.
@@ -71,14 +71,14 @@ LOWER_CASE_IBAN = Rule(
         rf"{START}([a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}}){END}",
         rf"{START}([a-z]{{2}}[0-9]{{2}} [a-z0-9]{{4}}(?: (?=[a-z]{{0,3}}[0-9])[a-z0-9]{{1,4}}){{2,7}}){END}",
     ),
-    stock="IbanRecognizer",
+    stock="iban",
 )
 
 IPV4 = Rule(
     "IP",
     r"\d\.\d{1,3}\.\d{1,3}\.\d",
     (rf"(?=[0-9]){START}(?<!(?i:version:? |版本号?[是为：]?|==))[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}{END}",),
-    stock="IpRecognizer",
+    stock="ip",
     reach=24,
 )
 _HEX = "[0-9A-Fa-f]"
@@ -86,7 +86,7 @@ IPV6 = Rule(
     "IP",
     rf"(?:{_HEX}{{1,4}}:){{7}}{_HEX}|{EDGE}{_HEX}{{4}}(?::{_HEX}{{1,4}}){{0,6}}::",
     (rf"{START}{_HEX}{{1,4}}(?::{_HEX}{{0,4}}){{1,6}}:(?:{_HEX}{{1,4}}|(?<=::)){END}",),
-    stock="IpRecognizer",
+    stock="ip",
 )
 
 SSN = Rule(
@@ -102,7 +102,7 @@ SPACED_SSN = Rule(
     "SSN",
     rf"{EDGE}\d{{3}}[ .]\d\d[ .]\d{{4}}",
     (rf"{START}(?<![0-9] )[0-9]{{3}}[ .][0-9]{{2}}[ .][0-9]{{4}}{END}(?! [0-9])",),
-    stock="UsSsnRecognizer",
+    stock="ssn",
 )
 
 
@@ -139,7 +139,7 @@ PASSPORT = Rule(
     "PASSPORT",
     rf"(?i:passport|护照|護照|通行证)\D{{0,24}}\d{{6}}|{EDGE}(?:[EG]\d|E[A-Z])\d{{7}}(?:[^0-9A-Za-z]|$)",
     (
-        rf"(?i:passport|护照|護照|通行证)[^0-9\0.。]{{0,22}}?\K{START}[A-Za-z]{{0,2}}[0-9]{{6,9}}{END}",
+        rf"(?i:passport|护照|護照|通行证)(?i: no\.)?[^0-9\0.。]{{0,22}}?\K{START}[A-Za-z]{{0,2}}[0-9]{{6,9}}{END}",
         rf"(?=[EG]){START}(?<![_-]){NOT_A_REFERENCE}(?:[EG][0-9]|E[A-HJ-NP-Z])[0-9]{{7}}{END}",
     ),
     clues=(

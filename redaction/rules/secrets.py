@@ -43,7 +43,7 @@ _SAID = "(?: is:? |[是为][:： ]?| ?)"
 _VALUE = r"[!#-%(-+\--:<-~]"  # printable ASCII, but for what ends a value: spaces, quotes and & , ;
 LABELLED = Rule(
     "SECRET",
-    rf"(?i)(?:{_PASSWORD})(?:{ASSIGN}[!-~]{{3}}|{_SAID}[!-~]{{0,40}}\d)|(?:{_TOKEN})(?:{ASSIGN}|{_SAID})(?:[!-~]{{0,40}}\d[!-~]{{3}}|[A-Za-z0-9_-]{{16}})"
+    rf"(?i)(?:{_PASSWORD})(?:{ASSIGN}[!-~]{{3}}|{_SAID}[!-~]{{0,40}}\d)|(?:{_TOKEN})(?:{ASSIGN}| |[是为][:： ]?| is:? )(?:[A-Za-z_-]{{0,40}}\d|[A-Za-z0-9_-]{{16}})|(?:密钥|令牌)[!-~]{{8}}"
     r"|(?:cvv|cvc)2?\W{1,4}(?:is )?\d{3}",
     (
         rf"""(?i:{_PASSWORD}){ASSIGN}\K(?:(?<=["'])[^"'\n\0]{{3,64}}(?=["'])|{_VALUE}{{3,}}+)""",

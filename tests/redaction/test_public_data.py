@@ -1,0 +1,44 @@
+"""The figures that docs/pii.md promises with no names model."""
+
+import pytest
+
+from benchmarks import pii_scores
+from sluiceway.redaction.detector import Detector
+from sluiceway.redaction.files import spans_in
+from sluiceway.redaction.settings import PiiSettings
+from tests.support.environment import shared_path
+
+DEFAULT = Detector(PiiSettings())
+
+
+def find(text):
+    return spans_in(text, DEFAULT)
+
+
+def rows(folder, name):
+    return pii_scores.read_rows(shared_path("data", folder, f"{name}.jsonl"))
+
+
+def test_english_identifiers_and_addresses():
+    score = pii_scores.score(rows("pii", "presidio_synth_v2"), find)
+    for kind in ("EMAIL_ADDRESS", "CREDIT_CARD", "IBAN_CODE", "US_SSN", "IP_ADDRESS"):
+        assert score.share(kind) >= 0.97, kind
+    assert score.share("PHONE_NUMBER") >= 0.85
+    assert score.share("STREET_ADDRESS") >= 0.50
+    assert score.over_masking <= 0.01
+
+
+def test_chinese_phones_and_addresses():
+    score = pii_scores.score(rows("pii", "crosswoz_zh_address_phone_val"), find)
+    assert score.share("PHONE_NUMBER") >= 0.97
+    assert score.share("ADDRESS") >= 0.80
+
+
+def test_every_generated_chinese_identifier_is_hidden():
+    score = pii_scores.score(pii_scores.generated_chinese(3000, seed=7), find)
+    assert score.hidden == score.total == {"id": 1000, "mobile": 1000, "card": 1000}
+
+
+@pytest.mark.parametrize("name", ["banking77_train", "clinc150_val", "xsid_zh_val"])
+def test_everyday_requests_are_left_alone(name):
+    assert pii_scores.altered(rows("routing", name), find) <= 0.01
