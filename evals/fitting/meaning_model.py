@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import linalg
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from sluiceway.graph.learned.scorers import Floats, Integers, MeaningScorer, centred, nearness
 
@@ -25,7 +26,9 @@ def fit_meaning(embeddings: Floats, labels: Integers, columns: int) -> MeaningSc
     sample = even_sample(labels)
     centre = embeddings[sample].mean(axis=0)
     points = centred(embeddings[sample], centre)
-    axes = np.ascontiguousarray(np.linalg.eigh(points.T @ points)[1][:, -DIMENSIONS:].T)
+    # On a busy machine, BLAS's threads spend a second waiting for each other over this small problem.
+    with threadpool_limits(1):
+        axes = np.ascontiguousarray(np.linalg.eigh(points.T @ points)[1][:, -DIMENSIONS:].T)
     points = points @ axes.T
     kernel = nearness(points @ points.T.copy())
     kernel[np.diag_indices_from(kernel)] += RIDGE
