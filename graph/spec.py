@@ -25,6 +25,7 @@ class MemberSpec(Section, frozen=True, kw_only=True):
     model: str | None = None
     instruction: str = ""
     agent: Annotated[str, Meta(description="A remote agent, from `agents`.")] | None = None
+    idempotent: Annotated[bool, Meta(description="After a crash, `agent` may get its task again.")] = False
     supervisor: "SupervisorSpec | None" = None
     python: Annotated[str, Meta(description="`module:name` of a graph or an agent.")] | None = None
     approval: Annotated[bool, Meta(description="A person approves each task before it starts.")] = False

@@ -39,7 +39,7 @@ class Step(Record, kw_only=True):
     run_id: str
     step_id: str
     kind: str
-    """`node`, `decision`, `handback` or `approval`."""
+    """`node`, `decision`, `handback`, `approval`, `tool` or `skill`."""
     graph: str | None = None
     node: str
     path: list[str] = []

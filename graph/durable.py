@@ -1,0 +1,200 @@
+"""Reaching outside a run, at most once: models, agents, functions, side effects and people."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+
+from sluiceway.graph.approvals import Answer, Pause, Request
+from sluiceway.graph.calls import AgentReply, ModelReply, OnText
+from sluiceway.graph.codec import decode, encode, fingerprint, plain
+from sluiceway.graph.errors import Expired, Failure, Halt, Interrupt, NotRecorded, Rejected, Routed
+from sluiceway.graph.frame import Frame
+from sluiceway.graph.journal import Entry
+from sluiceway.graph.views import PauseKind, Token
+from sluiceway.store.errors import StoreUnavailable
+from sluiceway.store.records.base import Json
+
+T = TypeVar("T")
+Work = Callable[[], Awaitable[Any]]
+
+UNKNOWN_OUTCOME = (
+    "`{}` was begun, and may or may not have happened. If it did, answer with its result."
+    " If it did not, approve to run it again, or reject to give it up."
+)
+
+# Apart from the loop's own threads, which the database needs however long users' functions block.
+_threads = ThreadPoolExecutor(64, "sluiceway-node")
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call an async function on the event loop, and any other off it."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+    result = await asyncio.get_running_loop().run_in_executor(_threads, call)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def once(
+    frame: Frame, work: Work, kind: Any = Any, *, name: str = "", arguments: Json = None, request: str = ""
+) -> Any:
+    """The journaled result or error of this place, or else do the work and journal it."""
+    journal = frame.run.journal
+    if recorded := journal.find(frame.key, request):
+        return decode(recorded.result(), kind)
+    if journal.replaying:
+        raise NotRecorded(frame.key)
+    entry = Entry(frame.key, "call", name=name, arguments=arguments, request=request)
+    try:
+        result = await work()
+        entry.value = msgspec.Raw(encode(result))
+    except StoreUnavailable as error:
+        raise Halt from error
+    except Exception as error:
+        entry.failure = Failure.of(error)
+        await journal.commit(entry)
+        raise
+    if isinstance(result, ModelReply):
+        entry.usage = result.input_tokens, result.output_tokens, result.cost_usd
+    await journal.commit(entry)
+    return decode(entry.value, kind)
+
+
+async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, arguments: Json) -> Any:
+    """Like `once`, but the intent is journaled first. An intent with no result waits for a person."""
+    run, journal, anchor = frame.run, frame.run.journal, frame.anchor
+    if run.start.route_only:
+        raise Routed
+
+    async def attempt() -> Any:
+        # A function that comes back with other arguments must not pay a second time unasked.
+        begun = journal.begun(name, anchor.key) - (anchor.reached - {frame.key}) if anchor else None
+        number = 0
+        while True:
+            key = f"{frame.key}!{number}"
+            if not (journal.find(key) or (begun and number == 0)):
+                run.open_effects.add(frame.key)
+                await journal.commit(Entry(key, "intent", name=name))
+                with contextlib.suppress(TimeoutError):
+                    return await work()
+            prompt = UNKNOWN_OUTCOME.format(name)
+            answer = wait_for(frame.but(key=key), "unknown_outcome", name, prompt, arguments)
+            while answer.verdict == "answered":
+                try:
+                    return decode(encode(answer.value), kind)
+                except msgspec.ValidationError as error:
+                    key, problem = f"{key}?", f"{prompt} The last answer did not fit: {error}."
+                    answer = wait_for(frame.but(key=key), "unknown_outcome", name, problem, arguments)
+            number += 1
+
+    if anchor:
+        anchor.reached.add(frame.key)
+    try:
+        result = await once(frame, attempt, kind, name=name, arguments=arguments)
+    except Exception:
+        run.open_effects.discard(frame.key)
+        raise
+    run.open_effects.discard(frame.key)
+    return result
+
+
+def wait_for(
+    frame: Frame, kind: PauseKind, node: str, prompt: str, details: Json = None, seconds: float | None = None
+) -> Answer:
+    """What a person decided about exactly these details. Until one has, the run pauses."""
+    details = plain(details)
+    bound_to = None if kind == "unknown_outcome" else (prompt, details)
+    key = f"{frame.key}?@{fingerprint(bound_to)}#1"
+    if recorded := frame.run.journal.find(key):
+        answer: Answer = decode(recorded.value, Answer)
+        if answer.verdict == "expired":
+            raise Expired(f"Nobody decided on `{node}` in time.")
+        if answer.verdict == "rejected":
+            because = f" They said: {answer.value}" if answer.value else ""
+            raise Rejected(f"A person rejected `{node}`.{because}")
+        return answer
+    if frame.run.journal.replaying:
+        raise NotRecorded(frame.key)
+    if frame.run.start.route_only:
+        raise Routed
+    request = Request(
+        key=key,
+        kind=kind,
+        node=node,
+        path=frame.path,
+        stage=frame.stage,
+        prompt=prompt,
+        details=details,
+        seconds=seconds,
+        trace_id=frame.caller.trace_id,
+        span_id=frame.caller.span_id,
+    )
+    raise Pause([request])
+
+
+async def chat(frame: Frame, request: dict[str, Json]) -> ModelReply:
+    def work() -> Awaitable[ModelReply]:
+        return frame.run.services.models.chat(frame.caller, plain(request), _on_text(frame))
+
+    reply: ModelReply = await once(frame, work, ModelReply, request=fingerprint(request))
+    return reply
+
+
+async def send(
+    frame: Frame, agent: str, text: str, earlier: AgentReply | None, *, idempotent: bool
+) -> AgentReply:
+    def work() -> Awaitable[AgentReply]:
+        return frame.run.services.agents.send(
+            frame.caller,
+            agent,
+            text,
+            task_id=earlier.task_id if earlier else None,
+            context_id=earlier.context_id if earlier else None,
+            on_text=_on_text(frame),
+        )
+
+    reply: AgentReply = await (once if idempotent else effect)(
+        frame, work, AgentReply, name=agent, arguments={"task": text}
+    )
+    return reply
+
+
+async def together(jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int = 16) -> list[T]:
+    """Run all to their ends, so that no call is cut off by another's failure or pause."""
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+    slots = asyncio.Semaphore(at_once)
+
+    async def run(job: Callable[[], Awaitable[T]]) -> T:
+        async with slots:
+            return await job()
+
+    outcomes = await asyncio.gather(*map(run, jobs), return_exceptions=True)
+    if stops := [each for each in outcomes if isinstance(each, BaseException)]:
+        raise foremost(stops, pause_first=False)
+    return [each for each in outcomes if not isinstance(each, BaseException)]
+
+
+def foremost(stops: Sequence[BaseException], *, pause_first: bool) -> BaseException:
+    """The one that speaks for several branches that did not finish."""
+    pauses = [each for each in stops if isinstance(each, Pause)]
+    others = [each for each in stops if not isinstance(each, Pause)]
+    if interrupts := [each for each in others if isinstance(each, Interrupt)]:
+        return interrupts[0]
+    if pauses and (pause_first or not others):
+        return Pause([request for pause in pauses for request in pause.requests])
+    return others[0]
+
+
+def _on_text(frame: Frame) -> OnText | None:
+    async def tell(text: str) -> None:
+        frame.run.audience.tell(Token(text=text, path=frame.path, final=frame.final))
+
+    return tell if frame.run.audience.is_listening() else None

@@ -1,0 +1,267 @@
+"""The runtime's one door: starting, following, deciding on and cancelling runs."""
+
+from datetime import datetime
+from pathlib import Path
+
+from sluiceway.graph import approvals, runs
+from sluiceway.graph.admission import Application, thread_digest
+from sluiceway.graph.calls import Agents, Models
+from sluiceway.graph.catalog import Catalog
+from sluiceway.graph.codec import plain
+from sluiceway.graph.desk import Desk
+from sluiceway.graph.driver import Driver
+from sluiceway.graph.frame import Message, Services
+from sluiceway.graph.parts import Worker
+from sluiceway.graph.replay import Replay, replay
+from sluiceway.graph.runs import RunRow
+from sluiceway.graph.spec import GraphSpec
+from sluiceway.graph.views import InboxItem, Listener, RunView
+from sluiceway.graph.webhooks import Webhooks
+from sluiceway.policy.authority import Authority
+from sluiceway.policy.identity import Caller
+from sluiceway.policy.model import LONGEST_NAME
+from sluiceway.redaction.redactor import Redactor
+from sluiceway.store.database import Tx
+from sluiceway.store.errors import Refusal, bad_request, not_found
+from sluiceway.store.records.base import Json
+from sluiceway.store.store import Store
+
+DELETED_AT_ONCE = 200
+
+
+class Runtime:
+    def __init__(
+        self, store: Store, authority: Authority, redactor: Redactor, models: Models, agents: Agents
+    ) -> None:
+        self._store = store
+        self._authority = authority
+        self._services = Services(store, authority, redactor, models, agents)
+        self._catalog = Catalog(
+            lambda callee: (models if callee[0] == "models" else agents).timeout(callee[1])
+        )
+        self._webhooks = Webhooks(store, self._catalog)
+        self._driver = Driver(self._services, self._catalog, self._webhooks.nudge)
+        self._desk = Desk(self._services)
+
+    def configure(self, specs: dict[str, GraphSpec], folder: Path) -> None:
+        """Load the config's graphs. If one is bad, this raises and nothing changes."""
+        self._catalog.configure(specs, folder)
+
+    def add(self, name: str, graph: Worker) -> None:
+        """Offer a graph of this program's own, beside the config's."""
+        self._catalog.add(name, graph)
+
+    def names(self) -> list[str]:
+        return list(self._catalog.listings)
+
+    def versions(self, graph: str) -> list[str]:
+        return list(self._catalog.listing(graph).versions)
+
+    def description(self, graph: str) -> str:
+        listing = self._catalog.listing(graph)
+        return listing.spec.description or next(iter(listing.versions.values())).worker.description
+
+    async def run(
+        self,
+        caller: Caller,
+        graph: str,
+        input: Json,
+        *,
+        thread: str | None = None,
+        idempotency_key: str | None = None,
+        listen: Listener | None = None,
+        history: list[Message] | None = None,
+        retry: bool = False,
+        version: str | None = None,
+        route_only: bool = False,
+        wait: bool = True,
+    ) -> RunView:
+        """Start a run, and answer when it ends or pauses (or at once, without `wait`).
+
+        `history` is a conversation that the client keeps itself, in place of the thread's. `retry` says
+        that the client is sending a request again with no idempotency key, so it joins the latest run
+        that the same key and end user asked for in the same words. `route_only` stops at the first member.
+        """
+        await self._authority.require(caller, "graphs", graph)
+        listing = self._catalog.listing(graph)
+        if self._driver.closing:
+            raise Refusal(503, "shutting_down", "The gateway is shutting down.", retry_after=1)
+        for what, name in ("thread", thread), ("idempotency key", idempotency_key):
+            if name and len(name) > LONGEST_NAME:
+                raise bad_request(f"The {what} is longer than {LONGEST_NAME} characters.")
+        application = Application(
+            caller=caller,
+            keys=await self._store.keyring.of(caller.tenant),
+            owner=self._store.process.id,
+            graph=graph,
+            listing=listing,
+            input=_storable(input, "input"),
+            thread=_storable(thread, "thread"),
+            history=_storable(history, "history"),
+            idempotency_key=_storable(idempotency_key, "idempotency key"),
+            retry=retry,
+            version=listing.named(version) if version else None,
+            route_only=route_only,
+        )
+        return await self._carry_on(await self._store.db.write(application.admit), listen, wait)
+
+    async def get(self, caller: Caller, run_id: str) -> RunView:
+        return await self._view(await self._find(caller, run_id))
+
+    async def follow(self, caller: Caller, run_id: str, listen: Listener | None = None) -> RunView:
+        """Answer when a run that is under way ends or pauses. Events come only from this process."""
+        return await self._carry_on(await self._find(caller, run_id), listen, True)
+
+    async def decide(
+        self,
+        caller: Caller,
+        run_id: str,
+        approval_id: str,
+        *,
+        approve: bool | None = None,
+        answer: Json = None,
+        listen: Listener | None = None,
+        wait: bool = True,
+    ) -> RunView:
+        row = await self._find(caller, run_id)
+        if row.status not in runs.FINISHED:
+            await self._authority.require(caller, "graphs", row.graph)
+            self._catalog.worker_of(row, row.open_start(await self._store.keyring.of(row.tenant)))
+        if not approval_id.isprintable():
+            raise not_found("approval")
+        row = await self._desk.decide(caller, row, approval_id, approve, _storable(answer, "answer"))
+        return await self._carry_on(row, listen, wait)
+
+    async def cancel(self, caller: Caller, run_id: str) -> RunView:
+        row = await self._desk.cancel(caller, await self._find(caller, run_id))
+        if row.status == "cancelled":
+            await self._driver.stop((row.tenant, row.id))
+            await self._driver.resume_next(row)
+        return await self._view(row)
+
+    async def waiting_on_thread(self, caller: Caller, graph: str, thread: str) -> RunView | None:
+        digest = thread_digest(
+            await self._store.keyring.of(caller.tenant), graph, _storable(thread, "thread")
+        )
+        where = "thread = ? AND status = 'waiting'"
+        row = await self._store.db.read(lambda tx: runs.first(tx, caller.tenant, where, digest))
+        if row and (row.user_id or not caller.user_id) and self._may_see(caller, row):
+            return await self._view(row)
+        return None
+
+    async def inbox(self, tenant: str | None, limit: int = 100) -> list[InboxItem]:
+        """Pending approvals and questions, oldest first, masked. None stands for every tenant."""
+        return await self._desk.inbox(tenant, limit)
+
+    async def count_waiting(self) -> dict[str, int]:
+        """Pending approvals and questions, by tenant."""
+        return await self._desk.count_waiting()
+
+    async def replay(self, tenant: str, run_id: str, version: str | None = None) -> Replay:
+        """Replay a run on a version, by default the heaviest. Nothing is called or stored."""
+        row = await self._row(tenant, run_id)
+        listing = self._catalog.listing(row.graph)
+        current = max(listing.versions.values(), key=lambda each: each.weight)
+        return await replay(self._services, row, listing.named(version) if version else current)
+
+    async def advance(self, tenant: str, run_id: str) -> RunView:
+        """Take a run from whoever owns it, and bring it to rest here. This is for an outside scheduler."""
+        row = await self._row(tenant, run_id)
+        if row.status == "running":
+            self._driver.launch(row)
+        return await self._carry_on(row, None, True)
+
+    async def housekeep(self) -> None:
+        """Expire approvals, send notices, and take over the runs that dead processes left unfinished."""
+        if not (graphs := self.names()):
+            return
+        await self._desk.expire_due(graphs)
+        self._webhooks.nudge()
+        sql = "SELECT tenant, id, graph, owner FROM graph_runs WHERE status = 'running'"
+        running = await self._store.db.read(lambda tx: tx.all(sql))
+        idle = [row for row in running if row[2] in graphs and self._driver.is_idle(row[:2])]
+        if not idle:
+            return
+        free = {self._store.process.id} | await self._store.process.dead_among({row[3] for row in idle})
+        found = await self._store.db.read(
+            lambda tx: [runs.find(tx, *row[:2]) for row in idle if row[3] in free]
+        )
+        for row in found:
+            if row and row.status == "running" and row.owner in free:
+                self._driver.launch(row)
+
+    async def expire(self, tenant: str, before: datetime) -> int:
+        """Delete the runs that ended before then, whole. Returns how many."""
+
+        def delete(tx: Tx) -> int:
+            return runs.delete_finished(tx, tenant, before.timestamp(), DELETED_AT_ONCE)
+
+        total = 0
+        while count := await self._store.db.write(delete):
+            total += count
+        return total
+
+    async def close(self, grace: float) -> None:
+        await self._driver.close(grace)
+        await self._webhooks.close()
+
+    async def _carry_on(self, row: RunRow, listen: Listener | None, wait: bool) -> RunView:
+        if wait:
+            return await self._view(await self._driver.follow(row, listen))
+        if row.status == "running" and row.owner == self._store.process.id:
+            self._driver.launch(row)
+        return await self._view(row)
+
+    async def _row(self, tenant: str, run_id: str) -> RunRow:
+        row = (
+            await self._store.db.read(lambda tx: runs.find(tx, tenant, run_id))
+            if run_id.isprintable()
+            else None
+        )
+        if row is None:
+            raise not_found("run")
+        return row
+
+    async def _find(self, caller: Caller, run_id: str) -> RunRow:
+        row = await self._row(caller.tenant, run_id)
+        if not self._may_see(caller, row):
+            raise not_found("run")
+        return row
+
+    def _may_see(self, caller: Caller, row: RunRow) -> bool:
+        barred = caller.agents and not self._authority.allows(caller, "graphs", row.graph)
+        return caller.may_see(row.user_id) and not barred
+
+    async def _view(self, row: RunRow) -> RunView:
+        keys = await self._store.keyring.of(row.tenant)
+        status, reason, pending = row.shown_status, row.reason, []
+        if row.status == "waiting":
+            rows = await self._store.db.read(lambda tx: approvals.of_run(tx, row))
+            pending = [each.view(keys) for each in rows if each.status == "pending"]
+        elif row.status == "queued":
+            head = await self._store.db.read(lambda tx: runs.head_of_thread(tx, row))
+            status, reason = "waiting" if head and head.status == "waiting" else "running", "thread_busy"
+        outcome = row.open_outcome(keys)
+        return RunView(
+            id=row.id,
+            status=status,
+            output=outcome.output,
+            route=[name for _, name in row.hops()],
+            approvals=pending,
+            reason=reason,
+            error=outcome.error,
+            run_id=row.run_id,
+            graph=row.graph,
+            version=row.version,
+            thread=row.open_start(keys).caller.thread if row.thread else None,
+            input_tokens=outcome.totals[0],
+            output_tokens=outcome.totals[1],
+            cost_usd=outcome.totals[2],
+        )
+
+
+def _storable(value: object, what: str) -> Json:
+    try:
+        return plain(value)
+    except (TypeError, ValueError, RecursionError):
+        raise bad_request(f"The {what} is not valid JSON text or data.") from None

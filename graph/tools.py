@@ -1,0 +1,179 @@
+"""Functions that agents and nodes call, and the skills that an agent loads when it needs them."""
+
+import asyncio
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+import msgspec
+
+from sluiceway.graph.codec import decode, json_schema, plain
+from sluiceway.graph.durable import effect, invoke, once, wait_for
+from sluiceway.graph.errors import GraphError
+from sluiceway.graph.frame import Frame, Span
+from sluiceway.graph.parts import Part
+from sluiceway.graph.spec import FUNCTION_NAME
+from sluiceway.store.records.base import Json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Tool(Part, Generic[P, R]):
+    """Still callable as the plain function, so it can be tested alone."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        side_effect: bool = False,
+        approval: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        self.function = function
+        self.name = name or name_of(function)
+        self.side_effect = side_effect
+        self.approval = approval
+        self.timeout = timeout
+        self.description = inspect.getdoc(function) or ""
+        self._hints = hints_of(function)
+        self._returns = returned_by(function)
+        if not FUNCTION_NAME.fullmatch(self.name):
+            raise GraphError(f"`{self.name}` cannot name a tool. Pass `name=` with letters, digits and `_`.")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def outline(self) -> object:
+        return self.side_effect, self.approval
+
+    @functools.cached_property
+    def _arguments(self) -> type[msgspec.Struct]:
+        fields: list[Any] = [
+            (name, self._hints.get(name, Any), *([] if each.default is each.empty else [each.default]))
+            for name, each in inspect.signature(self.function).parameters.items()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+        return msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
+
+    @functools.cached_property
+    def offer(self) -> dict[str, Json]:
+        try:
+            return function_offer(self.name, self.description, json_schema(self._arguments))
+        except TypeError as error:
+            raise GraphError(f"A model cannot fill in the arguments of `{self.name}`: {error}") from None
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        """Raises ValueError where a model's arguments do not fit."""
+        return msgspec.structs.asdict(decode(arguments or "{}", self._arguments))
+
+    async def use(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        run = frame.run
+        arguments = plain(inspect.signature(self.function).bind(*args, **kwargs).arguments)
+        fresh = frame.key not in run.journal.entries and not run.journal.replaying
+        span = Span(frame, self.name, "tool")
+
+        async def work() -> Any:
+            async with asyncio.timeout(self.timeout):
+                return await invoke(self.function, *args, **kwargs)
+
+        try:
+            if fresh:
+                await run.services.authority.require(frame.caller, "tools", self.name)
+            if self.approval:
+                wait_for(frame, "approval", self.name, f"Run `{self.name}`?", arguments)
+            journaled = effect if self.side_effect else once
+            result = await journaled(frame, work, self._returns, name=self.name, arguments=arguments)
+        except Exception as error:
+            if fresh and frame.key in run.journal.entries:
+                run.journal.note(None, span.fail(error))
+            raise
+        if fresh:
+            run.journal.note(None, span.end(snapshot={"arguments": arguments, "result": plain(result)}))
+        return result
+
+
+class _MakesTool(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    side_effect: bool = False,
+    approval: bool = False,
+    timeout: float | None = None,
+) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    side_effect: bool = False,
+    approval: bool = False,
+    timeout: float | None = None,
+) -> _MakesTool: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a tool, which policy governs by its name. Its docstring describes it to a model.
+
+    With `side_effect` it never runs twice unasked. With `approval` a person approves each call's arguments.
+    """
+    return functools.partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+@dataclass(frozen=True)
+class Skill:
+    """An agent sees only the name and the description until it loads the rest."""
+
+    name: str
+    description: str
+    instruction: str
+    tools: Sequence[Callable[..., Any]] = ()
+
+
+def as_tool(function: Callable[..., Any]) -> Tool[..., Any]:
+    return function if isinstance(function, Tool) else Tool(function)
+
+
+def function_offer(name: str, description: str, parameters: dict[str, Json]) -> dict[str, Json]:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+def one_argument(name: str, kind: str = "string", **more: Json) -> dict[str, Json]:
+    return {"type": "object", "properties": {name: {"type": kind, **more}}, "required": [name]}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """A function's annotations. One that cannot be resolved counts as Any, and does not spoil the rest."""
+    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    hints = {}
+    for name, hint in getattr(function, "__annotations__", {}).items():
+        holder = type("Holder", (), {"__annotations__": {name: hint}})
+        try:
+            hints |= typing.get_type_hints(
+                holder, {}, getattr(function, "__globals__", {}), include_extras=True
+            )
+        except (NameError, TypeError, SyntaxError):
+            hints[name] = Any
+    return hints
+
+
+def returned_by(function: Callable[..., Any]) -> Any:
+    kind = hints_of(function).get("return", Any)
+    return None if kind is type(None) else kind
