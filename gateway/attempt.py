@@ -11,6 +11,7 @@ import aiohttp
 from sluiceway.gateway import spending
 from sluiceway.gateway.access import Access, Admitted
 from sluiceway.gateway.destinations import Destination
+from sluiceway.gateway.inference.joiner import Placing
 from sluiceway.gateway.protocols.base import Exchange, Reader
 from sluiceway.gateway.protocols.text import restore
 from sluiceway.gateway.relay import Relay, Sink
@@ -57,6 +58,7 @@ class Job:
     captured: list[Json]
     """The request's messages before masking. The redactor masks them its own way."""
     history_share: float
+    placing: Placing | None
     sink: Sink
     began: float
 
@@ -143,7 +145,7 @@ class Attempt:
         self.call.status = response.status
         names = (*RETURNED_HEADERS, *self._job.exchange.returned_headers)
         headers = {name: value for name in names if (value := response.headers.get(name))}
-        headers["x-sluiceway-call"] = self.call.call_id
+        headers |= {"x-sluiceway-call": self.call.call_id, "x-sluiceway-run": self.call.run_id}
         if response.status >= 400:
             self._worked = False
             self._error_body = without_key(await read_whole(response), self._key, is_error=True)
@@ -188,6 +190,8 @@ class Attempt:
     async def settle(self) -> None:
         reader = self.reader
         self._worked = not (reader.failed and reader.usage is None and not reader.messages())
+        if self._job.placing and not self._is_settled:
+            await self._job.placing.answered(self.call, self._restored(reader.messages()), reader.response_id)
         await self._settle_as(self.call.status, "upstream_error" if reader.failed else None)
 
     async def _settle_as(self, status: int, error: str | None, capture: bool = True) -> None:
@@ -215,10 +219,12 @@ class Attempt:
         reply = self.reader.messages()
         if self._error_body:
             reply = [{"role": "error", "content": self._error_body.decode(errors="replace")}]
-        if job.restorer:
-            reply = restore(reply, job.restorer, job.exchange.wants_json)
         if job.captured or reply:
-            self._services.redactor.capture(job.scope, self.call.call_id, job.captured, reply)
+            self._services.redactor.capture(job.scope, self.call.call_id, job.captured, self._restored(reply))
+
+    def _restored(self, reply: list[Json]) -> list[Json]:
+        job = self._job
+        return restore(reply, job.restorer, job.exchange.wants_json) if job.restorer else reply
 
     def _restored_error(self) -> bytes:
         if self._job.restorer is None:

@@ -8,6 +8,7 @@ from sluiceway.gateway.a2a.agents import PipelineAgents
 from sluiceway.gateway.access import Access
 from sluiceway.gateway.attempt import Services
 from sluiceway.gateway.config import Config, load_config
+from sluiceway.gateway.inference.joiner import Joiner
 from sluiceway.gateway.models import PipelineModels
 from sluiceway.gateway.pipeline import Pipeline
 from sluiceway.gateway.spending import Spending
@@ -47,9 +48,9 @@ class Gateway:
         self.spending = Spending(store, self.authority, self.ledger, TokenCounter())
         self.access = Access(lambda: self.config, self.authority, self.ownership)
         self.upstreams = Upstreams()
-        self.pipeline = Pipeline(
-            self.authority, Services(self.access, self.spending, self.upstreams, self.redactor)
-        )
+        services = Services(self.access, self.spending, self.upstreams, self.redactor)
+        self.joiner = Joiner(store, self.authority, self.redactor)
+        self.pipeline = Pipeline(self.authority, services, self.joiner)
         self.models = PipelineModels(lambda: self.config, self.pipeline)
         self.agents = PipelineAgents(self)
         self.runtime = Runtime(store, self.authority, self.redactor, self.models, self.agents)

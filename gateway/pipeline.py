@@ -15,6 +15,7 @@ from typing import Protocol
 import msgspec
 
 from sluiceway.gateway.attempt import Attempt, Failure, Job, Services
+from sluiceway.gateway.inference.joiner import Joiner
 from sluiceway.gateway.protocols.base import Exchange, Reader
 from sluiceway.gateway.protocols.text import Contents
 from sluiceway.gateway.relay import Sink
@@ -46,7 +47,8 @@ class Outcome(Protocol):
 
 
 class Pipeline:
-    def __init__(self, authority: Authority, services: Services) -> None:
+    def __init__(self, authority: Authority, services: Services, joiner: Joiner) -> None:
+        self._joiner = joiner
         self._authority = authority
         self._services = services
 
@@ -54,6 +56,7 @@ class Pipeline:
         """Serve a request into `sink`. A `Refusal` is raised only while nothing has been sent."""
         began = time.monotonic()
         try:
+            caller, placing = await self._joiner.place(caller, exchange)
             admitted = await self._services.access.admit(caller, exchange)
             scope = await self._authority.scope(caller)
             exchange.namespace(scope.keys)
@@ -66,16 +69,17 @@ class Pipeline:
                 captured = msgspec.json.decode(msgspec.json.encode(captured))
             restorer = await self._mask(caller, scope, size.contents)
             job = Job(
-                caller,
-                exchange,
-                admitted,
-                size,
-                scope,
-                restorer,
-                captured,
-                _history_share(exchange),
-                sink,
-                began,
+                caller=caller,
+                exchange=exchange,
+                admitted=admitted,
+                size=size,
+                scope=scope,
+                restorer=restorer,
+                captured=captured,
+                history_share=_history_share(exchange),
+                placing=placing,
+                sink=sink,
+                began=began,
             )
             await self._try_each_destination(job, attempts)
             return attempts[-1]

@@ -95,6 +95,7 @@ class Upkeep:
         if (purge := await last_purge(self._store.db)) != self._last_purge:
             self._last_purge = purge
             self._gateway.redactor.forget()
+            self._gateway.joiner.forget()
 
     async def _load_warehouse(self) -> None:
         if (await self._store.warehouse.backlog())[0]:

@@ -1,5 +1,5 @@
 """The Prometheus route."""
 
-from litestar.handlers import ASGIRouteHandler
+from litestar.handlers import BaseRouteHandler
 
-ROUTES: list[ASGIRouteHandler] = []
+ROUTES: list[BaseRouteHandler] = []

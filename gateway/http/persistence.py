@@ -1,5 +1,5 @@
 """The routes behind the LangGraph checkpointer and store."""
 
-from litestar.handlers import ASGIRouteHandler
+from litestar.handlers import BaseRouteHandler
 
-ROUTES: list[ASGIRouteHandler] = []
+ROUTES: list[BaseRouteHandler] = []

@@ -2,7 +2,7 @@
 
 import re
 
-from litestar.handlers import ASGIRouteHandler
+from litestar.handlers import BaseRouteHandler
 
 from sluiceway.gateway.config import GRAPH_PREFIX
 from sluiceway.gateway.http.graph_models import serve_graph
@@ -16,7 +16,7 @@ from sluiceway.gateway.protocols.responses import Responses, StoredResponse
 from sluiceway.store.errors import Refusal, not_found
 
 
-def _model_route(protocol: type[ModelRequest]) -> ASGIRouteHandler:
+def _model_route(protocol: type[ModelRequest]) -> BaseRouteHandler:
     async def handle(http: Http) -> None:
         if protocol is Messages:
             http.error_body = anthropic_error

@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from typing import cast
 
-from litestar import asgi
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.handlers import ASGIRouteHandler, BaseRouteHandler, HTTPRouteHandler
+from litestar.types import ASGIApp, Method, Receive, Scope, Send
 
 from sluiceway.gateway.http import wire
 from sluiceway.gateway.http.wire import Handler, Http
 from sluiceway.store.errors import Refusal
 
 
-def route(path: str, *methods: str) -> Callable[[Handler], ASGIRouteHandler]:
+def route(path: str, *methods: Method) -> Callable[[Handler], BaseRouteHandler]:
     """`path` is Litestar's, as in `/v1/runs/{run_id:str}`. `http.segments()` gives its parts."""
 
-    def declare(handler: Handler) -> ASGIRouteHandler:
+    def declare(handler: Handler) -> BaseRouteHandler:
         async def checked(http: Http) -> None:
             if http.method not in methods:
                 http.reply_headers["allow"] = ", ".join(methods)
@@ -27,6 +26,12 @@ def route(path: str, *methods: str) -> Callable[[Handler], ASGIRouteHandler]:
         async def handle(scope: Scope, receive: Receive, send: Send) -> None:
             await app(cast(wire.Scope, scope), receive, send)
 
-        return asgi(path, copy_scope=False, opt={"methods": methods})(handle)
+        async def hand_over() -> ASGIApp:
+            return handle
+
+        opt = {"methods": methods}
+        if "{" in path:  # Litestar cannot route a path with parameters to an ASGI handler
+            return HTTPRouteHandler(path, http_method=list(methods), status_code=200, opt=opt)(hand_over)
+        return ASGIRouteHandler(path, copy_scope=False, opt=opt)(handle)
 
     return declare

@@ -1,5 +1,5 @@
 """The routes of graph runs."""
 
-from litestar.handlers import ASGIRouteHandler
+from litestar.handlers import BaseRouteHandler
 
-ROUTES: list[ASGIRouteHandler] = []
+ROUTES: list[BaseRouteHandler] = []

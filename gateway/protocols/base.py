@@ -81,6 +81,8 @@ class Reader(ABC):
         self.usage: Usage | None = None
         self.usage_is_partial = False
         """The input was reported, but the stream ended before the output was."""
+        self.response_id: str | None = None
+        """The id by which a later request can continue from this reply."""
         self.model: str | None = None
         self.tier: str | None = None
         self.failed = False

@@ -47,7 +47,8 @@ class ResponsesReader(Reader):
         self._sequence_number = 0
 
     def read_body(self, body: Object) -> None:
-        self._issue("response", string(body, "id"))
+        self.response_id = string(body, "id")
+        self._issue("response", self.response_id)
         self._output = list(objects(body.get("output"))) or self._output
         for item in self._output:
             self._read_item(item)
@@ -72,8 +73,8 @@ class ResponsesReader(Reader):
             self._fragments[piece.channel].append(event["delta"])
         self.failed |= kind == "error" or bool(event.get("error"))
         self.ended |= kind in LAST_EVENTS or self.failed
-        if self.usage and self.ended and (response_id := string(event, "response", "id")):
-            self.issued.append(Reference("response", response_id))  # again, now that its size is known
+        if self.usage and self.ended and self.response_id:
+            self.issued.append(Reference("response", self.response_id))  # again, now that its size is known
         return True
 
     def messages(self) -> list[Json]:

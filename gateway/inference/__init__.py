@@ -1,0 +1,1 @@
+"""Rebuilding runs, agents and routes from what untagged frameworks send."""
