@@ -29,15 +29,17 @@ GRAPH_RUNS = """
 CALLS = """
     INSERT INTO ledger BY NAME
     SELECT tenant, run_id, run_id || hop AS call_id, if(hop = 0, 'supervisor', taken) AS agent,
-        if(hop = 0, NULL, taken) AS route, 200 AS status, 1 AS attempt, 300 AS input_tokens, 100 AS history_tokens,
-        0.0001 AS cost_usd, false AS inferred, started_at + to_milliseconds(hop * 400) AS started_at,
+        if(hop = 0, NULL, taken) AS route, 200 AS status, 1 AS attempt, 300 AS input_tokens,
+        100 AS history_tokens, 0.0001 AS cost_usd, false AS inferred,
+        started_at + to_milliseconds(hop * 400) AS started_at,
         400 AS duration_ms, n * 4 + hop + 1 AS seq
     FROM made, range(2) AS hops(hop) ORDER BY seq"""
 LABELS = """
     INSERT INTO label_updates BY NAME
     SELECT tenant, run_id, [expected] AS expected, 'feedback' AS source, n AS seq FROM made"""
 SNAPSHOTS = """
-    INSERT INTO snapshots BY NAME SELECT tenant, run_id, 'input' AS step_id, to_json(input) AS body FROM made"""
+    INSERT INTO snapshots BY NAME
+    SELECT tenant, run_id, 'input' AS step_id, to_json(input) AS body FROM made"""
 
 
 async def prepare(folder: Path, runs: int, *, graphs: bool) -> None:
@@ -54,8 +56,8 @@ async def prepare(folder: Path, runs: int, *, graphs: bool) -> None:
     with duckdb.connect(store.warehouse.path) as duck:
         duck.execute(
             """CREATE TEMP TABLE made AS
-            SELECT *, 'acme' AS tenant, 'run_' || md5(n::VARCHAR)[:27] AS run_id, 'member_' || n % 21 AS expected,
-                'member_' || (n + (n % 10 = 0)::INT) % 21 AS taken,
+            SELECT *, 'acme' AS tenant, 'run_' || md5(n::VARCHAR)[:27] AS run_id,
+                'member_' || n % 21 AS expected, 'member_' || (n + (n % 10 = 0)::INT) % 21 AS taken,
                 TIMESTAMP '2026-03-01' + to_seconds(n * 2) AS started_at
             FROM read_csv(?, header = false, names = ['n', 'input', 'digest'])""",
             [str(inputs)],

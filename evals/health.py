@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sluiceway.evals.report import AgentHealth
-from sluiceway.evals.selection import EVERY_RUN, Selection
+from sluiceway.evals.selection import EVERY_RUN, NOT_LABELLING, Selection
 from sluiceway.evals.verdicts import Outcome
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def health(
     for agent, calls, retries, tokens, history in duck.execute(
         f"""SELECT coalesce(agent, route), count(*), count_if(attempt > 1),
             sum(input_tokens), sum(history_tokens)
-        FROM ledger {selected} GROUP BY ALL"""
+        FROM ledger {selected} WHERE {NOT_LABELLING} GROUP BY ALL"""
     ).fetchall():
         row = of(agent)
         row.calls, row.retries, row.input_tokens = calls, retries, tokens

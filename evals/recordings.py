@@ -1,7 +1,7 @@
 """The masked inputs of recorded runs. No other text of a user's is ever shown or trained on."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -47,11 +47,14 @@ async def labelled_inputs(
     ]
 
 
-def masked_inputs(duck: "DuckDBPyConnection", runs: Iterable[RunKey]) -> dict[RunKey, str]:
+def masked_texts(
+    duck: "DuckDBPyConnection", runs: Iterable[RunKey], part: Literal["input", "output"] = "input"
+) -> dict[RunKey, str]:
     create_table(duck, "wanted", {"tenant": "VARCHAR", "run_id": "VARCHAR"}, runs)
     rows = duck.execute(
         """SELECT tenant, run_id, body FROM snapshots SEMI JOIN wanted USING (tenant, run_id)
-        WHERE step_id = 'input' ORDER BY seq DESC"""
+        WHERE step_id = ? ORDER BY seq DESC""",
+        [part],
     ).fetchall()
     return {(tenant, run_id): as_text(body) for tenant, run_id, body in rows}
 

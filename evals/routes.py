@@ -8,7 +8,7 @@ from sluiceway.evals import scores
 from sluiceway.evals.chance import share
 from sluiceway.evals.health import health
 from sluiceway.evals.matching import Labels, matcher
-from sluiceway.evals.recordings import masked_inputs
+from sluiceway.evals.recordings import masked_texts
 from sluiceway.evals.report import ConfusedPair, Example, Group, LabelUse, Route, RouteReport, Spend
 from sluiceway.evals.scratch import create_table
 from sluiceway.evals.selection import EVERY_RUN, GROUPINGS, Selection
@@ -127,7 +127,7 @@ def _most_confused(duck: "DuckDBPyConnection", outcomes: list[Outcome]) -> list[
         f"""SELECT pair, unnest(arg_max([tenant, run_id], started_at, {EXAMPLES_EACH}))
         FROM scored JOIN confused USING (outcome) GROUP BY pair"""
     ).fetchall()
-    inputs = masked_inputs(duck, (run for _, run in latest))
+    inputs = masked_texts(duck, (run for _, run in latest))
     for rank, (tenant, run_id) in latest:
         pairs[rank].examples.append(Example(tenant, run_id, inputs.get((tenant, run_id))))
     return pairs

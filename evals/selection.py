@@ -15,6 +15,11 @@ GROUPINGS = {
 }
 
 
+LABELLING_PREFIX = "eval-labelling."
+"""Starts the run ids of the calls that propose labels. They are in the ledger, but are nobody's route."""
+NOT_LABELLING = f"NOT starts_with(run_id, '{LABELLING_PREFIX}')"
+
+
 class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Each field that is set narrows the runs. With no tenant it spans them all, as an operator's view."""
 
@@ -39,7 +44,7 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             "started_at < ?": self.until and _stored(self.until),
         }
         given = {sql: value for sql, value in conditions.items() if value is not None}
-        sql = f"SELECT * FROM runs WHERE {' AND '.join(given) or 'true'}"
+        sql = f"SELECT * FROM runs WHERE {' AND '.join([NOT_LABELLING, *given])}"
         if self.batch:
             sql += (
                 " QUALIFY row_number() OVER (PARTITION BY tenant, input_digest ORDER BY started_at DESC) = 1"

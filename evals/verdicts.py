@@ -1,5 +1,6 @@
 """Judging each distinct pair of an expected and a taken route once, however many runs share it."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,7 +12,7 @@ from sluiceway.evals.scratch import create_table
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_route = msgspec.json.Decoder(Route).decode
+decode_route = msgspec.json.Decoder(Route).decode
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,6 +22,16 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     """Compare only this many hops, as when labels go deeper than the graph does."""
     out_of_scope: str | None = None
     """A label that means that no member should be chosen."""
+
+    def read(self, labels: Iterable[str | None], taken: Iterable[Route]) -> dict[str, Route]:
+        """The route that each label's JSON stands for, with names spelt as in the routes taken."""
+        spell = scores.speller(name for route in taken for name in route)
+        nobody = [self.out_of_scope.casefold()] if self.out_of_scope else None
+        routes = {text: decode_route(text) for text in labels if text is not None}
+        return {
+            text: () if [*map(str.casefold, route)] == nobody else tuple(map(spell, route[: self.depth]))
+            for text, route in routes.items()
+        }
 
 
 PLAIN = Rules()
@@ -45,16 +56,12 @@ def judge(duck: "DuckDBPyConnection", rules: Rules) -> list[Outcome]:
             sum(cost_usd), sum(duration_ms) / 1000, sum(unpriced_calls)
         FROM judged GROUP BY ALL ORDER BY 1, 2, 3"""
     ).fetchall()
-    routes = {text: _route(text) for text in {row[1] for row in rows}}
-    spell = scores.speller(name for route in routes.values() for name in route)
-    nobody = (rules.out_of_scope.casefold(),) if rules.out_of_scope else None
-
-    def cut(route: Route) -> Route:
-        return () if nobody and tuple(map(str.casefold, route)) == nobody else route[: rules.depth]
-
-    labels = {text: cut(tuple(map(spell, _route(text)))) for text in {row[0] for row in rows} - {None}}
+    routes = {text: decode_route(text) for text in {row[1] for row in rows}}
+    labels = rules.read({row[0] for row in rows}, routes.values())
     outcomes = [
-        Outcome(labels.get(expected), cut(routes[taken]), routes[taken], running, failed, Spend(*spend))
+        Outcome(
+            labels.get(expected), routes[taken][: rules.depth], routes[taken], running, failed, Spend(*spend)
+        )
         for expected, taken, running, failed, *spend in rows
     ]
     create_table(

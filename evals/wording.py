@@ -1,8 +1,9 @@
 """The words and number formats that the terminal and the HTML page share."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 
-from sluiceway.evals.report import Route, RouteReport, Share
+from sluiceway.evals.report import LabelUse, RouteReport, Share
 
 LABEL_SOURCES = {
     "file": "labels from a file",
@@ -32,7 +33,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms"
 
 
-def path(route: Route) -> str:
+def path(route: Sequence[str]) -> str:
     return " > ".join(route) or "(none)"
 
 
@@ -40,25 +41,47 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def matches(report: RouteReport) -> dict[str, Share]:
+    found = {
+        "whole route, exact": report.exact,
+        "first hop": report.first_hop,
+        "in order, extras allowed": report.in_order,
+        "same members, any order": report.unordered,
+    }
+    for each in report.levels[1:]:
+        found[f"up to level {each.level}"] = each.so_far
+        found[f"level {each.level}, where those above are right"] = each.given_previous
+    return found
+
+
 def notes(report: RouteReport) -> list[str]:
     """Everything that was left out of the score, or that a reader should know about what is in it."""
-    use = report.labels
-    found = [
-        (use.unmatched, "Labels that match no run", _lines(use.unmatched_lines, use.unmatched)),
+    unused = report.labels.never_chosen
+    return label_notes(report.labels) + counted(
         (report.unlabelled, "Runs with no label", ""),
         (report.unfinished, "Labelled runs that are still running, and not scored", ""),
+        (report.failed, "Scored runs that failed or were cancelled", ""),
+        (report.spend.unpriced_calls, "Calls with no known price, left out of the costs", ""),
+        (len(unused), "Expected names that no run went to", _some(unused)),
+    )
+
+
+def label_notes(use: LabelUse) -> list[str]:
+    return counted(
+        (use.unmatched, "Labels that match no run", _lines(use.unmatched_lines, use.unmatched)),
         (
             use.ambiguous,
-            "Labels not scored because several tenants use their run id",
+            "Labels left out because several tenants use their run id",
             _lines(use.ambiguous_lines, use.ambiguous) + ". Add --tenant or a `tenant` column",
         ),
         (use.repeated, "Labels replaced by a later row for the same run or input", ""),
         (use.conflicting, "Of those, with another route", _lines(use.conflicting_lines, use.conflicting)),
-        (report.failed, "Scored runs that failed or were cancelled", ""),
-        (report.spend.unpriced_calls, "Calls with no known price, left out of the costs", ""),
-        (len(use.never_chosen), "Expected names that no run went to", _some(use.never_chosen)),
-    ]
-    return [f"{what}: {number:,}{detail}." for number, what, detail in found if number]
+    )
+
+
+def counted(*facts: tuple[int, str, str]) -> list[str]:
+    """A sentence for each (number, what, detail) whose number is not zero."""
+    return [f"{what}: {number:,}{detail}." for number, what, detail in facts if number]
 
 
 def _lines(lines: list[int], total: int) -> str:

@@ -1,8 +1,10 @@
 """Options that the `eval` commands share."""
 
 import functools
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,12 @@ def fraction(text: str) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{text} is not between 0 and 1. Write 0.95 or 95%.")
     return value
+
+
+def dollars(text: str) -> Decimal:
+    if not re.fullmatch(r"\$?[0-9]*\.?[0-9]+", text) or not Decimal(text.removeprefix("$")):
+        raise ValueError(f"{text} is not an amount above 0, such as 2.50.")
+    return Decimal(text.removeprefix("$"))
 
 
 def _gathering(
@@ -90,6 +98,19 @@ min_accuracy_option = click.option(
 html_option = click.option(
     "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write the report as one HTML page."
 )
+concurrency_option = click.option(
+    "--concurrency", type=click.IntRange(1, 256), default=8, show_default=True, help="How many go at once."
+)
+max_cost_option = click.option(
+    "--max-cost", type=dollars, metavar="USD", help="Stop before spending more than this."
+)
+
+
+def limit_option(default: int) -> Callable[[Command], Command]:
+    kind = click.IntRange(1, 10**9)
+    return click.option(
+        "--limit", type=kind, default=default, show_default=True, help="At most this many runs."
+    )
 
 
 def chosen_labels(labels_file: Path | None, model_labels: bool) -> Labels:

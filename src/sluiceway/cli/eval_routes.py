@@ -58,16 +58,16 @@ def routes(
         config,
         lambda store: score_routes(store, labels, selection, rules=rules, by=by or (), matrix_level=level),
     )
-    present(report, as_json, html, min_accuracy)
-    if labels != "people" or min_accuracy is not None:
-        gate(report, min_accuracy)
-
-
-def present(report: RouteReport, as_json: bool, html: Path | None, min_accuracy: float | None) -> None:
     if as_json:
         print_json(report)
     else:
         print_report(report)
+    write_page(html, report, min_accuracy)
+    if labels != "people" or min_accuracy is not None:
+        gate(report, min_accuracy)
+
+
+def write_page(html: Path | None, report: RouteReport, min_accuracy: float | None) -> None:
     if html:
         from sluiceway.evals.page import report_page
 

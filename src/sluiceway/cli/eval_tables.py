@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sluiceway.cli.output import console, print_table, printable
 from sluiceway.evals.report import Confusion, RouteReport, Share
-from sluiceway.evals.wording import LABEL_SOURCES, count, duration, interval, money, notes, percent
+from sluiceway.evals.wording import LABEL_SOURCES, count, duration, interval, matches, money, notes, percent
 
 MATRIX_NAMES = 16
 AGENTS_SHOWN = 20
@@ -47,17 +47,7 @@ def print_report(report: RouteReport) -> None:
 
 
 def _print_scores(report: RouteReport) -> None:
-    matches = {
-        "whole route, exact": report.exact,
-        "first hop": report.first_hop,
-        "in order, extras allowed": report.in_order,
-        "same members, any order": report.unordered,
-    }
-    if len(report.levels) > 1:
-        for each in report.levels[1:]:
-            matches[f"up to level {each.level}"] = each.so_far
-            matches[f"level {each.level}, where those above are right"] = each.given_previous
-    section("Accuracy", [{"match": name, **_share(share)} for name, share in matches.items()])
+    section("Accuracy", [{"match": name, **_share(share)} for name, share in matches(report).items()])
     wrong, spend = report.wrong, report.spend
     say(
         f"\nWrong routes: {wrong.runs:,}. They took {money(wrong.cost_usd)} of {money(spend.cost_usd)},"

@@ -1,0 +1,90 @@
+"""Working through many paid tasks, several at once, within a cost cap."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from decimal import Decimal
+from typing import TypeVar
+
+from sluiceway.store.database import Database
+from sluiceway.store.records.calls import Call
+
+T = TypeVar("T")
+
+FAILURES_IN_A_ROW = 10
+
+Progress = Callable[[int, int, Decimal], None]
+"""Hears how many tasks are done, of how many, and what has been spent."""
+
+
+class Pacer:
+    """Counts what the ledger records under run ids that start with `prefix`.
+
+    A task starts only if the cap has room for it and for those under way, each taken to cost as much as the
+    dearest so far. Until a cost is known, they go one at a time.
+    """
+
+    def __init__(self, db: Database, prefix: str, concurrency: int, cap: Decimal | None) -> None:
+        self.spent = Decimal(0)
+        self.stopped: str | None = None
+        """Why tasks were left undone."""
+        self._db = db
+        self._prefix = prefix
+        self._concurrency = concurrency
+        self._cap = cap
+        self._costs: dict[str, Decimal] = {}
+        self._dearest = Decimal(0)
+        self._measured = False
+        self._failures = 0
+
+    def stop(self, reason: str) -> None:
+        self.stopped = self.stopped or reason
+
+    def note(self, failure: str | None) -> None:
+        """Hear how a task went. An upstream that is down is not tried a thousand times."""
+        self._failures = self._failures + 1 if failure else 0
+        if self._failures >= FAILURES_IN_A_ROW:
+            self.stop(f"{FAILURES_IN_A_ROW} failed in a row. The last: {failure}")
+
+    async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[None]], progress: Progress) -> int:
+        """Do the work for as many items as may be, in order, and return for how many."""
+        running: set[asyncio.Future[None]] = set()
+        started = 0
+        self._db.observers.append(self._observe)
+        try:
+            while True:
+                while started < len(items) and not self.stopped and self._has_room(len(running)):
+                    running.add(asyncio.ensure_future(work(items[started])))
+                    started += 1
+                progress(started - len(running), len(items), self.spent)
+                if not running:
+                    break
+                ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.gather(*ended)
+                self._measured = self._dearest > 0
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+            self._db.observers.remove(self._observe)
+        if started < len(items):
+            self.stop(f"One more could pass the cost cap of ${self._cap}.")
+        return started
+
+    def _has_room(self, running: int) -> bool:
+        if running >= self._concurrency or self._cap is None:
+            return running < self._concurrency
+        if not self._measured:
+            return not running
+        return self.spent + (running + 1) * self._dearest <= self._cap
+
+    def _observe(self, record: object) -> None:
+        if not (isinstance(record, Call) and record.run_id.startswith(self._prefix)):
+            return
+        if record.cost_usd is not None:
+            self.spent += record.cost_usd
+            self._costs[record.run_id] = self._costs.get(record.run_id, Decimal(0)) + record.cost_usd
+            self._dearest = max(self._dearest, self._costs[record.run_id])
+        elif self._cap is not None and record.kind == "llm" and record.usage_source != "none":
+            self.stop(
+                f"No price is known for `{record.model}`, so the cost cap cannot hold. Set its `price`."
+            )
