@@ -90,4 +90,4 @@ def _need_libraries() -> None:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
+    return " ".join(str(error).split()).partition(". ")[0][:200]
