@@ -1,5 +1,36 @@
 """The Prometheus route."""
 
-from litestar.handlers import BaseRouteHandler
+import hmac
 
-ROUTES: list[BaseRouteHandler] = []
+from sluiceway.gateway.http.routing import route
+from sluiceway.gateway.http.wire import Http, credential_in
+from sluiceway.metering.telemetry.exposition import CONTENT_TYPE
+from sluiceway.policy.identity import key_digest
+from sluiceway.store.errors import Refusal
+
+
+@route("/metrics", "GET")
+async def metrics(http: Http) -> None:
+    _require_admin(http)
+    async for piece in http.gateway.telemetry.scrape(_prometheus(http)):
+        if not http.has_started:
+            await http.start(200, {"content-type": CONTENT_TYPE, "cache-control": "no-store"})
+        await http.send(piece)
+
+
+def _require_admin(http: Http) -> None:
+    token, given = http.gateway.config.admin_token, credential_in(http.headers)
+    if not (token and given and hmac.compare_digest(key_digest(given), key_digest(token))):
+        message = "This path needs the config's `admin_token`, as `Authorization: Bearer TOKEN`."
+        raise Refusal(401, "invalid_admin_token", message)
+
+
+def _prometheus(http: Http) -> str | None:
+    """A name for the Prometheus server that asks. Two behind one address can differ in their query."""
+    if not http.headers.get("user-agent", "").startswith("Prometheus/"):
+        return None
+    host, *_ = http.scope.get("client") or ("",)
+    return f"{host}?{http.query}"
+
+
+ROUTES = [metrics]

@@ -1,0 +1,1 @@
+"""Prometheus metrics, OpenTelemetry spans and structured logs. Metrics and spans derive from records."""

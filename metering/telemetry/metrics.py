@@ -1,0 +1,210 @@
+"""Every metric, declared once, and what each record adds to them."""
+
+import functools
+import sys
+
+from sluiceway.metering.telemetry.series import Family
+from sluiceway.redaction.recent import Recent
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.audit import Audit
+from sluiceway.store.records.base import Record
+from sluiceway.store.records.calls import Call
+from sluiceway.store.records.runs import RunUpdate, Step
+
+CALL_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
+OVERHEAD_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5)
+STEP_SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 15, 60, 300)
+WAIT_SECONDS = (1, 10, 60, 300, 900, 3600, 4 * 3600, 86_400)
+HOPS = (1, 2, 3, 5, 8, 13, 24)
+FINISHED = ("done", "failed", "cancelled")
+COST_LABELS = "tenant agent route model"
+
+_counter = functools.partial(Family, "counter")
+_histogram = functools.partial(Family, "histogram")
+_gauge = functools.partial(Family, "gauge")
+
+
+class Metrics:
+    """Histograms carry no tenant, because each of their series is a dozen lines."""
+
+    def __init__(self) -> None:
+        self.cost = _counter(
+            "cost_usd_total", "Cost of model calls in US dollars.", COST_LABELS, chosen="agent route model"
+        )
+        # These two take the labels that `cost` has admitted, and so are bounded with it.
+        self.tokens = _counter(
+            "tokens_total", "Tokens, each under one type.", f"{COST_LABELS} type", limit=sys.maxsize
+        )
+        self.savings = _counter(
+            "cache_savings_usd_total", "US dollars saved by prompt caching.", COST_LABELS, limit=sys.maxsize
+        )
+        self.unpriced = _counter(
+            "unpriced_calls_total",
+            "Calls that used tokens at no known price.",
+            "tenant model",
+            chosen="model",
+        )
+
+        by_model = functools.partial(_counter, chosen="model")
+        self.calls = by_model("calls_total", "Attempts to reach a model.", "tenant upstream model outcome")
+        self.retries = by_model("retries_total", "Repeated attempts at a model.", "tenant upstream model")
+        self.fallbacks = by_model("fallbacks_total", "Attempts at a fallback model.", "tenant upstream model")
+        latency = functools.partial(
+            _histogram, labels="upstream model", chosen="model", limit=50, bounds=CALL_SECONDS
+        )
+        self.duration = latency("call_duration_seconds", "Duration of successful model calls.")
+        self.first_token = latency("time_to_first_token_seconds", "Time until a stream's first event.")
+        self.overhead = _histogram(
+            "overhead_seconds", "Time in the gateway before a request left it.", bounds=OVERHEAD_SECONDS
+        )
+        self.a2a_calls = _counter(
+            "a2a_calls_total", "Attempts to reach an A2A agent.", "tenant agent outcome", chosen="agent"
+        )
+        self.a2a_duration = _histogram(
+            "a2a_duration_seconds", "Duration of A2A calls.", "agent", chosen="agent", bounds=CALL_SECONDS
+        )
+
+        self.runs = _counter(
+            "runs_total", "Finished runs.", "tenant graph status reason", chosen="graph reason", limit=200
+        )
+        by_graph = functools.partial(_histogram, labels="graph", chosen="graph")
+        self.run_duration = by_graph(
+            "run_duration_seconds", "Duration of finished runs, waits included.", bounds=CALL_SECONDS
+        )
+        self.run_hops = by_graph("run_hops", "Members chosen in a finished run.", bounds=HOPS)
+        self.steps = _counter(
+            "steps_total",
+            "Attempts at nodes and tools.",
+            "tenant graph node kind status",
+            chosen="graph node",
+            limit=500,
+        )
+        self.step_duration = _histogram(
+            "step_duration_seconds",
+            "Duration of attempts at nodes and tools.",
+            "graph node",
+            chosen="graph node",
+            limit=200,
+            bounds=STEP_SECONDS,
+        )
+        self.decisions = _counter(
+            "routing_decisions_total",
+            "Members chosen by supervisors and routers.",
+            "tenant graph choice decided_by",
+            chosen="graph choice",
+            limit=200,
+        )
+        self.approvals = _counter("approvals_total", "Approvals that were settled.", "tenant verdict")
+        self.approval_wait = _histogram(
+            "approval_wait_seconds", "Time until an approval was settled.", bounds=WAIT_SECONDS
+        )
+        self.denials = _counter(
+            "denials_total", "Audited refusals by a policy rule.", "tenant rule action", chosen="rule"
+        )
+        self.refusals = _counter(
+            "refusals_total", "HTTP requests that the gateway refused.", "tenant status code", chosen="code"
+        )
+
+        # The rest are read from where they are kept, at each scrape.
+        self.pii_hits = _counter("pii_hits_total", "Personal data values found.", "tenant type")
+        self.shed = _counter("captures_shed_total", "Captures and snapshots given up.", "tenant")
+        self.spans_lost = _counter("span_export_failures_total", "Spans that the collector did not take.")
+        self.spend = _gauge("spend_usd", "The ledger's total for this UTC day or month.", "tenant period")
+        self.budget = _gauge("budget_usd", "The budget for a UTC day or month.", "tenant period")
+        self.elapsed = _gauge("period_elapsed_ratio", "How much of this UTC day or month is over.", "period")
+        self.waiting = _gauge("approvals_waiting", "Approvals and questions that await a person.", "tenant")
+        self.in_flight = _gauge("calls_in_flight", "Calls that this process is serving.", "tenant")
+        self.lag = _gauge("recorder_lag_seconds", "Age of the oldest record that DuckDB lacks.")
+        self.backlog = _gauge("recorder_backlog_records", "Records that DuckDB lacks.")
+        self.queued = _gauge("capture_queue_bytes", "Content that waits to be masked.")
+        self.failing = _gauge("chore_failing", "1 while a chore, such as reloading policies, fails.", "chore")
+
+        self.families = [each for each in vars(self).values() if isinstance(each, Family)]
+        self._finished = Recent[tuple[str, str, float], bool](20_000)
+
+    def charge(self, call: Call) -> None:
+        """Count a call's money and tokens."""
+        if not (call.cost_usd or call.input_tokens or call.output_tokens):
+            return
+        labels = self.cost.admit((call.tenant, call.agent or "", call.route or "", call.model or ""))
+        if call.cost_usd is None:
+            self.unpriced.add((call.tenant, call.model or ""))
+        else:
+            self.cost.add(labels, call.cost_usd)
+        if call.cache_savings_usd and call.cache_savings_usd > 0:
+            self.savings.add(labels, call.cache_savings_usd)
+        for kind, count in (
+            ("fresh", call.input_tokens - call.cached_tokens - call.cache_write_tokens),
+            ("cached", call.cached_tokens),
+            ("cache_write", call.cache_write_tokens),
+            ("output", call.output_tokens - call.reasoning_tokens),
+            ("reasoning", call.reasoning_tokens),
+        ):
+            if count > 0:
+                self.tokens.add((*labels, kind), count)
+
+    def observe(self, record: Record) -> None:
+        """Count everything about a record but its money and tokens."""
+        if type(record) is Call:
+            self._call(record)
+        elif type(record) is Step:
+            self._step(record)
+        elif type(record) is RunUpdate:
+            self._run(record)
+        elif type(record) is Audit and record.action in ("denied", "would_deny"):
+            self.denials.add((record.tenant, record.rule or "", record.action))
+
+    def refused(self, tenant: str, refusal: Refusal) -> None:
+        self.refusals.add((tenant, str(refusal.status), refusal.code))
+
+    def _call(self, call: Call) -> None:
+        ending = outcome(call)
+        if call.overhead_ms is not None:
+            self.overhead.observe((), call.overhead_ms / 1000)
+        if call.kind == "a2a":
+            self.a2a_calls.add((call.tenant, call.alias or "", ending))
+            self.a2a_duration.observe((call.alias or "",), call.duration_ms / 1000)
+            return
+        where = call.upstream or "", call.model or ""
+        self.calls.add((call.tenant, *where, ending))
+        if call.attempt > 1:
+            (self.fallbacks if getattr(call, "fallback", False) else self.retries).add((call.tenant, *where))
+        if ending == "ok":
+            self.duration.observe(where, call.duration_ms / 1000)
+        if call.first_token_ms is not None and call.status == 200:
+            self.first_token.observe(where, call.first_token_ms / 1000)
+
+    def _step(self, step: Step) -> None:
+        graph, seconds = step.graph or "", step.duration_ms / 1000
+        if step.kind == "approval":
+            self.approvals.add((step.tenant, step.status))
+            self.approval_wait.observe((), seconds)
+        elif step.choice:
+            self.decisions.add((step.tenant, graph, step.choice, step.decided_by or ""))
+        elif step.kind != "decision" or step.status == "failed":
+            self.steps.add((step.tenant, graph, step.node, step.kind, step.status))
+            self.step_duration.observe((graph, step.node), seconds)
+
+    def _run(self, run: RunUpdate) -> None:
+        key = run.tenant, run.run_id, run.started_at.timestamp()
+        if run.status not in FINISHED or self._finished.get(key):  # a later graph may share its id
+            return
+        self._finished.put(key, True)
+        graph = run.graph or ""
+        self.runs.add((run.tenant, graph, run.status, run.reason or ""))
+        self.run_duration.observe((graph,), (run.updated_at - run.started_at).total_seconds())
+        self.run_hops.observe((graph,), len(run.route))
+
+
+def outcome(call: Call) -> str:
+    """How an attempt ended, in terms that tell the caller's faults from the upstream's."""
+    if call.status < 400:
+        return "error" if call.error else "ok"
+    if call.status in (408, 504):
+        return "timeout"
+    if call.status == 499:
+        return "cancelled"
+    if call.status == 429:
+        return "rate_limited"
+    is_our_key = call.status == 401
+    return "rejected" if call.status < 500 and not is_our_key else "error"
