@@ -18,7 +18,7 @@ from pathlib import Path
 
 import tldextract
 from presidio_analyzer import AnalyzerEngine, RecognizerRegistry
-from presidio_analyzer.nlp_engine import NerModelConfiguration, NoOpNlpEngine, SpacyNlpEngine
+from presidio_analyzer.nlp_engine import NoOpNlpEngine, SpacyNlpEngine
 
 from benchmarks.pii_scores import Find, Row, altered, generated_chinese, read_rows, score
 from sluiceway.cli.output import print_table
@@ -39,6 +39,8 @@ LABELLED = [
     ("uner_zh_val", "zh", ("PER",)),
 ]
 EVERYDAY = [("banking77_train", "en"), ("clinc150_val", "en"), ("xsid_zh_val", "zh")]
+HELD_OUT = ("presidio_synth_v2", "crosswoz_zh_address_phone_val")
+"""The rules were tuned on the even templates, or the even rows, of these. The odd ones were only scored."""
 QUERIES = 1000
 Finders = dict[str, dict[str, Find]]
 
@@ -50,10 +52,9 @@ def data(folder: str, name: str) -> list[Row]:
 
 
 def stock(language: str, model: Path | None) -> Find:
-    """Presidio's own recognisers. As its default configuration does, it leaves organisations alone."""
+    """Presidio's own engine, with all of its recognisers."""
     models = [{"lang_code": language, "model_name": str(model or "none")}]
-    ignored = NerModelConfiguration(labels_to_ignore=["ORG", "ORGANIZATION"])
-    nlp = SpacyNlpEngine(models, ignored) if model else NoOpNlpEngine(models)
+    nlp = SpacyNlpEngine(models) if model else NoOpNlpEngine(models)
     nlp.load()
     registry = RecognizerRegistry(supported_languages=[language])
     registry.load_predefined_recognizers([language], nlp_engine=nlp)
@@ -80,6 +81,9 @@ def accuracy(finders: Finders) -> None:
     for name, language, kinds in LABELLED:
         rows = data("pii", name)
         scores = {label: score(rows, find[language]) for label, find in finders.items()}
+        if name in HELD_OUT:
+            unseen = [row for index, row in enumerate(rows) if row.get("template_id", index) % 2]
+            scores["Sluiceway, held out"] = score(unseen, finders["Sluiceway"][language])
         table = [
             {"hidden": kind} | {label: f"{s.hidden[kind]}/{s.total[kind]}" for label, s in scores.items()}
             for kind in kinds

@@ -20,6 +20,7 @@ TENANT_BYTES = 48 << 20
 """One tenant's flood leaves room for the others."""
 ITEM_BYTES = 500
 BATCH_ITEMS = 200
+BATCH_BYTES = 1 << 20
 BATCH_SECONDS = 0.05
 SLICE_SECONDS = 0.002
 
@@ -104,7 +105,7 @@ class CaptureQueue:
         async with self._draining:
             left = len(self._items)
             while left:
-                batch = [self._items.popleft() for _ in range(min(left, BATCH_ITEMS))]
+                batch = self._take(min(left, BATCH_ITEMS))
                 left -= len(batch)
                 try:
                     await self._store(batch)
@@ -115,6 +116,14 @@ class CaptureQueue:
                 finally:
                     for item in batch:
                         self._count(item.scope.keys.tenant, -item.size)
+
+    def _take(self, most: int) -> list[_Item]:
+        batch: list[_Item] = []
+        size = 0
+        while len(batch) < most and size < BATCH_BYTES:
+            batch.append(self._items.popleft())
+            size += batch[-1].size
+        return batch
 
     def _put(
         self, scope: Scope, values: list[Json], to_records: Callable[[list[Kept]], list[Record]]

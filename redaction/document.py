@@ -81,7 +81,8 @@ class Document:
             nonlocal index, position
             offset, limit = self._starts[index : index + 2]
             index += 1
-            parts, done = [], 0
+            parts: list[str] = []
+            done = 0
             while position < len(spans) and spans[position].start < limit:
                 start, end, kind = spans[position]
                 parts += text[done : start - offset], spell(kind, self._source[start:end])

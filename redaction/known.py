@@ -48,7 +48,8 @@ class Known:
             for form in _forms(View(value).text.strip(), kind):
                 lower = form.lower()
                 if lower not in self._forms:
-                    self._forms[lower] = _Form(kind, kind == "PERSON" and form.isalpha() and form[0].isupper())
+                    capitalised = kind == "PERSON" and form.isalpha() and form[0].isupper()
+                    self._forms[lower] = _Form(kind, capitalised)
                     self._lengths[_TOKEN.findall(lower[:64])[0]] |= {len(lower)}
                     self._order.append(lower)
             self.values[value] = kind

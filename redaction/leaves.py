@@ -29,7 +29,7 @@ def is_json(text: str) -> bool:
 
 
 def rewritten(value: Json, visit: Visit, key: str = "", parent: str = "") -> Json:
-    """A copy in which each text has been through `visit`, in order. A number that changes becomes a string."""
+    """A copy in which each text has been through `visit`, in order. A changed number becomes a string."""
     if isinstance(value, str):
         return _rewritten_source(value, visit, key, parent) if is_json(value) else visit(value, key, parent)
     if isinstance(value, dict):

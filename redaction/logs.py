@@ -29,7 +29,7 @@ class MaskingFormatter(logging.Formatter):
         try:
             return mask_log(super().format(record))
         except Exception:  # logging would print the raw arguments of a record that it cannot format
-            return f"{record.levelname}: a log line from {record.filename}:{record.lineno} could not be formatted"
+            return f"{record.levelname}: cannot format the log line from {record.filename}:{record.lineno}"
 
 
 @functools.cache

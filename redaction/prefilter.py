@@ -29,12 +29,12 @@ class Prefilter:
         return [rule for rule in candidates if not rule.clues or _compiled(rule.trigger).search(encoded)]
 
     def _rules_for(self, matched: frozenset[int]) -> list[Rule]:
-        # RE2 reports running out of memory as no match at all, though `^` always matches. Then all rules run.
+        # Out of memory, RE2 reports no match, even of `^`. Then every rule is tried.
         return [rule for rule, needs in self._needs if needs <= matched or not matched]
 
 
 class Cursor:
-    """Steps through one trigger's matches. RE2 counts bytes and Python counts characters, so it keeps both."""
+    """Steps through one trigger's matches. RE2 counts bytes and Python characters, so it keeps both."""
 
     def __init__(self, trigger: str, text: str, encoded: bytes) -> None:
         self._search = _compiled(trigger).search

@@ -4,16 +4,12 @@ They are called directly: Presidio's engine would run every one on the whole tex
 """
 
 import functools
-import logging
 from typing import Any
 
 import regex  # type: ignore[import-untyped]
 from presidio_analyzer import Pattern, PatternRecognizer, RecognizerResult, predefined_recognizers
 
 from sluiceway.redaction.rules.rule import Rule
-
-# It logs as it loads, and a masking log formatter would feed those lines back to it.
-logging.getLogger("presidio-analyzer").setLevel(logging.WARNING)
 
 SCORE = 0.6
 _STOCK = {
@@ -42,7 +38,7 @@ class RuleRecognizer(PatternRecognizer):
     ) -> list[RecognizerResult]:
         """As the base class does it, less the explanations and a timeout that would let text through."""
         return [
-            RecognizerResult(self._rule.type, *match.span(), SCORE)
+            RecognizerResult(self._rule.type, match.start(), match.end(), SCORE)
             for search in self._searches
             for match in search(text, concurrent=False)
             if self.validate_result(match[0])

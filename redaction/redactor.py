@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 from collections import Counter
@@ -23,6 +24,7 @@ from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.sealing import TenantKeys
 from sluiceway.store.store import Store
 
+ROWS_AT_ONCE = 500
 ROW_BYTES = 100
 """The length of text that costs about as much to handle as one row of the vault."""
 
@@ -173,8 +175,8 @@ class Redactor:
         return await self._db.read(lambda tx: vault.read_rows(tx, scope)) if vault.has_past(scope) else []
 
     async def _save(self, rows: list[Row]) -> None:
-        if rows:
-            await self._db.write(lambda tx: vault.write_rows(tx, rows))
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            await self._db.write(functools.partial(vault.write_rows, rows=rows[start : start + ROWS_AT_ONCE]))
 
 
 def _load(names: NameFinder) -> None:

@@ -36,7 +36,7 @@ class OwnPattern(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise ValueError(
-                f"the pattern {self.name} is not RE2 syntax, which has no lookaround or backreferences: {reason}"
+                f"the pattern {self.name} is not RE2, which has no lookaround or backreferences: {reason}"
             ) from None
 
 

@@ -7,11 +7,12 @@ from sluiceway.redaction.rules.cued_names import NOT_NAMES, SURNAME
 from sluiceway.redaction.rules.rule import HAN
 
 MAYBE_PERSON = "PERSON?"
-"""One word under `name`. It is a person's if other PII stands near it, and otherwise a tool's or an agent's."""
+"""One word under `name`. It is a person's if a telling key is near, and else a tool's or an agent's."""
 LONGEST_VALUE = 300
 
 _PEOPLE = (
-    "customer|user|client|contact|person|people|patient|employee|recipient|receiver|sender|buyer|passenger|guest"
+    "customer|user|client|contact|person|people|patient|employee|recipient|receiver|sender|buyer|passenger"
+    "|guest"
     "|holder|cardholder|owner|applicant|payee|payer|beneficiary|student|consignee|billing|shipping|profile"
 )
 # Each is matched against the end of a key in snake case, so `billingPhoneNumber` is a phone.
@@ -19,18 +20,23 @@ _KEYS = {
     "EMAIL": "e_?mail(?:_?address)?|邮箱|电子邮件",
     "PHONE": "(?:(?:tele|cell|mobile)?phone|mobile|tel|cell|fax|whatsapp|msisdn)(?:_?(?:number|num|no))?"
     "|contact_number|(?:电话|手机|座机)(?:号码?)?|联系方式",
-    "CARD": "(?:card|cc|bank_account|account)_?(?:number|num|no)|(?:credit|debit|bank)_?card|bank_account|卡号|银行卡|银行账号",
+    "CARD": "(?:card|cc|bank_account|account)_?(?:number|num|no)|(?:credit|debit|bank)_?card|bank_account"
+    "|卡号|银行卡|银行账号",
     "IBAN": "iban",
     "IP": "ip(?:_?addr(?:ess)?)?",
     "SSN": "ssn|social_security(?:_(?:number|no))?",
-    "CN_ID": "id_?(?:card|number|no)(?:_?(?:number|no))?|(?:national|resident|citizen)_id|身份证(?:号码?)?|证件号码?",
+    "CN_ID": "id_?(?:card|number|no)(?:_?(?:number|no))?|(?:national|resident|citizen)_id|身份证(?:号码?)?"
+    "|证件号码?",
     "PASSPORT": "passport(?:_?(?:number|num|no|id))?|护照(?:号码?)?",
     "PLATE": "(?:licen[sc]e|number)_?plate|plate_?(?:number|no)|车牌(?:号码?)?",
-    "SECRET": "password|passwd|passphrase|passcode|pwd|secret|(?:api|secret|access|private)_?key|authorization|cvv|cvc"
+    "SECRET": "password|passwd|passphrase|passcode|pwd|secret|(?:api|secret|access|private)_?key"
+    "|authorization|cvv|cvc"
     "|(?:access|refresh|auth|api|id|session|bearer|admin)_?token|^token|^pin|密码|密钥",
-    "ADDRESS": "(?<!mac_)(?<!server_)(?<!host_)(?<!wallet_)(?:address|addr)(?:_?line)?_?[12]?|street(?:_?[12]|_name)?"
+    "ADDRESS": "(?<!mac_)(?<!server_)(?<!host_)(?<!wallet_)(?:address|addr)(?:_?line)?_?[12]?"
+    "|street(?:_?[12]|_name)?"
     "|post(?:al)?_?code|zip_?code|地址|住址",
-    "PERSON": f"(?:first|last|full|given|family|middle|maiden|sur|real|legal|nick|(?!user)(?:{_PEOPLE}))_?name|user_name"
+    "PERSON": f"(?:first|last|full|given|family|middle|maiden|sur|real|legal|nick"
+    f"|(?!user)(?:{_PEOPLE}))_?name|user_name"
     "|cardholder|recipient|consignee|姓名|名字|收件人|收货人|联系人|寄件人|持卡人",
 }
 _TELLING = re.compile(

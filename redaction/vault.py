@@ -68,11 +68,8 @@ def owner_of(scope: Scope) -> str:
 
 def read_rows(tx: Tx, scope: Scope) -> list[Row]:
     places = _places(scope)
-    return tx.all(
-        f"SELECT place, owner, placeholder, sealed FROM vault WHERE tenant = ? AND place IN ({marks(places)})",
-        scope.keys.tenant,
-        *places,
-    )
+    find = "SELECT place, owner, placeholder, sealed FROM vault WHERE tenant = ? AND place IN"
+    return tx.all(f"{find} ({marks(places)})", scope.keys.tenant, *places)
 
 
 def recall(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:

@@ -14,7 +14,8 @@ _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "'": "'", "/": "/"}
 _ODD = f"{''.join(_PLAIN)}\ud800-\udfff"
 # It opens with one class of characters, which `re` looks for many times faster than for alternatives.
 _WRITTEN = re.compile(
-    rf"""[{_ODD}\\%](?:(?<=\\)\\{{0,7}}(?:u[0-9a-fA-F]{{4}}|[nrt"'/])|(?<=%)(?:40|2[0BbCc]|3[AaDd])|(?<![\\%]))"""
+    rf"""[{_ODD}\\%\x1b](?:(?<=\\)\\{{0,7}}(?:u[0-9a-fA-F]{{4}}|[nrt"'/])|(?<=%)(?:40|2[0BbCc]|3[AaDd])"""
+    r"|(?<=\x1b)\[[0-9;]{0,20}m|(?<![\\%\x1b]))"
 )
 
 
@@ -22,14 +23,14 @@ class View:
     __slots__ = ("_ends", "_shifts", "text")
 
     def __init__(self, source: str) -> None:
-        self._ends: list[int] = []
+        self._ends: list[float] = []
         self._shifts = [0]
-        is_plain = source.isascii() and "\\" not in source and "%" not in source
+        is_plain = source.isascii() and "\\" not in source and "%" not in source and "\x1b" not in source
         self.text = source if is_plain else _WRITTEN.sub(self._rewrite, source)
 
     def source_range(self, start: int, end: int) -> tuple[int, int]:
         return (
-            start + self._shifts[bisect_right(self._ends, start)],
+            start + self._shifts[bisect_right(self._ends, start + 0.5)],
             end + self._shifts[bisect_right(self._ends, end)],
         )
 
@@ -37,11 +38,14 @@ class View:
         character = _plain(match[0])
         if lost := len(match[0]) - len(character):
             self._shifts.append(self._shifts[-1] + lost)
-            self._ends.append(match.end() - self._shifts[-1])
+            # What was dropped lies between two characters, outside a span that starts or ends there.
+            self._ends.append(match.end() - self._shifts[-1] + (0 if character else 0.5))
         return character
 
 
 def _plain(written: str) -> str:
+    if written[0] == "\x1b":  # a terminal's colour code
+        return ""
     if written[0] == "%":
         return chr(int(written[1:], 16))
     if written[0] == "\\":

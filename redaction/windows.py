@@ -1,5 +1,6 @@
-"""Running a recogniser on a window around each trigger. Windows are bounded, so time is linear in the text."""
+"""Running a recogniser on a window around each trigger. Windows are bounded, so the time is linear."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ from sluiceway.redaction.spans import Span
 
 SHORTEST_STRIDE = 16
 LONGEST_STRIDE = 2048
+
+# Presidio logs as it loads, and a masking log formatter may itself be waiting for it to load.
+logging.getLogger("presidio-analyzer").setLevel(logging.ERROR)
 
 _loaded: dict[Rule, Callable[[str, list[str]], list[Any]]] = {}
 

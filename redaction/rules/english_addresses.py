@@ -39,16 +39,19 @@ _TAIL = (
 
 _STREET = "street|st|avenue|ave|road|rd|boulevard|blvd|lane|ln|parkway|pkwy|highway|hwy|terrace|crescent|str"
 _ALSO_WORDS = (
-    "Drive|Dr|Court|Ct|Place|Pl|Way|Circle|Cir|Square|Sq|Close|Plaza|Trail|Row|Alley|Loop|Pike|Turnpike|Gardens"
-    "|Grove|Mews|Walk|Parade|Quay|Wharf|Hill|Hills|Heights|Ridge|Crossing|Park|Point|Route|Broadway|Expressway"
-    "|Freeway|Esplanade|Circuit|Green|Rise|View|Run|Path|Pass|Cove|Creek|Junction|Manor|Estate|Estates|Terr"
+    "Drive|Dr|Court|Ct|Place|Pl|Way|Circle|Cir|Square|Sq|Close|Plaza|Trail|Row|Alley|Loop|Pike|Turnpike"
+    "|Gardens"
+    "|Grove|Mews|Walk|Parade|Quay|Wharf|Hill|Hills|Heights|Ridge|Crossing|Park|Route|Broadway|Expressway"
+    "|Freeway|Esplanade|Circuit|Rise|Cove|Creek|Junction|Manor|Estate|Estates|Terr"
 )
 SUFFIXED = Rule(
     "ADDRESS",
-    rf"\d[A-Za-z]?,? (?:[^\s]+ ){{1,5}}(?:(?i:{_STREET}|drive|court)|{_ALSO_WORDS}|{_ALSO_WORDS.upper()})\b|\d Broadway",
+    rf"\d[A-Za-z]?,? (?:[^\s]+ ){{1,5}}(?:(?i:{_STREET}|drive|court)|{_ALSO_WORDS}|{_ALSO_WORDS.upper()})\b"
+    rf"|\d Broadway",
     (
         rf"(?=[0-9AFSU]){_BEFORE}(?:{_UNIT},? )?{_NUMBERS}(?:(?:{_NAME} ){{1,4}}(?i:{_STREET})"
-        rf"|(?:{_PROPER} ){{1,4}}(?:{_ALSO_WORDS}|{_ALSO_WORDS.upper()})|Broadway"
+        rf"|(?:{_PROPER} ){{1,4}}(?<!(?:Google|Hard|Flash|USB|Best) )"
+        rf"(?:{_ALSO_WORDS}|{_ALSO_WORDS.upper()})|Broadway"
         rf"|(?<=[0-9]{{2}} )(?!(?:gb|tb|wheel|hard)){_NAME} (?:drive|court)){_DONE}{_TAIL}",
     ),
     reach=160,
@@ -59,21 +62,28 @@ SUFFIXED = Rule(
 )
 
 _FIRST = (
-    r"Rue|Rua|Via|Viale|Vicolo|Piazza|Piazzetta|Corso|Strada|Calle|Carrer|Carretera|Camino|Paseo|Plaza|Praça|Largo"
-    r"|Travessa|Alameda|Estrada|Avenida|Avda\.|Avenue|Av\.?|Boulevard|Bd|Chemin|Quai|Impasse|Allée|Cours|C/|ul\.|Jalan|rue"
+    r"Rue|Rua|Via|Viale|Vicolo|Piazza|Piazzetta|Corso|Strada|Calle|Carrer|Carretera|Camino|Paseo|Plaza"
+    r"|Praça|Largo"
+    r"|Travessa|Alameda|Estrada|Avenida|Avda\.|Avenue|Av\.?|Boulevard|Bd|Chemin|Quai|Impasse|Allée|Cours|C/"
+    r"|ul\.|Jalan|rue"
 )
 _LAST = (
-    r"stra(?:ss|ß)e|str\.|gasse|weg|platz|allee|damm|straat|laan|plein|gracht|dreef|gatan|gata|vägen|väg|gränd"
+    r"stra(?:ss|ß)e|str\.|gasse|weg|platz|allee|damm|straat|laan|plein|gracht|dreef|gatan|gata|vägen|väg"
+    r"|gränd"
     r"|vej|gade|stræde|veien|vegen|stræti|braut|vegur|katu|tie|kuja|polku|utca|útja"
 )
-_LAST_WORD = r"u\.|utca|útja|út|tér|krt\.|rkp\.|Stra(?:ss|ß)e|Str\.|Weg|Platz|Allee|[Vv]ei|[Gg]ate|[Vv]äg|[Tt]ee|[Uu]lica"
+_LAST_WORD = (
+    r"u\.|utca|útja|út|tér|krt\.|rkp\.|Stra(?:ss|ß)e|Str\.|Weg|Platz|Allee|[Vv]ei|[Gg]ate|[Vv]äg|[Tt]ee"
+    r"|[Uu]lica"
+)
 FOREIGN = Rule(
     "ADDRESS",
     rf"\b(?:{_FIRST}) (?:[^\s]+ ){{1,6}}\d|\d,? (?:{_FIRST}) |(?:[^\s](?:{_LAST})| (?:{_LAST_WORD})) \d",
     (
         rf"{_BEFORE}(?:{_NUMBERS}(?:{_FIRST}) (?:{_PARTICLE} ){{0,2}}(?:[dl]')?{_PROPERS}(?:,? {_NUMBER})?"
         rf"|(?:{_FIRST}) (?:{_PARTICLE} ){{0,2}}{_PROPERS},? {_NUMBER}"
-        rf"|(?:{_NUMBERS})?(?:(?:{_PROPER} ){{0,2}}{_CAPITAL}\.?(?<=\p{{L}}{{3}}(?:{_LAST}))|{_PROPERS} (?:{_LAST_WORD})) {_NUMBER}"
+        rf"|(?:{_NUMBERS})?(?:(?:{_PROPER} ){{0,2}}{_CAPITAL}\.?(?<=\p{{L}}{{3}}(?:{_LAST}))"
+        rf"|{_PROPERS} (?:{_LAST_WORD})) {_NUMBER}"
         rf"){_TAIL}",
     ),
     reach=160,
@@ -85,7 +95,8 @@ BOX = Rule(
     r"(?i)\b(?:p\.? ?o\.? ?box|post ?box) \d|\b[adf]po a[aep] \d",
     (
         rf"{_BEFORE}(?:{_NUMBERS})?(?i:p\.? ?o\.? ?box|post ?box) {_NUMBER}{_TAIL}",
-        rf"(?i:(?:{_EDGE}(?:(?:psc|unit) [0-9]{{1,5}},? box [0-9]{{1,5}}|(?:uss|usns|usnv|uscgc) {_NAME}){_GAP})?"
+        rf"(?i:(?:{_EDGE}(?:(?:psc|unit) [0-9]{{1,5}},? box [0-9]{{1,5}}"
+        rf"|(?:uss|usns|usnv|uscgc) {_NAME}){_GAP})?"
         r"[adf]po a[aep] [0-9]{5})",
     ),
     reach=160,
@@ -114,7 +125,8 @@ CUED = Rule(
     rf"(?i:{_CUE})\s*(?:\d+[A-Za-z]?,? +[0-9A-ZÀ-ӿ]|[A-ZÀ-ӿ][^\s]* (?:[^\s]+ ){{0,3}}\d)",
     (
         rf"{_EDGE}(?i:{_CUE})\s{{0,4}}\K(?!(?:{_NUMBERS})?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-        rf"(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?{_DONE}|\S+ (?:19|20)[0-9]{{2}}{_DONE}|(?:{_NUMBERS})?[A-Z]{{2,3}}{_DONE})"
+        rf"(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?{_DONE}|\S+ (?:19|20)[0-9]{{2}}{_DONE}"
+        rf"|(?:{_NUMBERS})?[A-Z]{{2,3}}{_DONE})"
         rf"{_ANY_STREET}{_TAIL}",
     ),
     reach=180,
@@ -128,7 +140,8 @@ CORNER = Rule(
     "ADDRESS",
     "(?:corner|intersection) of [0-9A-Z]",
     (
-        rf"(?:the )?(?:corner|intersection) of (?:{_ANY_STREET}|{_PROPERS})\.? (?:and|&) {_PROPERS}(?: {_NUMBER})?",
+        rf"(?:the )?(?:corner|intersection) of (?:{_ANY_STREET}|{_PROPERS})\.? (?:and|&) {_PROPERS}"
+        rf"(?: {_NUMBER})?",
     ),
     reach=160,
 )

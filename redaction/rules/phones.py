@@ -26,14 +26,17 @@ _NOT_A_PHONE = re.compile(
 
 
 def _is_phone(text: str) -> bool:
-    number = re.split("[xXeE转]", text)[0].strip()
+    number = re.split("[xXeE转/、,，]", text)[0].strip()
     return 7 <= len(digits(number)) <= 17 and not _NOT_A_PHONE.fullmatch(number)
 
 
-_MOBILE_GROUPS = r"(?:[0-9][ .-]{0,2}[0-9]{4}[ .-]{0,2}[0-9]{4}|[0-9]{2}[ -][0-9]{3,4}[ -][0-9]{3,4}(?<=[0-9 -]{13})|[0-9] [0-9]{3} [0-9]{5})"
+_MOBILE_GROUPS = (
+    r"(?:[0-9][ .-]{0,2}[0-9]{4}[ .-]{0,2}[0-9]{4}|[0-9]{2}[ -][0-9]{3,4}[ -][0-9]{3,4}(?<=[0-9 -]{13})"
+    r"|[0-9] [0-9]{3} [0-9]{5})"
+)
 CHINESE_MOBILE = Rule(
     "PHONE",
-    rf"(?:^|[^0-9a-f]|[nl]e)(?:(?:00)?86)?1[3-9](?:[ .-]{{0,2}}\d){{9}}(?:[^0-9]|$)",
+    r"(?:^|[^0-9a-f]|[nl]e)(?:(?:00)?86)?1[3-9](?:[ .-]{0,2}\d){9}(?:[^0-9]|$)",
     (
         rf"(?=[(+018])(?:{START}|(?<={WORD}(?i:tel|phone|mobile|call|vx|wx|v|wechat))){NOT_A_REFERENCE}"
         rf"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9]{_MOBILE_GROUPS}(?![0-9]|\.[0-9]|[A-Za-z]{{1,6}}[0-9])",
@@ -45,11 +48,14 @@ CHINESE_MOBILE = Rule(
 _AREA = "0(?:10|2[0-9]|[3-9][0-9]{2})"
 CHINESE_LANDLINE = Rule(
     "PHONE",
-    rf"{EDGE}(?:{_AREA}[)） —-]{{0,3}}[1-9]\d{{2,3}}[ -]?\d{{4}}|[48]00[ -]?\d{{3}}[ -]?\d[ -]?\d{{3}})(?:[^0-9A-Za-z]|$)",
+    rf"{EDGE}(?:{_AREA}[)） —-]{{0,3}}[1-9]\d{{2,3}}[ -]?\d{{4}}|[48]00[ -]?\d{{3}}[ -]?\d[ -]?\d{{3}})"
+    rf"(?:[^0-9A-Za-z]|$)",
     (
-        rf"(?=[(（0]){START}{NOT_A_REFERENCE}(?:[(（]{_AREA}[)）]|{_AREA})[ —-]{{0,3}}[1-9][0-9]{{2,3}}[ -]?[0-9]{{4}}"
+        rf"(?=[(（0]){START}{NOT_A_REFERENCE}(?:[(（]{_AREA}[)）]"
+        rf"|{_AREA})[ —-]{{0,3}}[1-9][0-9]{{2,3}}[ -]?[0-9]{{4}}"
         rf"(?:[-转][0-9]{{1,5}}(?![0-9]))?(?:[/、,， ][2-8][0-9]{{6,7}}(?![0-9]))*{END}",
-        rf"(?=[48]){_ALONE}[48]00(?:[ -][0-9]{{3}}[ -]?[0-9]{{4}}|[ -][0-9]{{4}}[ -][0-9]{{3}}|[0-9][ -][0-9]{{3}}[ -][0-9]{{3}}"
+        rf"(?=[48]){_ALONE}[48]00(?:[ -][0-9]{{3}}[ -]?[0-9]{{4}}|[ -][0-9]{{4}}[ -][0-9]{{3}}"
+        rf"|[0-9][ -][0-9]{{3}}[ -][0-9]{{3}}"
         rf"|(?<=400)[0-9]{{7}}(?=[。，；])){END}",
     ),
     reach=48,
@@ -71,8 +77,9 @@ NATIONAL = Rule(
     rf"{EDGE}\d{{3}}[ .-]\d{{3}}[ .-]\d{{4}}|\(\d{{2,5}}\)[ .-]?\d{{3}}"
     rf"|(?:^|[^0-9A-Za-z:.-])0[1-9]\d{{0,3}}[ .-]\d\d(?:[ .-]?\d){{4}}|{EDGE}07\d{{9}}",
     (
-        rf"(?=[0-9]){_ALONE}(?:1[ .-])?[0-9]{{3}}[ .-][0-9]{{3}}[ .-][0-9]{{4}}{_DONE}",
-        rf"(?:{START}1[ .-]?)?\([0-9]{{2,5}}\)[ .-]?(?:[0-9]{{3,5}}[ .-]?[0-9]{{3,4}}|[0-9]{{3}}(?:[ -][0-9]{{2}}){{2}}){_DONE}",
+        rf"(?=[0-9]){_ALONE}(?:1[ .-])?(?:[2-9][0-9]{{2}} |[0-9]{{3}}[.-])[0-9]{{3}}[ .-][0-9]{{4}}{_DONE}",
+        rf"(?:{START}1[ .-]?)?\([0-9]{{2,5}}\)[ .-]?(?:[0-9]{{3,5}}[ .-]?[0-9]{{3,4}}"
+        rf"|[0-9]{{3}}(?:[ -][0-9]{{2}}){{2}}){_DONE}",
         rf"(?=0){_ALONE}(?<![0-9][ :])(?=(?:[ .-]?[0-9]){{9,12}}(?![ .-]?[0-9]))"
         rf"(?:0[1-9][0-9]{{0,3}}(?:[ .-][0-9]{{2,8}}+){{1,4}}|07[0-9]{{9}}){_DONE}",
     ),
@@ -84,18 +91,26 @@ _NOUN = (
     "(?:smart|tele|cell)?phone|tel|mobile|cell|fax|whatsapp|wechat|hotline|landline"
     r"|(?:my|his|her|their|our|your|new|home|work|office|contact|callback|this)[ _](?:number|no\.)"
 )
-_VERB = "call(?:s|ed|ing)?|dial(?:l?ed)?|ring|text(?:s|ed)?|sms|messages?|contact(?:ed)?|reach(?:ed|able)?|answering"
+_VERB = (
+    "call(?:s|ed|ing)?|dial(?:l?ed)?|ring|text(?:s|ed)?|sms|messages?|contact(?:ed)?|reach(?:ed|able)?"
+    "|answering"
+)
 _LABEL = "office|home|work|desk|mobile|cell|fax|phone|tel"
 _ANY_NUMBER = r"(?:\([0-9]{1,5}\)[ .-]?)?[0-9]{1,12}+(?:[ .-][0-9]{2,10}+){0,5}"
 _SEVEN_DIGITS = r"\(?\d(?:[ ().-]{0,2}\d){6}"
 _AFTER_A_VERB = "(?:(?: [a-z']{1,12}){0,4} (?:at|on|to|via|me|us|him|her|them))?[:：]? "
-_SAME_SUBJECT = r"(?:(?!order|invoice|account|tracking|ticket|reference|code|serial|model|(?<![a-z])id(?![a-z]))[^0-9\0$€£¥])"
+_SAME_SUBJECT = (
+    r"(?:(?!order|invoice|account|tracking|ticket|reference|code|serial|model"
+    r"|(?<![a-z])id(?![a-z]))[^0-9\0$€£¥])"
+)
 CUED = Rule(
     "PHONE",
-    rf"(?i)(?:^|[^a-z])(?:(?:{_NOUN})(?:s|_?number|_no)?(?:[^0-9_\x00-][^0-9\x00]{{0,32}})?|(?:{_VERB}){_AFTER_A_VERB}|(?:{_LABEL})[:：]\s*){_SEVEN_DIGITS}"
+    rf"(?i)(?:^|[^a-z])(?:(?:{_NOUN})(?:s|_?number|_no)?(?:[^0-9_\x00-][^0-9\x00]{{0,32}})?"
+    rf"|(?:{_VERB}){_AFTER_A_VERB}|(?:{_LABEL})[:：]\s*){_SEVEN_DIGITS}"
     rf"|{_SEVEN_DIGITS}[ (-]{{1,3}}(?:{_LABEL})\b",
     (
-        rf"(?i){WORD}(?:(?:{_NOUN})(?:s|number)?(?![a-z]){_SAME_SUBJECT}{{0,32}}?(?<![#_/-])|(?:{_VERB}){_AFTER_A_VERB}"
+        rf"(?i){WORD}(?:(?:{_NOUN})(?:s|number)?(?![a-z]){_SAME_SUBJECT}{{0,32}}?(?<![#_/-])"
+        rf"|(?:{_VERB}){_AFTER_A_VERB}"
         rf"|(?:{_LABEL})[:：]\s*)\K{_ANY_NUMBER}{_DONE}",
         rf"(?=[0-9(]){_ALONE}{_ANY_NUMBER}{_EXTENSION}(?=[ (-]{{1,3}}(?i:{_LABEL})(?![a-z]))",
     ),
@@ -107,7 +122,7 @@ CUED = Rule(
     ),
 )
 
-_CHINESE_CUE = "电话|電話|手机|手機|座机|传真|热线|联系|致电|拨打|[请就，以]打|号码"
+_CHINESE_CUE = "电话|電話|手机|手機|座机|传真|热线|联系|致电|拨打|[请就，以]打|^打|号码"
 _LOCAL = r"[0-9]{3,12}+(?:[ -][0-9]{1,8}+){0,3}"
 CHINESE_CUED = Rule(
     "PHONE",

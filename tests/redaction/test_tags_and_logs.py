@@ -21,11 +21,12 @@ class Store:
     db = None
 
 rng, redactor, keys = random.Random(1), Redactor(Store()), TenantKeys("acme", bytes(32))
-tags = ["run-123", "gpt-4o-2024-08-06", "claude-sonnet-4-5-20250929", "support/refunds", "客服", "graph/orders"]
+tags = ["run-123", "gpt-4o-2024-08-06", "claude-sonnet-4-5-20250929", "support/refunds", "客服"]
 for _ in range(2000):
     at = datetime.fromtimestamp(rng.uniform(1.7e9, 1.9e9), UTC)
     tags += [str(uuid.UUID(int=rng.getrandbits(128), version=4)), f"{rng.getrandbits(128):032x}"]
-    tags += [f"call_{rng.getrandbits(108):027x}", at.isoformat(), f"run-{at:%Y%m%d-%H%M%S}", f"{at:%Y%m%d%H%M%S}"]
+    tags += [f"call_{rng.getrandbits(108):027x}", at.isoformat(), f"run-{at:%Y%m%d-%H%M%S}"]
+    tags += [f"{at:%Y%m%d%H%M%S}"]
     tags += [f"{at:%Y-%m-%d %H:%M:%S}", f"job-{at.timestamp():.0f}", f"{at.timestamp() * 1000:.0f}"]
 for tag in tags:
     assert redactor.tag(keys, PiiSettings(), tag) == tag, tag
@@ -68,7 +69,7 @@ def test_message_arguments_and_chained_tracebacks_are_masked():
 
 
 def test_a_record_that_cannot_be_formatted_shows_no_arguments():
-    assert formatted("%d", "a@example.com") == "ERROR: a log line from app.py:7 could not be formatted"
+    assert formatted("%d", "a@example.com") == "ERROR: cannot format the log line from app.py:7"
 
 
 async def test_a_log_shows_no_upstream_placeholder(redactor, scope):

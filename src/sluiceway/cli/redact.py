@@ -1,6 +1,7 @@
 """`sluiceway redact`: the gateway's detectors, on a file."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def redact(file: Path, names: tuple[str, ...], spans: bool, config: Path) -> Non
             click.echo(json.dumps({"spans": [span._asdict() for span in found]}))
     else:
         click.echo(masked_file(text, detector).encode(), nl=False)
-    if not names and click.get_text_stream("stderr").isatty():
+    if not names and sys.stderr.isatty():
         click.echo(NO_NAMES, err=True)
 
 
