@@ -45,7 +45,7 @@ def report_page(report: RouteReport, min_accuracy: float | None = None) -> str:
     return pages.get_template("report.html").render(
         report=report,
         min_accuracy=min_accuracy,
-        source=wording.LABEL_SOURCES[report.labels.source],
+        headline=wording.headline(report),
         notes=wording.notes(report),
         matches=wording.matches(report),
         matrix=most_confused_part(report.confusion),

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from sluiceway.evals.report import LabelUse, RouteReport, Share
+from sluiceway.evals.selection import EVERY_RUN
 
 LABEL_SOURCES = {
     "file": "labels from a file",
     "people": "stored labels",
-    "model": "model-labelled runs (labels that a model proposed)",
+    "model": "a model's labels (model-labelled)",
 }
 
 
@@ -39,6 +40,12 @@ def path(route: Sequence[str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def headline(report: RouteReport) -> str:
+    which = "" if report.selection == EVERY_RUN else f" ({report.selection.describe()})"
+    against = LABEL_SOURCES[report.labels.source]
+    return f"Scored {report.scored:,} of {count(report.runs, 'run')}{which} against {against}."
 
 
 def matches(report: RouteReport) -> dict[str, Share]:

@@ -7,6 +7,7 @@ from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
+from sluiceway.evals import scratch
 from sluiceway.evals.label_files import read_labels
 from sluiceway.evals.report import Example
 from sluiceway.evals.routes import score_routes
@@ -262,3 +263,13 @@ async def test_names_stay_text(store):
     report = await score_pairs(store, [([name], [name]) for name in names])
 
     assert (report.accuracy, report.confusion.names) == (1, sorted(names))
+
+
+async def test_gathering_runs_in_slices_loses_and_repeats_none(store, monkeypatch):
+    await record(store, *(call(f"r{n}", route="ab"[n % 2]) for n in range(1500)), call("退款", route="a"))
+    whole = await score_routes(store, labels(*(("a", {"run": f"r{n}"}) for n in range(1500))))
+    monkeypatch.setattr(scratch, "SLICE_RECORDS", 10)
+
+    sliced = await score_routes(store, labels(*(("a", {"run": f"r{n}"}) for n in range(1500))))
+
+    assert (sliced.runs, sliced.exact, sliced.spend) == (1501, whole.exact, whole.spend)

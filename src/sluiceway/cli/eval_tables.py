@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sluiceway.cli.output import console, print_table, printable
 from sluiceway.evals.report import Confusion, RouteReport, Share
-from sluiceway.evals.wording import LABEL_SOURCES, count, duration, interval, matches, money, notes, percent
+from sluiceway.evals.wording import count, duration, headline, interval, matches, money, notes, percent
 
 MATRIX_NAMES = 16
 AGENTS_SHOWN = 20
@@ -27,11 +27,7 @@ def excerpt(text: str | None) -> str:
 
 
 def print_report(report: RouteReport) -> None:
-    against = f"against {LABEL_SOURCES[report.labels.source]}"
-    say(
-        f"Scored {report.scored:,} of {count(report.runs, 'run')} ({report.selection.describe()}) {against}.",
-        "bold",
-    )
+    say(headline(report), "bold")
     for note in notes(report):
         say(note)
     if report.scored:

@@ -1,0 +1,38 @@
+"""A small supervisor, and a scripted model that routes by the member's name in the message."""
+
+import json
+
+from tests.support.upstream import Say
+
+MEMBERS = ("billing", "refunds", "shipping")
+ROWS = [{"input": f"{name} question {n}", "expected": [name]} for n in range(8) for name in MEMBERS]
+CALL_COST = 0.00014
+
+
+def supervisor(names=MEMBERS, instruction="", **member):
+    members = {name: {"description": f"All about {name}", "model": "fast"} | member for name in names}
+    return {"supervisor": {"model": "fast", "instruction": instruction, "members": members}}
+
+
+def by_keyword(received):
+    """Under the instruction `careless`, it sends refunds to billing."""
+    body = received.body
+    last = body["messages"][-1]
+    if "tools" not in body or last["role"] == "tool":
+        return Say("Done.")
+    names = [each["function"]["name"] for each in body["tools"]]
+    name = next((each for each in names if each in last["content"]), names[0])
+    if name == "refunds" and body["messages"][0]["content"] == "careless":
+        name = "billing"
+    return Say(tools=[(name, {"task": last["content"]})])
+
+
+def write_rows(site, rows=ROWS, name="labels.jsonl"):
+    (site.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+async def ask(site, text, graph="support", **options):
+    reply = await site.request("POST", "/v1/runs", {"graph": graph, "input": text}, **options)
+    assert reply.status == 200, reply.raw
+    return reply.json["id"]
