@@ -21,7 +21,7 @@ from sluiceway.metering.tokens import TokenCounter
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.ownership import Ownership
-from sluiceway.policy.registry import PolicyFolder
+from sluiceway.policy.registry import Policies, PolicyFolder
 from sluiceway.policy.state import State
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.store.errors import Refusal
@@ -32,16 +32,21 @@ RUN_GRACE_SECONDS = 5
 
 class Gateway:
     def __init__(
-        self, config: Config, config_path: Path | None, store: Store, policies: PolicyFolder
+        self, config: Config, config_path: Path | None, store: Store, policies: PolicyFolder | Policies
     ) -> None:
         self.config = config
         self.config_path = config_path
         self.local_url: str | None = None
         """Where its own server listens, if it has one."""
+        self.default_credential: str | None = None
+        """In a sidecar, the key that stands in for whatever a caller sends."""
         self.refusal_observers: list[Callable[[Caller | None, Refusal], None]] = []
         self.store = store
         self.redactor = Redactor(store, config.names)
-        self.authority = Authority(store, self.redactor, policies.policies)
+        folder = policies if isinstance(policies, PolicyFolder) else None
+        self.authority = Authority(
+            store, self.redactor, policies if isinstance(policies, Policies) else policies.policies
+        )
         self.ownership = Ownership(store)
         self.state = State(store, self.authority)
         self.ledger = Ledger(store)
@@ -54,7 +59,7 @@ class Gateway:
         self.models = PipelineModels(lambda: self.config, self.pipeline)
         self.agents = PipelineAgents(self)
         self.runtime = Runtime(store, self.authority, self.redactor, self.models, self.agents)
-        self.upkeep = Upkeep(self, policies)
+        self.upkeep = Upkeep(self, folder)
         self.telemetry = Telemetry(self)
 
     def configure(self, config: Config) -> None:
@@ -81,7 +86,7 @@ async def open_gateway(config_path: Path, *, resume_runs: bool = True) -> AsyncI
 
 @contextlib.asynccontextmanager
 async def open_configured(
-    config: Config, config_path: Path | None, policies: PolicyFolder, *, resume_runs: bool = True
+    config: Config, config_path: Path | None, policies: PolicyFolder | Policies, *, resume_runs: bool = True
 ) -> AsyncIterator[Gateway]:
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(Path(config.data), config.database))

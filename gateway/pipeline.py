@@ -22,7 +22,7 @@ from sluiceway.gateway.relay import Sink
 from sluiceway.gateway.spending import Size
 from sluiceway.gateway.upstream import is_passing, retry_wait
 from sluiceway.policy.authority import Authority
-from sluiceway.policy.identity import Caller
+from sluiceway.policy.identity import Caller, current_caller
 from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.errors import Refusal, bad_request
@@ -57,6 +57,7 @@ class Pipeline:
         began = time.monotonic()
         try:
             caller, placing = await self._joiner.place(caller, exchange)
+            current_caller.set(caller)
             admitted = await self._services.access.admit(caller, exchange)
             scope = await self._authority.scope(caller)
             exchange.namespace(scope.keys)

@@ -29,7 +29,7 @@ NEEDS_RESTART = ("data", "database", "policies", "names", "tiktoken")
 
 
 class Upkeep:
-    def __init__(self, gateway: "Gateway", policies: PolicyFolder) -> None:
+    def __init__(self, gateway: "Gateway", policies: PolicyFolder | None) -> None:
         self.problems: dict[str, str] = {}
         """What is going wrong now, by chore."""
         self._gateway = gateway
@@ -102,6 +102,8 @@ class Upkeep:
             await self._store.warehouse.load(patience=1)
 
     async def _reload_policies(self) -> None:
+        if self._policies is None:
+            return
         if await asyncio.to_thread(self._policies.reload):
             self._gateway.authority.policies = self._policies.policies
         await self._audit_policies()

@@ -19,6 +19,8 @@ KEPT = {"records", "end_users"}
 
 async def erase(store: Store, tenant: str, user: str | None = None) -> int:
     """Remove content and state down to the files' bytes, and return how many rows went. Costs stay."""
+    if not await store.db.read(lambda tx: tx.one("SELECT 1 FROM tenant_keys WHERE tenant = ?", tenant)):
+        raise SluicewayError(f"Nothing was ever stored for a tenant `{tenant}`. Check its spelling.")
     user_id = None if user is None else await find_user(store, tenant, user)
     if user is not None and user_id is None:
         raise SluicewayError(f"The tenant `{tenant}` has no such end user, so nothing was erased.")

@@ -1,6 +1,7 @@
 """Who is calling, and as part of which run."""
 
 import hashlib
+from contextvars import ContextVar
 
 import msgspec
 
@@ -59,6 +60,10 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         A tenant's own key that names no end user speaks for all of them. A token or a graph never does.
         """
         return not user_id or user_id == self.user_id or (self.user_id is None and not self.run_proven)
+
+
+current_caller: ContextVar[Caller | None] = ContextVar("current_caller", default=None)
+"""Whom the running task is serving. It labels log lines, and decides nothing."""
 
 
 def key_digest(key: str) -> str:

@@ -14,9 +14,7 @@ LONGEST_NAME = 256
 LARGEST_BUDGET = Decimal(9_000_000)
 
 Names = tuple[str, ...]
-Dollars = Annotated[
-    Decimal, Meta(description="US dollars.", extra_json_schema={"type": ["number", "string"]})
-]
+Dollars = Annotated[Decimal, Meta(description="US dollars.")]
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

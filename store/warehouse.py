@@ -9,7 +9,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -154,5 +154,13 @@ class Warehouse:
 
 
 def as_dicts(result: "DuckDBPyConnection") -> list[dict[str, Any]]:
-    names = [column[0] for column in result.description or ()]
+    names: list[str] = []
+    for name, *_ in result.description or ():
+        names.append(f"{name}_{len(names)}" if name in names else name)
     return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+
+def where(conditions: Mapping[str, object]) -> tuple[str, list[object]]:
+    """A WHERE clause and its parameters, from conditions such as `tenant = ?`. None leaves one out."""
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    return " AND ".join(given) or "true", list(given.values())

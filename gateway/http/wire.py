@@ -13,7 +13,8 @@ import msgspec
 from sluiceway.gateway.gateway import Gateway
 from sluiceway.gateway.pipeline import Unanswered
 from sluiceway.gateway.protocols.base import Object, openai_error
-from sluiceway.policy.identity import Caller, Tags
+from sluiceway.policy.identity import Caller, Tags, current_caller
+from sluiceway.policy.tokens import TOKEN_PREFIX
 from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,11 @@ class Http:
         headers = self.headers
         if sum(map(len, headers)) + sum(map(len, headers.values())) > LARGEST_HEADERS:
             raise Refusal(431, "headers_too_large", f"The headers are larger than {LARGEST_HEADERS} bytes.")
-        self.caller = await self.gateway.authority.identify(
-            credential or credential_in(headers), tags_in(headers)
-        )
+        credential = credential or credential_in(headers)
+        if self.gateway.default_credential and not (credential or "").startswith(TOKEN_PREFIX):
+            credential = self.gateway.default_credential
+        self.caller = await self.gateway.authority.identify(credential, tags_in(headers))
+        current_caller.set(self.caller)
         self.reply_headers["x-sluiceway-run"] = self.caller.run_id
         return self.caller
 
@@ -138,6 +141,7 @@ def serves(handler: Handler) -> Callable[[Scope, Receive, Send], Awaitable[None]
         if scope["type"] != "http":
             return await send({"type": "websocket.close", "code": 1003})
         http = Http(scope, receive, send)
+        current_caller.set(None)  # a connection's next request may inherit the last one's context
         try:
             await handler(http)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Real providers' replies, cut at random byte boundaries, arrive whole and are metered to their own counts."""
+"""Real providers' replies, cut at random bytes, arrive whole and are metered to their own counts."""
 
 import json
 import random

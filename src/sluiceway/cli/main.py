@@ -13,6 +13,7 @@ COMMANDS = {
     "init": "setup:init",
     "key": "setup:key",
     "serve": "serve:serve",
+    "sidecar": "sidecar:sidecar",
     "costs": "reports:costs",
     "runs": "reports:runs",
     "sql": "reports:sql",

@@ -1,0 +1,42 @@
+"""The options that choose a stretch of time. All times are UTC."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import click
+
+UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+class Moment(click.ParamType[datetime]):
+    """A month, a date, a time, or an age such as 7d. As an end, a month or a date includes all of itself."""
+
+    name = "when"
+
+    def __init__(self, *, is_end: bool) -> None:
+        self._is_end = is_end
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
+        try:
+            return self._parse(value.strip()).astimezone(UTC).replace(tzinfo=None)
+        except (ValueError, OverflowError):
+            self.fail(f"`{value}` is not like 2027-01, 2027-01-31, 2027-01-31T09:30 or 7d.", param, ctx)
+
+    def _parse(self, text: str) -> datetime:
+        if age := re.fullmatch(r"(\d+)([mhdw])", text):
+            return datetime.now(UTC) - timedelta(**{UNITS[age[2]]: int(age[1])})
+        is_month = bool(re.fullmatch(r"\d{4}-\d\d", text))
+        moment = datetime.fromisoformat(f"{text}-01" if is_month else text)
+        if self._is_end and is_month:
+            moment = (moment + timedelta(days=31)).replace(day=1)
+        elif self._is_end and len(text) <= len("2027-01-31"):
+            moment += timedelta(days=1)
+        return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+since_option = click.option(
+    "--since", type=Moment(is_end=False), help="From this month, date or time (UTC), or an age such as 7d."
+)
+until_option = click.option(
+    "--until", "before", type=Moment(is_end=True), help="To the end of this month or date, or to this time."
+)

@@ -1,0 +1,132 @@
+"""`policy check`, `explain`, `test` and `schema`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json, printable
+from sluiceway.gateway.config import Config, load_config
+from sluiceway.policy.expectations import ASKS, Expectation, Question, run_expectations
+from sluiceway.policy.lint import doubts
+from sluiceway.policy.model import Policy
+from sluiceway.policy.registry import PolicyFolder
+from sluiceway.policy.yaml_files import place
+from sluiceway.store.errors import SluicewayError
+
+SCHEMAS: dict[str, Any] = {"policy": Policy, "config": Config, "policy-test": list[Expectation]}
+
+
+@click.group()
+def policy() -> None:
+    """Check, explain and test the policy files."""
+
+
+@policy.command()
+@config_option
+@json_option
+def check(config: Path, as_json: bool) -> None:
+    """Check the config and every policy. Mistakes exit with 2; doubts are only printed."""
+    settings = load_config(config, calls_out=False)
+    folder = PolicyFolder(Path(settings.policies))
+    tenants = folder.load().by_tenant
+    defined = {kind: list(getattr(settings, kind)) for kind in ("models", "agents", "graphs")}
+    warnings = [
+        str(folder.document(loaded.path).mistake(at, doubt))
+        for loaded in tenants.values()
+        for at, doubt in doubts(loaded.policy, defined)
+        if loaded.path
+    ]
+    if as_json:
+        print_json(
+            {"tenants": {name: loaded.version for name, loaded in tenants.items()}, "warnings": warnings}
+        )
+        return
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    click.echo(f"The config and {len(tenants)} {'policy' if len(tenants) == 1 else 'policies'} are valid.")
+
+
+def _ask_options(command: Callable[..., None]) -> Callable[..., None]:
+    for field in reversed(ASKS):
+        metavar = "NAMESPACE" if field in ("read", "write") else "NAME"
+        command = click.option(f"--{field.replace('_', '-')}", metavar=metavar)(command)
+    return command
+
+
+@policy.command()
+@click.argument("name", metavar="TENANT", required=False)
+@config_option
+@click.option("--tenant", hidden=True)
+@click.option("--key", metavar="NAME", help="Ask as this key.")
+@click.option("--agent", metavar="NAME", help="Ask as this proven agent.")
+@_ask_options
+@json_option
+def explain(name: str | None, tenant: str | None, config: Path, as_json: bool, **asked: str | None) -> None:
+    """Say whether a tenant may do one thing, and which rule decides. A denial is not a failure."""
+    try:
+        question = Question(tenant=name or tenant or "", **asked)
+    except ValueError as error:
+        raise click.UsageError(f"Name a tenant, and {error}".replace("_", "-")) from None
+    folder = PolicyFolder(Path(load_config(config, calls_out=False).policies))
+    decision = question.answer(folder.load())
+    loaded = folder.policies.by_tenant[question.tenant]
+    assert loaded.path
+    node = folder.document(loaded.path).find(*decision.path)
+    facts = {"allowed": decision.allowed, "rule": decision.rule, "at": node and place(node)}
+    if as_json:
+        print_json(facts | {"mode": loaded.policy.mode, "policy_version": loaded.version})
+        return
+    where = f"at {facts['at']}" if node else f"which {loaded.path} leaves out"
+    click.echo(printable(f"{'Allowed' if decision.allowed else 'Denied'} by {decision.rule}, {where}."))
+    if loaded.policy.mode == "observe":
+        click.echo("This policy is in observe mode, where most denials are recorded and not enforced.")
+
+
+@policy.command()
+@click.argument("files", nargs=-1, type=click.Path(path_type=Path))
+@config_option
+@json_option
+def test(files: tuple[Path, ...], config: Path, as_json: bool) -> None:
+    """Run expected decisions: FILES, or every *.test.yaml among the policies. A failure exits with 1."""
+    folder = PolicyFolder(Path(load_config(config, calls_out=False).policies))
+    policies = folder.load()
+    paths = files or sorted(folder.folder.glob("*.test.y*ml"))
+    outcomes = [outcome for path in paths for outcome in run_expectations(path, policies)]
+    if not outcomes:
+        raise SluicewayError(f"There are no expectations. Write some in {folder.folder}/NAME.test.yaml.")
+    failed = [outcome for outcome in outcomes if not outcome.passed]
+    if as_json:
+        print_json({"passed": len(outcomes) - len(failed), "failed": [each._asdict() for each in failed]})
+    else:
+        for each in failed:
+            click.echo(printable(f"{each.place}: expected {each.expected}, but got {each.decided}."))
+        click.echo(f"{len(outcomes) - len(failed)} of {len(outcomes)} expectations hold.")
+    click.get_current_context().exit(1 if failed else 0)
+
+
+@policy.command()
+@click.argument("kind", type=click.Choice(list(SCHEMAS)), default="policy")
+@config_option
+def schema(kind: str, config: Path) -> None:
+    """Print the JSON Schema of a policy, of the config or of expectations, for editors."""
+    described = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | msgspec.json.schema(
+        SCHEMAS[kind]
+    )
+    click.echo(msgspec.json.format(msgspec.json.encode(_as_written(described))))
+
+
+def _as_written(schema: Any) -> Any:
+    """In JSON, msgspec writes a Decimal as a string. People write it as a number."""
+    if isinstance(schema, list):
+        return [_as_written(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("format") == "decimal":
+        return {key: value for key, value in schema.items() if key != "format"} | {
+            "type": ["number", "string"]
+        }
+    return {key: _as_written(value) for key, value in schema.items()}

@@ -1,0 +1,127 @@
+"""`costs`, `runs` and `sql`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sluiceway.cli.opening import with_store
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import cell, console, print_json, print_table
+from sluiceway.cli.periods import since_option, until_option
+from sluiceway.cli.run_tree import print_trajectory
+from sluiceway.evals.costs import GROUPS, TOTALS, cost_rows
+from sluiceway.evals.spreadsheets import to_csv
+from sluiceway.evals.trajectory import trajectory
+from sluiceway.store.errors import SluicewayError
+from sluiceway.store.warehouse import where
+
+TABLE_ROWS = 1000
+
+tenant_option = click.option("--tenant", help="Only this tenant.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print only CSV.")
+
+
+@click.command()
+@config_option
+@click.option("--by", multiple=True, default=["tenant"], metavar="A,B", help=f"Any of {', '.join(GROUPS)}.")
+@tenant_option
+@since_option
+@until_option
+@json_option
+@csv_option
+def costs(config: Path, by: tuple[str, ...], as_json: bool, as_csv: bool, **filters: Any) -> None:
+    """Show cost and tokens, by tenant unless --by says otherwise."""
+    groups = list(dict.fromkeys(name.strip().lower() for each in by for name in each.split(",")))
+    rows = with_store(config, lambda store: cost_rows(store, groups, **filters))
+    if as_json:
+        print_json(rows)
+    elif as_csv:
+        click.echo(to_csv([*groups, *TOTALS], rows), nl=False)
+    else:
+        print_costs(rows)
+    if unpriced := sum(row["unpriced_calls"] for row in rows):
+        warning = f"Warning: {unpriced} calls have no known price, and their cost is left out."
+        click.echo(f"{warning} `--by model` shows which. Set `price` for them in the config.", err=True)
+
+
+def print_costs(rows: list[dict[str, Any]], title: str | None = None) -> None:
+    notes = ("estimated_calls", "unpriced_calls")
+    hidden = [column for column in notes if not any(row[column] for row in rows)]
+    shown = [{column: value for column, value in row.items() if column not in hidden} for row in rows]
+    print_table([row | {"cost_usd": "unknown"} if row["cost_usd"] is None else row for row in shown], title)
+    if len(rows) > 1 and (known := [row["cost_usd"] for row in rows if row["cost_usd"] is not None]):
+        console().print(f"Total: ${cell(sum(known))} for {sum(row['calls'] for row in rows)} calls.")
+
+
+@click.group(invoke_without_command=True)
+@config_option
+@tenant_option
+@click.option("--graph", help="Only this graph's runs.")
+@click.option("--status", type=click.Choice(["running", "waiting", "done", "failed", "cancelled"]))
+@since_option
+@until_option
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@json_option
+def runs(
+    config: Path,
+    since: datetime | None,
+    before: datetime | None,
+    limit: int,
+    as_json: bool,
+    **equal: str | None,
+) -> None:
+    """List the latest runs, or show one."""
+    if click.get_current_context().invoked_subcommand:
+        return
+    conditions = {f"{name} = ?": value for name, value in equal.items()}
+    filters, values = where(conditions | {"started_at >= ?": since, "started_at < ?": before})
+    columns = "*" if as_json else "run_id, tenant, graph, status, route, calls, cost_usd, started_at"
+    query = f"SELECT {columns} FROM runs WHERE {filters} ORDER BY started_at DESC LIMIT {limit}"
+    rows = with_store(config, lambda store: store.warehouse.rows(query, *values))
+    (print_json if as_json else print_table)(rows)
+    if len(rows) == limit:
+        click.echo(f"These are the latest {limit}. --limit shows more.", err=True)
+
+
+@runs.command()
+@click.argument("run_id", metavar="ID")
+@config_option
+@click.option("--tenant", help="Whose run it is, where several tenants use the id.")
+@click.option("--full", is_flag=True, help="Show whole messages.")
+@json_option
+def show(run_id: str, config: Path, tenant: str | None, full: bool, as_json: bool) -> None:
+    """Show a run's steps and calls, with their masked content."""
+    found = with_store(config, lambda store: trajectory(store, run_id, tenant))
+    if as_json:
+        print_json(found.run | {"input": found.input, "output": found.output, "hops": found.hops})
+    else:
+        print_trajectory(found, full=full)
+
+
+@click.command()
+@click.argument("query")
+@config_option
+@json_option
+@csv_option
+def sql(query: str, config: Path, as_json: bool, as_csv: bool) -> None:
+    """Run a read-only DuckDB query. The main views are calls, runs and steps."""
+    import duckdb
+
+    if not query.strip(" \n;"):
+        raise SluicewayError("The query is empty. Try: sluiceway sql 'FROM calls LIMIT 5'")
+    try:
+        rows = with_store(config, lambda store: store.warehouse.rows(query))
+    except duckdb.Error as error:
+        raise SluicewayError(str(error)) from error
+    if as_json:
+        print_json(rows)
+    elif as_csv:
+        click.echo(to_csv(list(rows[0]), rows) if rows else "", nl=False)
+    else:
+        print_table(rows[:TABLE_ROWS])
+        if len(rows) > TABLE_ROWS:
+            click.echo(
+                f"These are {TABLE_ROWS} of {len(rows)} rows. --json and --csv print them all.", err=True
+            )

@@ -1,0 +1,80 @@
+"""Printing one run's trajectory."""
+
+import msgspec
+from rich.text import Text
+from rich.tree import Tree
+
+from sluiceway.cli.output import cell, console, printable
+from sluiceway.evals.trajectory import Hop, Trajectory
+from sluiceway.store.records.base import Json
+
+EXCERPT = 160
+
+
+def print_trajectory(found: Trajectory, *, full: bool = False, messages: bool = True) -> None:
+    """`full` shows whole texts. Without `messages`, only the steps' snapshots are shown."""
+    run = found.run
+    facts = [
+        run["tenant"],
+        run["graph"],
+        run["status"],
+        run["reason"],
+        "inferred" if run["inferred"] else None,
+    ]
+    title = Text.assemble((f"Run {cell(run['run_id'])}", "bold"), "  ", cell(", ".join(filter(None, facts))))
+    tree = Tree(
+        title.append(f"\nroute: {cell(run['route'])}   cost: {_dollars(run['cost_usd'])}"), guide_style="dim"
+    )
+    if found.input is not None:
+        tree.add(_said("input", found.input, full))
+    for hop in found.hops:
+        _add(tree, hop, full, messages)
+    if found.output is not None:
+        tree.add(_said("output", found.output, full))
+    console().print(tree)
+
+
+def _add(parent: Tree, hop: Hop, full: bool, messages: bool) -> None:
+    row, is_call = hop.details, hop.kind in ("llm", "a2a")
+    label = Text.assemble((f"{hop.kind} ", "dim"), (cell(hop.name), "cyan" if is_call else "bold"))
+    if row.get("choice"):
+        label.append(f" → {cell(row['choice'])}", "green").append(f" (by {row['decided_by']})", "dim")
+    if is_call and row["agent"]:
+        label.append(f" for {cell(row['agent'])}")
+    if row.get("stage"):
+        label.append(f"  stage {cell(row['stage'])}")
+    if hop.kind == "llm":
+        label.append(f"  {row['input_tokens']}+{row['output_tokens']} tokens  {_dollars(hop.cost_usd)}")
+    label.append(f"  {hop.duration_ms:.0f} ms", "dim")
+    if hop.status not in ("done", "200"):
+        label.append(f"  {cell(hop.status)}", "red" if row["error"] else "yellow")
+    if is_call and hop.content and messages:
+        for message in (*hop.content["request"], *hop.content["reply"]):
+            role = (message.get("role") or message.get("type")) if isinstance(message, dict) else None
+            label.append("\n").append(_said(str(role or "message"), _gist(message), full))
+    elif not is_call and hop.content:
+        label.append("\n").append(_said("snapshot", hop.content, full))
+    branch = parent.add(label)
+    for child in hop.children:
+        _add(branch, child, full, messages)
+
+
+def _gist(message: Json) -> Json:
+    if not isinstance(message, dict):
+        return message
+    rest = {
+        key: value for key, value in message.items() if value and key not in ("role", "type", "id", "status")
+    }
+    return next(iter(rest.values())) if len(rest) == 1 else rest
+
+
+def _said(who: str, value: Json, full: bool) -> Text:
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if not full:
+        text = " ".join(text.split())
+        text = text[: EXCERPT - 1] + "…" if len(text) > EXCERPT else text
+    return Text.assemble((f"{printable(who)}: ", "dim"), printable(text))
+
+
+def _dollars(cost: object) -> str:
+    return "unknown" if cost is None else f"${cell(cost)}"
