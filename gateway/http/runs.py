@@ -1,5 +1,144 @@
 """The routes of graph runs."""
 
-from litestar.handlers import BaseRouteHandler
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+from urllib.parse import parse_qsl
 
-ROUTES: list[BaseRouteHandler] = []
+import msgspec
+
+from sluiceway.gateway.http.routing import route
+from sluiceway.gateway.http.wire import Http
+from sluiceway.gateway.protocols.base import Object, json_event, openai_error, parse_object
+from sluiceway.gateway.served.conversations import Repeat
+from sluiceway.gateway.served.streams import EventStream
+from sluiceway.gateway.served.turns import THREAD_HEADER
+from sluiceway.graph.views import Event, RunView, Started
+from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.records.base import Json
+
+PATHS = "A run has the paths /v1/runs/ID, /v1/runs/ID/approvals/APPROVAL and /v1/runs/ID/cancel."
+
+
+class Delivery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    stream: bool | None = False
+    wait: bool = True
+
+    def __post_init__(self) -> None:
+        if self.stream and not self.wait:
+            raise ValueError("`stream` needs `wait`")
+
+
+class NewRun(Delivery, kw_only=True):
+    graph: str
+    input: Json
+    thread: str | None = None
+
+
+class Decision(Delivery, kw_only=True):
+    approve: bool | None = None
+    answer: Json = None
+
+
+Body = TypeVar("Body", bound=Delivery)
+
+
+@route("/v1/runs", "POST")
+async def start_run(http: Http) -> None:
+    caller, asked, repeat = await http.identify(), await _body(http, NewRun), repeat_of(http)
+    work = functools.partial(
+        http.gateway.runtime.run,
+        caller,
+        asked.graph,
+        asked.input,
+        thread=asked.thread or http.headers.get(THREAD_HEADER) or None,
+        idempotency_key=repeat.idempotency_key,
+        retry=repeat.is_retry,
+        wait=asked.wait,
+    )
+    await _deliver(http, work, bool(asked.stream))
+
+
+# One route for all, because a caller's own run id may hold a slash.
+@route("/v1/runs/{rest:path}", "GET", "POST")
+async def about_run(http: Http) -> None:
+    caller, runtime = await http.identify(), http.gateway.runtime
+    match http.method, http.segments()[2:]:
+        case "GET", [run]:
+            query = dict(parse_qsl(http.query))
+            stream, wait = (query.get(name) in ("true", "1") for name in ("stream", "wait"))
+            if stream or wait:
+                await _deliver(http, functools.partial(runtime.follow, caller, run), stream)
+            else:
+                await _reply(http, await runtime.get(caller, run))
+        case "POST", [run, "approvals", approval]:
+            given = await _body(http, Decision)
+            work = functools.partial(
+                runtime.decide,
+                caller,
+                run,
+                approval,
+                approve=given.approve,
+                answer=given.answer,
+                wait=given.wait,
+            )
+            await _deliver(http, work, bool(given.stream))
+        case "POST", [run, "cancel"]:
+            await _reply(http, await runtime.cancel(caller, run))
+        case _, [_] | [_, "approvals", _] | [_, "cancel"]:
+            allowed = http.reply_headers["allow"] = "GET" if http.method == "POST" else "POST"
+            raise Refusal(405, "method_not_allowed", f"This path takes {allowed}.")
+        case _:
+            raise Refusal(404, "unknown_path", PATHS)
+
+
+def repeat_of(http: Http) -> Repeat:
+    """The OpenAI and Anthropic SDKs retry by themselves, with a count and no idempotency key."""
+    count = http.headers.get("x-stainless-retry-count", "0")
+    return Repeat(http.headers.get("idempotency-key") or None, count.isdigit() and count != "0")
+
+
+def name_run(http: Http, run: RunView | Started) -> None:
+    http.reply_headers |= {"x-sluiceway-run": run.run_id, "x-sluiceway-call": run.id}
+
+
+def shown(view: RunView) -> Object:
+    return dict(msgspec.to_builtins(view), cost_usd=float(view.cost_usd))
+
+
+async def _body(http: Http, kind: type[Body]) -> Body:
+    try:
+        return msgspec.convert(parse_object(await http.body()), kind)
+    except msgspec.ValidationError as error:
+        fields = ", ".join(sorted(kind.__struct_fields__))
+        raise bad_request(f"The body does not fit: {str(error)[:200]}. Its fields are {fields}.") from None
+
+
+async def _deliver(http: Http, work: Callable[..., Awaitable[RunView]], stream: bool) -> None:
+    """A caller who hangs up stops waiting. The run goes on."""
+    with http.until_disconnect():
+        await (_stream(http, work) if stream else _reply(http, await work()))
+
+
+async def _reply(http: Http, view: RunView) -> None:
+    name_run(http, view)
+    await http.reply(shown(view))
+
+
+async def _stream(http: Http, work: Callable[..., Awaitable[RunView]]) -> None:
+    stream = EventStream(http, b"", lambda refusal: _event({"type": "error"} | openai_error(refusal)))
+
+    async def listen(event: Event) -> None:
+        if isinstance(event, Started):
+            name_run(http, event)
+        await stream.send(_event(msgspec.to_builtins(event)))
+
+    async with stream.running():
+        await stream.send(_event({"type": "run"} | shown(await work(listen=listen))))
+
+
+def _event(data: Object) -> bytes:
+    return json_event(data, data["type"])
+
+
+ROUTES = [start_run, about_run]
