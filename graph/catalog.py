@@ -34,7 +34,10 @@ class Listing:
     spec: GraphSpec
     versions: dict[str, Version]
 
-    def named(self, label: str) -> Version:
+    def named(self, label: str | None) -> Version:
+        """With no label, the one with most weight."""
+        if label is None:
+            return max(self.versions.values(), key=lambda each: each.weight)
         if label not in self.versions:
             raise Refusal(404, "not_found", f"No such version. {suggestion(label, self.versions)}")
         return self.versions[label]
@@ -65,7 +68,9 @@ class Catalog:
         self._folder, self._configured, self.listings = folder, listings, listings | self._added
 
     def add(self, name: str, worker: Worker) -> None:
-        version = self._version(None, IN_PROGRAM, worker, self._folder)
+        if not isinstance(worker, Worker):
+            raise GraphError(f"`{name}` is a {type(worker).__name__}, not a Graph, Supervisor or Agent.")
+        version = self._version("", IN_PROGRAM, worker, self._folder)
         spec = GraphSpec(python=IN_PROGRAM.python, description=worker.description)
         self._added[name] = Listing(spec, {version.label: version})
         self.listings = self._configured | self._added
@@ -95,20 +100,16 @@ class Catalog:
         )
 
     def _built(self, source: VersionSpec) -> Worker:
-        return self._version(None, source, build(source, self._folder), self._folder).worker
+        return self._version("", source, build(source, self._folder), self._folder).worker
 
     def _listing(self, spec: GraphSpec, folder: Path) -> Listing:
-        sources: Mapping[str | None, VersionSpec] = (
-            {None: VersionSpec(python=spec.python, supervisor=spec.supervisor)}
-            if spec.versions is None
-            else dict(spec.versions.items())
-        )
+        sources = spec.versions or {"": VersionSpec(python=spec.python, supervisor=spec.supervisor)}
         versions = [
             self._version(label, each, build(each, folder), folder) for label, each in sources.items()
         ]
         return Listing(spec, {each.label: each for each in versions})
 
-    def _version(self, label: str | None, spec: VersionSpec, worker: Worker, folder: Path) -> Version:
+    def _version(self, label: str, spec: VersionSpec, worker: Worker, folder: Path) -> Version:
         for part in worker.walk():
             part.prepare(folder)
         _check_timeouts(worker, self._timeouts)

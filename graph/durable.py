@@ -14,7 +14,16 @@ import msgspec
 from sluiceway.graph.approvals import Answer, Pause, Request
 from sluiceway.graph.calls import AgentReply, ModelReply, OnText
 from sluiceway.graph.codec import decode, encode, fingerprint, plain
-from sluiceway.graph.errors import Expired, Failure, Halt, Interrupt, NotRecorded, Rejected, Routed
+from sluiceway.graph.errors import (
+    Expired,
+    Failure,
+    GraphError,
+    Halt,
+    Interrupt,
+    NotRecorded,
+    Rejected,
+    Routed,
+)
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.journal import Entry
 from sluiceway.graph.views import PauseKind, Token
@@ -72,10 +81,12 @@ async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, argume
     run, journal, anchor = frame.run, frame.run.journal, frame.anchor
     if run.start.route_only:
         raise Routed
+    if frame.racing:
+        raise GraphError(f'`{name}` is a side effect, and a branch with `join="any"` may be cancelled.')
 
     async def attempt() -> Any:
         # A function that comes back with other arguments must not pay a second time unasked.
-        begun = journal.begun(name, anchor.key) - (anchor.reached - {frame.key}) if anchor else None
+        begun = journal.begun(anchor.key, name) - (anchor.reached - {frame.key}) if anchor else None
         number = 0
         while True:
             key = f"{frame.key}!{number}"

@@ -103,6 +103,7 @@ class Frame:
     hint: tuple[tuple[str, ...], float | None] | None = None
     """The rest of a route that a learned router was sure of, and its confidence."""
     anchor: Anchor | None = None
+    racing: bool = False
     visits: dict[str, int] = field(default_factory=dict)
     children: int = 0
 
@@ -121,6 +122,7 @@ class Frame:
             self.earlier,
             self.hint,
             self.anchor,
+            self.racing,
         )
 
     def but(self, **changes: Any) -> "Frame":
@@ -209,9 +211,9 @@ class Span:
             )
             run.audience.tell(Decided(choice=choice, path=place.path, decided_by=by, confidence=confidence))
 
-    def conclude(self, by: str, confidence: float | None = None, snapshot: Json = None) -> None:
+    def conclude(self, place: Frame, by: str, confidence: float | None = None, snapshot: Json = None) -> None:
         """Record a decision that chose nobody, unless an earlier pass has."""
-        journal, key = self._frame.run.journal, f"{self._frame.key}>"
+        journal, key = place.run.journal, f"{place.key}>"
         if key not in journal.entries:
             journal.note(
                 Entry(key, "decision"), self.end(snapshot=snapshot, decided_by=by, confidence=confidence)

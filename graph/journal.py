@@ -77,9 +77,9 @@ class Journal:
     async def commit(self, entry: Entry | None, *records: Record) -> None:
         self.note(entry, *records)
 
-    def begun(self, name: str, inside: str) -> set[str]:
-        """The places at which this side effect has been begun."""
-        return {key for key, each in self._begun.items() if each == name and key.startswith(inside)}
+    def begun(self, inside: str, name: str | None = None) -> set[str]:
+        """The places at which side effects, or those of one name, have been begun."""
+        return {key for key, each in self._begun.items() if name in (None, each) and key.startswith(inside)}
 
     def route(self) -> list[Hop]:
         decisions = sorted((each for each in self.entries.values() if each.hop), key=lambda each: each.order)

@@ -111,6 +111,7 @@ def _describe(error: Exception, row: RunRow, start: Start) -> RunError:
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
         log.error("Run %s of %s failed with %s\n%s", row.id, row.graph, type(error).__name__, frames)
         said = f": {message}" if start.caller.key is None and message else "."
-        message = f"The node `{failure.node}` failed with {type(error).__name__}{said}"
+        who = f"The node `{failure.node}`" if failure.node else "The graph"
+        message = f"{who} failed with {type(error).__name__}{said}"
     status = error.status if isinstance(error, Refusal) else 502 if isinstance(error, CallFailed) else 500
     return RunError(status=status, code=code_of(error), message=message, node=failure.node)

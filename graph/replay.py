@@ -1,7 +1,6 @@
 """Running a recorded run again on other graph code, with every call answered from its journal."""
 
 import re
-from collections.abc import Iterable
 
 import msgspec
 
@@ -42,9 +41,11 @@ class ReplayJournal(Journal):
 
     replaying = True
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: list[Entry]) -> None:
         super().__init__()
         self.stale: list[str] = []
+        for entry in entries:
+            self._index(entry)
         self._unused = {
             each.key: each for each in entries if each.kind in ("call", "answer", "winner", "step")
         }

@@ -59,7 +59,7 @@ class Runtime:
 
     def description(self, graph: str) -> str:
         listing = self._catalog.listing(graph)
-        return listing.spec.description or next(iter(listing.versions.values())).worker.description
+        return listing.spec.description or listing.named(None).worker.description
 
     async def run(
         self,
@@ -160,9 +160,7 @@ class Runtime:
     async def replay(self, tenant: str, run_id: str, version: str | None = None) -> Replay:
         """Replay a run on a version, by default the heaviest. Nothing is called or stored."""
         row = await self._row(tenant, run_id)
-        listing = self._catalog.listing(row.graph)
-        current = max(listing.versions.values(), key=lambda each: each.weight)
-        return await replay(self._services, row, listing.named(version) if version else current)
+        return await replay(self._services, row, self._catalog.listing(row.graph).named(version))
 
     async def advance(self, tenant: str, run_id: str) -> RunView:
         """Take a run from whoever owns it, and bring it to rest here. This is for an outside scheduler."""

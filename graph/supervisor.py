@@ -108,7 +108,7 @@ class Supervisor(Worker):
             answer = as_text(wait_for(frame.child("ask"), "question", "supervisor", self._question).value)
             text = f"{text}\n{answer}"
             named = named_in(answer, self.members)
-            guess = Guess((named,), None, True, "user") if named else await self._first.guess(frame, text)
+            guess = Guess((named,), None, True, "user") if named else await self._first.guess(frame, answer)
         return text, guess
 
     async def _converse(self, frame: Frame, seen: list[Message], notes: list[Message]) -> Json:
@@ -126,7 +126,7 @@ class Supervisor(Worker):
             calls = function_calls(reply)
             hops += len(calls)
             if hops > self.max_hops or not any(map(self._is_valid, calls)):
-                span.conclude("model", snapshot={"reply": text_of(reply)})
+                span.conclude(turn, "model", snapshot={"reply": text_of(reply)})
             if not calls:
                 return text_of(reply)
             if hops > self.max_hops:

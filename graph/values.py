@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from sluiceway.graph.codec import decode, encode
+from sluiceway.graph.codec import decode, encode, plain
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frozen import freeze, thaw
 from sluiceway.graph.state import UNSET, Field, Schema, append, merge
@@ -48,7 +48,7 @@ class Values:
                 parsed[field] = _held(field, decode(data, field.type))
             except (msgspec.ValidationError, ValueError) as error:
                 problem = str(error).splitlines()[0]
-                raise GraphError(f"The node `{node}` wrote the wrong type to `{name}`: {problem}.") from None
+                raise GraphError(f"The node `{node}` wrote the wrong type for `{name}`: {problem}.") from None
         return parsed
 
     def apply(self, parsed: dict[Field, Any], node: str) -> None:
@@ -106,12 +106,16 @@ class View:
         )
 
 
-def texts_in(value: Json) -> Iterator[str]:
+def personal_texts(parsed: dict[Field, Any]) -> list[str]:
+    return [text for field, value in parsed.items() if field.personal for text in _texts_in(plain(value))]
+
+
+def _texts_in(value: Json) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(each)
+            yield from _texts_in(each)
 
 
 def _held(field: Field, value: Any, *, deep: bool = True) -> Any:

@@ -1,0 +1,3 @@
+tenant: analysts
+allow: {models: [fast, strong], graphs: [builder]}
+budget: {run: 0.50}

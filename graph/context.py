@@ -1,0 +1,182 @@
+"""What a node can do besides reading and writing state. All of it is journaled."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+
+from sluiceway.graph import durable
+from sluiceway.graph.calls import ModelReply
+from sluiceway.graph.codec import as_text, decode, encode, fingerprint, plain
+from sluiceway.graph.errors import HandBack
+from sluiceway.graph.frame import Anchor, Frame, Message
+from sluiceway.graph.journal import Action
+from sluiceway.graph.parts import Worker, check_timeout
+from sluiceway.graph.replies import text_of
+from sluiceway.graph.tools import Tool, name_of, returned_by
+from sluiceway.policy.state import State as Namespaces
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.base import Json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Context:
+    """A node gets one by annotating a parameter with this class.
+
+    After a pause or a crash the node's function starts again from its top, and each of these calls that
+    had finished gives its recorded result. So whatever touches the world or varies belongs in `call`.
+    """
+
+    def __init__(self, frame: Frame, node: str, place: str, timeout: float | None) -> None:
+        self._frame = frame.but(anchor=Anchor(f"{place}/"))
+        self._node = node
+        self._place = place
+        self._timeout = timeout
+        self._busy = 0
+        self._idle = asyncio.Event()
+
+    @property
+    def tenant(self) -> str:
+        return self._frame.caller.tenant
+
+    @property
+    def user(self) -> str | None:
+        return self._frame.caller.user
+
+    @property
+    def run_id(self) -> str:
+        return self._frame.caller.run_id
+
+    @property
+    def thread(self) -> str | None:
+        return self._frame.caller.thread
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for this visit to this node in every attempt, for a service that drops repeats."""
+        run = self._frame.run
+        return run.scope.keys.digest("node", encode((run.row.id, run.start.span_id, self._place)))
+
+    @property
+    def route(self) -> list[str]:
+        return [name for _, name in self._frame.run.journal.route()]
+
+    @property
+    def actions(self) -> list[Action]:
+        """The tool calls and side effects that this run has finished."""
+        return list(self._frame.run.journal.actions())
+
+    async def history(self) -> list[Message]:
+        """The thread's earlier turns, as chat messages."""
+        return list(await self._frame.conversation())
+
+    async def chat(
+        self,
+        model: str,
+        prompt: str | list[Message],
+        *,
+        instruction: str = "",
+        final: bool = False,
+        **options: Json,
+    ) -> str:
+        """A model's reply. `final` marks its tokens as the run's answer, so that they stream to the user."""
+        said = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [{"role": "system", "content": instruction}, *said] if instruction else said
+        return text_of(await self.complete({**options, "model": model, "messages": messages}, final=final))
+
+    async def complete(self, request: dict[str, Json], *, final: bool = False) -> ModelReply:
+        """Any chat completions request."""
+        model = request["model"]
+        check_timeout(self._node, self._timeout, model, self._frame.run.services.models.timeout(model))
+        place = self._at(f"chat {model}", request)
+        with self._working():
+            return await durable.chat(place.but(final=place.final and final), request)
+
+    @overload
+    async def call(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    @overload
+    async def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a tool or any function once. Its arguments and its result must be storable as JSON."""
+        with self._working():
+            if isinstance(function, Tool):
+                check_timeout(self._node, self._timeout, function.name, function.timeout)
+                place = self._at(function.name, (args, kwargs), function.approval)
+                return await function.use(place, args, kwargs)
+            place = self._at(name_of(function), (args, kwargs))
+            return await durable.once(
+                place, lambda: durable.invoke(function, *args, **kwargs), returned_by(function)
+            )
+
+    async def run(self, worker: Worker, task: Json, *, final: bool = False) -> Any:
+        """Give a task to an agent, a supervisor or a graph."""
+        name = worker.name or self._node
+        place = self._at(f"run {name}", task)
+        with self._working():
+            return await worker.perform(
+                place.as_member(name).but(final=place.final and final, earlier=[]), task
+            )
+
+    async def approve(self, prompt: str, details: Json = None, *, seconds: float | None = None) -> Json:
+        """Pause until an approver agrees to these details, and return their note. Or raise `Rejected`."""
+        place = self._at("approve", (prompt, details), True)
+        return durable.wait_for(place, "approval", self._node, prompt, details, seconds).value
+
+    async def ask(self, question: str, *, seconds: float | None = None) -> str:
+        """Pause until the user answers. Raises `Rejected` if they decline, or `Expired`."""
+        place = self._at("ask", question, True)
+        return as_text(durable.wait_for(place, "question", self._node, question, None, seconds).value)
+
+    def hand_back(self, reason: str) -> NoReturn:
+        """Give the task back to the router or supervisor that chose this member."""
+        raise HandBack(reason)
+
+    async def get(self, namespace: str, key: str, default: Json = None) -> Json:
+        """A value from the tenant's state namespaces, under this agent's grants."""
+
+        async def read() -> Json:
+            try:
+                return [decode((await self._namespaces().get(self._frame.caller, namespace, key)).value)]
+            except Refusal as refusal:
+                if refusal.status != 404:
+                    raise
+                return []
+
+        return next(iter(await self._once("get", (namespace, key), read)), default)
+
+    async def put(self, namespace: str, key: str, value: Json, *, ttl: float | None = None) -> None:
+        def write() -> Awaitable[int]:
+            return self._namespaces().put(self._frame.caller, namespace, key, encode(value), ttl=ttl)
+
+        await self._once("put", (namespace, key, value), write)
+
+    async def finish_calls(self) -> None:
+        """Let the node's other calls finish, so that a pause loses none of them."""
+        while self._busy:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def _at(self, name: str, arguments: object, lasting: bool = False) -> Frame:
+        """Calls are told apart by their arguments. A `lasting` one is shared by all of a node's attempts."""
+        return self._frame.child(f"{name}@{fingerprint(plain(arguments))}", self._place if lasting else None)
+
+    async def _once(self, name: str, arguments: object, work: durable.Work) -> Any:
+        with self._working():
+            return await durable.once(self._at(name, arguments), work)
+
+    def _namespaces(self) -> Namespaces:
+        services = self._frame.run.services
+        return Namespaces(services.store, services.authority)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self._idle.set()

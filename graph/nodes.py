@@ -1,0 +1,212 @@
+"""Nodes: a function or a worker, with what it reads and writes and how its failures are met."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, TypedDict, Unpack, overload
+
+import msgspec
+
+from sluiceway.graph.approvals import Pause
+from sluiceway.graph.binding import FunctionReader, Names, Reader, Writer, listed
+from sluiceway.graph.codec import plain
+from sluiceway.graph.context import Context
+from sluiceway.graph.durable import effect, invoke, wait_for
+from sluiceway.graph.errors import GraphError
+from sluiceway.graph.frame import Frame
+from sluiceway.graph.frozen import running_node
+from sluiceway.graph.parts import Node, Part, Worker
+from sluiceway.graph.resilience import Breaker, Retry
+from sluiceway.graph.state import Schema, State
+from sluiceway.graph.tools import Tool, name_of, returned_by
+from sluiceway.graph.values import Values, Writes, personal_texts
+
+NodeLike = Node | Worker | Callable[..., Any]
+
+_decode_writes = msgspec.json.Decoder(Writes).decode
+
+
+class Options(TypedDict, total=False):
+    name: str
+    reads: Names
+    """By default a function's parameters, by name, and for a worker `input`."""
+    writes: Names
+    """By default nothing, and for a worker `output`."""
+    timeout: float
+    retry: Retry
+    breaker: Breaker
+    side_effect: bool
+    """It changes the world, so it is never run a second time unless a person says so."""
+    approval: bool
+    """A person approves what it reads before it runs."""
+    sees: Literal["task", "conversation"]
+
+
+class Leaf(Node):
+    def __init__(self, work: Worker | Callable[..., Any], **options: Unpack[Options]) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise GraphError(f"A node has no option `{min(unknown)}`.")
+        self.work = work
+        self.name = options.get("name") or (work.name if isinstance(work, Part) else name_of(work))
+        self.timeout = options.get("timeout")
+        self.side_effect = options.get("side_effect", False)
+        self.approval = options.get("approval", False)
+        self._options = options
+        self._bound: dict[Schema, tuple[Reader, Writer]] = {}
+        if not self.name:
+            raise GraphError(f"Give this {type(work).__name__} a `name`, to use it as a node.")
+        if "retry" in options and self.has_side_effect():
+            raise GraphError(f"The node `{self.name}` has a side effect, so it cannot have a `retry`.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The function itself, for testing it alone."""
+        if isinstance(self.work, Worker):
+            raise TypeError(f"`{self.name}` runs only in a graph.")
+        return self.work(*args, **kwargs)
+
+    def parts(self) -> Sequence[Part]:
+        return [self.work] if isinstance(self.work, Part) else []
+
+    def outline(self) -> object:
+        return listed(self._options.get("writes")), self.side_effect, self.approval
+
+    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+        reader, writer = self.bind(schema)
+        return sorted(reader.fields), sorted(writer.fields)
+
+    def bind(self, schema: Schema) -> tuple[Reader, Writer]:
+        if schema not in self._bound:
+            work, options, name = self.work, self._options, self.name
+            if isinstance(work, Worker):
+                reader = Reader(options.get("reads", "input"), schema, name)
+                self._bound[schema] = reader, Writer(options.get("writes", "output"), schema, name)
+            else:
+                function = work.function if isinstance(work, Tool) else work
+                writer = Writer(options.get("writes"), schema, name, returned_by(function))
+                self._bound[schema] = FunctionReader(function, options.get("reads"), schema, name), writer
+        return self._bound[schema]
+
+    async def run(self, frame: Frame, values: Values) -> None:
+        place, retry = frame.child(self.name), self._options.get("retry")
+        journal, attempt = frame.run.journal, 1
+        work = functools.partial(self._attempt, values, place.key)
+        while True:
+            here = place if attempt == 1 else frame.child("~").but(key=f"{place.key}/~{attempt}")
+            live = here.key not in journal.entries and not journal.replaying
+            try:
+                written = await here.step(self.name, work, attempt=attempt)
+                break
+            except Exception as error:
+                wait = retry.wait_after(attempt, error) if retry else None
+                if wait is None or journal.begun(f"{place.key}/"):
+                    raise
+                await asyncio.sleep(wait if live else 0)
+                attempt += 1
+        values.apply(values.parse(_decode_writes(written), self.name), self.name)
+
+    async def _attempt(self, values: Values, place: str, frame: Frame) -> Writes:
+        run = frame.run
+        if self.approval:
+            shown = self.bind(values.schema)[0].shown(values)
+            wait_for(frame.but(key=place), "approval", self.name, f"Run `{self.name}`?", shown)
+        breaker = None if run.journal.replaying else self._options.get("breaker")
+        running_node.set(self.name)
+        try:
+            if breaker:
+                breaker.admit(run.row.tenant, self.name)
+            writes = await self._in_time(frame, place, values)
+        except Exception as error:
+            if breaker:
+                breaker.report(run.row.tenant, error)
+            raise
+        if breaker:
+            breaker.report(run.row.tenant, None)
+        personal = personal_texts(values.parse(writes, self.name))  # a wrong type fails here, inside the step
+        if personal and not run.journal.replaying:
+            await run.services.redactor.declare(run.scope, personal)
+        return writes
+
+    async def _in_time(self, frame: Frame, place: str, values: Values) -> Writes:
+        if self.timeout is None:
+            return await self._produce(frame, place, values)
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await self._produce(frame.but(visits={}), place, values)
+        except TimeoutError:
+            if not any(key.startswith(f"{place}/") for key in frame.run.open_effects):
+                raise TimeoutError(f"The node `{self.name}` took more than {self.timeout:g} s.") from None
+        # Time ran out in the middle of a side effect. Going over it again finds that, and asks a person.
+        return await self._produce(frame, place, values)
+
+    async def _produce(self, frame: Frame, place: str, values: Values) -> Writes:
+        reader, writer = self.bind(values.schema)
+
+        async def work() -> Any:
+            if isinstance(reader, FunctionReader):
+                return await self._call(frame, place, values, reader)
+            return await self._perform(frame, reader.task(values), writer.targets == ["output"])
+
+        async def marked() -> Any:
+            try:
+                result = await work()
+            except Pause:
+                problem = "is a side effect, so it cannot pause part-way. Use `approval=True`"
+                raise GraphError(f"The node `{self.name}` {problem}.") from None
+            return vars(result) if isinstance(result, State) else result
+
+        if not self.side_effect:
+            return writer.writes(await work())
+        result = await effect(frame.child("effect"), marked, name=self.name, arguments=reader.shown(values))
+        return writer.writes(
+            tuple(result) if isinstance(result, list) and len(writer.targets) > 1 else result
+        )
+
+    async def _call(self, frame: Frame, place: str, values: Values, reader: FunctionReader) -> Any:
+        work = self.work
+        assert not isinstance(work, Worker)
+        context = None
+        if reader.wants_context:
+            caller = frame.caller
+            acting = frame.calling(
+                agents=(*caller.agents, self.name), agent=caller.agent if frame.path else self.name
+            )
+            context = Context(acting, self.name, place, self.timeout)
+        args, kwargs = reader.arguments(values, context)
+        try:
+            if isinstance(work, Tool):
+                return await work.use(frame.child("tool"), args, kwargs)
+            return await invoke(work, *args, **kwargs)
+        except Pause:
+            if context:
+                await context.finish_calls()
+            raise
+
+    async def _perform(self, frame: Frame, task: Any, answers: bool) -> Any:
+        assert isinstance(self.work, Worker)
+        earlier = frame.earlier if self._options.get("sees") == "conversation" else []
+        # A route that leads straight to an agent of its own name is one member, not two.
+        inside = frame if frame.path[-1:] == (self.name,) else frame.as_member(self.name)
+        return plain(
+            await self.work.perform(inside.but(final=frame.final and answers, earlier=earlier), task)
+        )
+
+
+class _MakesNode(Protocol):
+    def __call__(self, function: Callable[..., Any], /) -> Leaf: ...
+
+
+@overload
+def node(work: Worker | Callable[..., Any], /, **options: Unpack[Options]) -> Leaf: ...
+@overload
+def node(**options: Unpack[Options]) -> _MakesNode: ...
+def node(work: Any = None, /, **options: Unpack[Options]) -> Any:
+    """Make a node of a function, an agent, a supervisor or another graph. It also works as a decorator."""
+    return functools.partial(Leaf, **options) if work is None else Leaf(work, **options)
+
+
+def as_node(thing: NodeLike) -> Node:
+    if isinstance(thing, Node):
+        return thing
+    if not (isinstance(thing, Worker) or callable(thing)):
+        raise GraphError(f"{thing!r} is not a node, a function or an agent.")
+    return Leaf(thing)

@@ -1,0 +1,132 @@
+"""Graphs inside your own program, with no server, under the same policy, ledger and masking."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from sluiceway.gateway.gateway import Gateway, open_gateway
+from sluiceway.graph.parts import Worker
+from sluiceway.graph.views import InboxItem, Listener, RunView
+from sluiceway.policy.identity import Caller, Tags
+from sluiceway.store.errors import SluicewayError
+from sluiceway.store.records.base import Json
+
+
+class App:
+    """Acts for one tenant. The program is trusted as that tenant's approver, so it needs no key."""
+
+    def __init__(self, gateway: Gateway, tenant: str) -> None:
+        gateway.authority.policy(tenant)
+        self.gateway = gateway
+        self.tenant = tenant
+
+    def for_tenant(self, tenant: str) -> "App":
+        return App(self.gateway, tenant)
+
+    async def run(
+        self,
+        graph: str,
+        input: Json,
+        *,
+        user: str | None = None,
+        thread: str | None = None,
+        run_id: str | None = None,
+        idempotency_key: str | None = None,
+        version: str | None = None,
+        listen: Listener | None = None,
+    ) -> RunView:
+        """Start a run, and return when it ends or pauses."""
+        return await self.gateway.runtime.run(
+            await self._caller(user, run_id),
+            graph,
+            input,
+            thread=thread,
+            idempotency_key=idempotency_key,
+            version=version,
+            listen=listen,
+        )
+
+    async def get(self, run: RunView | str) -> RunView:
+        return await self.gateway.runtime.get(await self._caller(), _id(run))
+
+    async def wait(self, run: RunView | str, *, listen: Listener | None = None) -> RunView:
+        """Return when a run that is under way, such as one resumed at start-up, ends or pauses."""
+        return await self.gateway.runtime.follow(await self._caller(), _id(run), listen)
+
+    async def approve(
+        self,
+        run: RunView | str,
+        approval: str | None = None,
+        *,
+        note: Json = None,
+        listen: Listener | None = None,
+    ) -> RunView:
+        """`approval` is an id. It may be left out where `run` is a view with one pause."""
+        return await self._decide(run, approval, True, note, listen)
+
+    async def reject(
+        self,
+        run: RunView | str,
+        approval: str | None = None,
+        *,
+        note: Json = None,
+        listen: Listener | None = None,
+    ) -> RunView:
+        return await self._decide(run, approval, False, note, listen)
+
+    async def answer(
+        self, run: RunView | str, answer: Json, approval: str | None = None, *, listen: Listener | None = None
+    ) -> RunView:
+        return await self._decide(run, approval, None, answer, listen)
+
+    async def cancel(self, run: RunView | str) -> RunView:
+        return await self.gateway.runtime.cancel(await self._caller(), _id(run))
+
+    async def inbox(self, limit: int = 100) -> list[InboxItem]:
+        """The tenant's pending approvals and questions, oldest first, masked."""
+        return await self.gateway.runtime.inbox(self.tenant, limit)
+
+    async def _decide(
+        self,
+        run: RunView | str,
+        approval: str | None,
+        approve: bool | None,
+        answer: Json,
+        listen: Listener | None,
+    ) -> RunView:
+        if approval is None:
+            # Only what the program has been shown, never whatever the run has come to wait for since.
+            if not (isinstance(run, RunView) and len(run.approvals) == 1):
+                raise SluicewayError("Give the approval's id: this is not a view of a run with exactly one.")
+            approval = run.approvals[0].id
+        return await self.gateway.runtime.decide(
+            await self._caller(), _id(run), approval, approve=approve, answer=answer, listen=listen
+        )
+
+    async def _caller(self, user: str | None = None, run_id: str | None = None) -> Caller:
+        return await self.gateway.authority.admit(self.tenant, Tags(user=user, run=run_id), approver=True)
+
+
+@contextlib.asynccontextmanager
+async def embed(
+    config: str | os.PathLike[str] = "sluiceway.yaml",
+    *,
+    tenant: str | None = None,
+    graphs: Mapping[str, Worker] | None = None,
+) -> AsyncIterator[App]:
+    """Open the config's gateway in this process, with `graphs` beside the config's own.
+
+    `tenant` may be left out where there is only one. Unfinished runs of dead processes resume here.
+    """
+    async with open_gateway(Path(config)) as gateway:
+        tenants = list(gateway.authority.policies.by_tenant)
+        if tenant is None and len(tenants) != 1:
+            raise SluicewayError(f"There are {len(tenants)} tenants, so `embed` needs `tenant=`.")
+        for name, graph in (graphs or {}).items():
+            gateway.runtime.add(name, graph)
+        yield App(gateway, tenant or tenants[0])
+
+
+def _id(run: RunView | str) -> str:
+    return run if isinstance(run, str) else run.id
