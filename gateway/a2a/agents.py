@@ -1,17 +1,38 @@
-"""Calls from a graph to a remote agent."""
+"""Calls from a graph to a remote agent: the proxy, with the reply gathered instead of sent on a socket."""
 
+import asyncio
+import contextlib
+import uuid
 from typing import TYPE_CHECKING
 
+import msgspec
+
+from sluiceway.gateway.a2a.dialects import JSONRPC, Dialect, Operation
+from sluiceway.gateway.a2a.parts import parts_of, text_of
+from sluiceway.gateway.a2a.progress import AT_REST, Progress, unwrapped
+from sluiceway.gateway.a2a.proxy import AgentProxy
+from sluiceway.gateway.a2a.request import Request
+from sluiceway.gateway.pipeline import Unanswered
+from sluiceway.gateway.protocols.base import string
+from sluiceway.gateway.relay import decode_object
+from sluiceway.gateway.sse import EventParser
+from sluiceway.gateway.upstream import UpstreamFailure
 from sluiceway.graph.calls import AgentReply, CallFailed, OnText
 from sluiceway.policy.identity import Caller
+from sluiceway.store.errors import Refusal, SluicewayError
 
 if TYPE_CHECKING:
     from sluiceway.gateway.gateway import Gateway
+
+FIRST_POLL_SECONDS = 0.1
+LONGEST_POLL_SECONDS = 5
+CANCEL_SECONDS = 2
 
 
 class PipelineAgents:
     def __init__(self, gateway: "Gateway") -> None:
         self._gateway = gateway
+        self.proxy = AgentProxy(gateway)
 
     async def send(
         self,
@@ -23,7 +44,125 @@ class PipelineAgents:
         context_id: str | None = None,
         on_text: OnText | None = None,
     ) -> AgentReply:
-        raise CallFailed(501, "not_supported", "Remote agents are not supported yet.")
+        if caller.agents[-1:] == (agent,):
+            # A member named as its agent: the agent's rules bind what it does, not who may call it.
+            caller = msgspec.structs.replace(caller, agents=caller.agents[:-1])
+        dialect, streams = Dialect(), False
+        with contextlib.suppress(UpstreamFailure):  # the call itself will say so, and be recorded
+            listing = await self.proxy.listing(agent)
+            dialect, streams = listing.best_dialect(), listing.offers("streaming")
+        message = dialect.message(str(uuid.uuid4()), "user", [text], taskId=task_id, contextId=context_id)
+        params = {"message": message} | ({"configuration": {"blocking": True}} if dialect.legacy else {})
+        errand = _Errand(self.proxy, caller, agent, dialect, on_text)
+        seconds = self._gateway.config.agents[agent].task_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await errand.run(
+                    Request(Operation.STREAM if streams else Operation.SEND, dialect, params, 1)
+                )
+        except TimeoutError:
+            await errand.cancel()
+            raise CallFailed(
+                504, "upstream_timeout", f"`{agent}` did not finish within {seconds:g} s."
+            ) from None
+        except asyncio.CancelledError:
+            await errand.cancel()
+            raise
 
     def timeout(self, agent: str) -> float | None:
-        return None
+        settings = self._gateway.config.agents.get(agent)
+        return min(settings.timeout, settings.task_timeout) if settings else None
+
+
+class _Errand:
+    """One message to an agent, followed until its task comes to rest. It is the sink of its own calls."""
+
+    def __init__(
+        self, proxy: AgentProxy, caller: Caller, agent: str, dialect: Dialect, on_text: OnText | None
+    ) -> None:
+        self._proxy = proxy
+        self._caller = caller
+        self._agent = agent
+        self._dialect = dialect
+        self._on_text = on_text
+        self._progress = Progress()
+        self._call_id = ""
+        self._streamed = ""
+        self._error: str | None = None
+        self._parser: EventParser | None = None
+
+    async def run(self, request: Request) -> AgentReply:
+        progress, wait = self._progress, FIRST_POLL_SECONDS
+        try:
+            await self._call(request)
+        except CallFailed as failure:  # a task goes on without its stream
+            if not (progress.task_id and failure.code == "upstream_broken"):
+                raise
+        while progress.state not in AT_REST:
+            if not progress.task_id:
+                raise CallFailed(502, "upstream_broken", f"`{self._agent}` gave no answer and no task.")
+            await asyncio.sleep(wait)
+            wait = min(wait * 2, LONGEST_POLL_SECONDS)
+            try:
+                await self._call(Request.about(Operation.GET, self._dialect, progress.task_id))
+            except Refusal as refusal:
+                if refusal.retry_after is None:  # a rate limit only delays a poll
+                    raise
+        return await self._reply()
+
+    async def cancel(self) -> None:
+        """Stop work that nobody waits for any more, if the agent listens."""
+        if self._progress.task_id and self._progress.state not in AT_REST:
+            with contextlib.suppress(SluicewayError, TimeoutError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    await self._call(Request.about(Operation.CANCEL, self._dialect, self._progress.task_id))
+
+    async def start(self, status: int, headers: dict[str, str]) -> None:
+        self._parser = None if "content-length" in headers else EventParser()
+
+    async def send(self, data: bytes) -> None:
+        for source in [event.data for event in self._parser.feed(data)] if self._parser else [data]:
+            value = decode_object(source or b"") or {}
+            if value.get("error"):
+                self._error = string(value, "error", "message") or "It gave no reason."
+            kind, fields = unwrapped(value.get("result") if self._dialect.binding == JSONRPC else value)
+            if kind:
+                self._progress.take(kind, fields)
+            if kind == "artifactUpdate" and (fields.get("append") or not self._streamed):
+                await self._pass_on(text_of(parts_of(fields.get("artifact")), between=""))
+
+    async def _call(self, request: Request) -> None:
+        self._error, headers = None, {"a2a-version": self._dialect.version}
+        caller, exchange = await self._proxy.prepare(self._caller, self._agent, request, headers)
+        try:
+            call = await self._proxy.call(caller, exchange, self)
+        except Unanswered as error:
+            raise CallFailed(error.status, error.code, error.message) from error
+        self._call_id = self._call_id or call.call_id
+        if self._error:
+            status = call.status if call.status >= 500 or call.status == 429 else 502
+            raise CallFailed(status, call.error or "upstream_error", f"`{self._agent}` failed: {self._error}")
+
+    async def _reply(self) -> AgentReply:
+        progress = self._progress
+        needs_input = progress.state == "input-required"
+        if progress.state != "completed" and not needs_input:
+            code = f"task_{progress.state}".replace("-", "_")
+            raise CallFailed(
+                502, code, f"The task of `{self._agent}` is {progress.state}. {progress.remark}".strip()
+            )
+        text = progress.remark or progress.product if needs_input else progress.product or progress.remark
+        if not needs_input and text.startswith(self._streamed):
+            await self._pass_on(text.removeprefix(self._streamed))
+        return AgentReply(
+            call_id=self._call_id,
+            text=text,
+            needs_input=needs_input,
+            task_id=progress.task_id,
+            context_id=progress.context_id,
+        )
+
+    async def _pass_on(self, text: str) -> None:
+        if text and self._on_text:
+            self._streamed += text
+            await self._on_text(text)

@@ -1,0 +1,89 @@
+"""Fetching agents' cards, and finding in them where each dialect is served."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from sluiceway.gateway.a2a.cards import WELL_KNOWN, Interface, interfaces
+from sluiceway.gateway.a2a.dialects import Dialect
+from sluiceway.gateway.a2a.settings import AgentSettings
+from sluiceway.gateway.protocols.base import Object, Outgoing, field
+from sluiceway.gateway.relay import decode_object
+from sluiceway.gateway.upstream import UpstreamFailure, Upstreams, read_whole
+
+CARD_SECONDS = 60
+NO_CARD_SECONDS = 2
+FETCH_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    settings: AgentSettings
+    card: Object | None = None
+    """An agent that has none is called at its `url`."""
+
+    def interface(self, dialect: Dialect) -> Interface:
+        """Servers often answer in more versions than they list, so the binding alone will do."""
+        listed = [each for each in interfaces(self.card or {}) if each.dialect.binding == dialect.binding]
+        best = max(listed, key=lambda each: each.dialect == dialect, default=None)
+        return best._replace(url=self._at_home(best.url)) if best else Interface(dialect, self.settings.url)
+
+    def best_dialect(self) -> Dialect:
+        listed = (each.dialect for each in interfaces(self.card or {}))
+        return min(listed, key=lambda each: each.legacy, default=Dialect())
+
+    def offers(self, capability: str) -> bool:
+        return bool(field(self.card, "capabilities", capability))
+
+    def _at_home(self, declared: str) -> str:
+        """Only the path is the card's to choose. Where it leaves the configured one for another origin,
+        the agent is behind a proxy that it does not know of."""
+        home = urlsplit(self.settings.url)
+        origin, base = f"{home.scheme}://{home.netloc}", home.path.rstrip("/")
+        path = "/" + "".join(declared.partition("?")[0].split("/", 3)[3:])
+        if f"{path}/".startswith(f"{base}/") or declared.startswith(f"{origin}/"):
+            return origin + path
+        return origin + base + path
+
+
+class Directory:
+    def __init__(self, upstreams: Upstreams) -> None:
+        self._upstreams = upstreams
+        self._known: dict[str, tuple[float, Listing]] = {}
+
+    async def find(self, name: str, settings: AgentSettings) -> Listing:
+        """Raises `UpstreamFailure` if the agent cannot be reached and its card was never seen."""
+        expires, listing = self._known.get(name, (0, Listing(settings)))
+        if listing.settings != settings:
+            listing = Listing(settings)
+        elif time.monotonic() < expires:
+            return listing
+        try:
+            card = await self._fetch(name, settings)
+        except UpstreamFailure:
+            if listing.card is None:
+                raise
+            card = None
+        listing = Listing(settings, card or listing.card)
+        self._known[name] = time.monotonic() + (CARD_SECONDS if card else NO_CARD_SECONDS), listing
+        return listing
+
+    async def _fetch(self, name: str, settings: AgentSettings) -> Object | None:
+        origin, seconds = "/".join(settings.url.split("/")[:3]), min(settings.timeout, FETCH_SECONDS)
+        usual = (base + path for base in (settings.url.rstrip("/"), origin) for path in WELL_KNOWN)
+        for url in [origin + settings.card] if settings.card else dict.fromkeys(usual):
+            request = Outgoing("GET", url, settings.own_headers(), None)
+            try:
+                async with asyncio.timeout(seconds), self._upstreams.send(request, name, seconds) as response:
+                    card = decode_object(await read_whole(response)) if response.status == 200 else None
+            except TimeoutError:
+                message = f"`{name}` did not answer within {seconds:g} s."
+                raise UpstreamFailure(504, "upstream_timeout", message) from None
+            except UpstreamFailure as failure:
+                if failure.code != "upstream_redirect":
+                    raise
+                continue
+            if card and interfaces(card):
+                return card
+        return None

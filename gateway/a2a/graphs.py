@@ -1,0 +1,199 @@
+"""Serving a graph as an A2A agent. A task is a run, and a context is a thread."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from sluiceway.gateway.a2a import errors, graph_tasks
+from sluiceway.gateway.a2a.dialects import PUSH_OPERATIONS, Operation, plain_state
+from sluiceway.gateway.a2a.hops import check_hop
+from sluiceway.gateway.a2a.listing import Page
+from sluiceway.gateway.a2a.parts import data_of, is_text, parts_of, text_of
+from sluiceway.gateway.a2a.progress import TERMINAL
+from sluiceway.gateway.a2a.request import Request
+from sluiceway.gateway.http.runs import name_run
+from sluiceway.gateway.http.wire import Http
+from sluiceway.gateway.protocols.base import Object, field, json_event
+from sluiceway.gateway.served.conversations import open_question
+from sluiceway.gateway.served.replies import Spoken
+from sluiceway.gateway.served.streams import EventStream
+from sluiceway.graph import runs
+from sluiceway.graph.admission import thread_digest
+from sluiceway.graph.views import Decided, Event, RunView, Started
+from sluiceway.policy.identity import Caller
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.base import Json
+
+RUNS_LISTED = 1000
+
+Work = Callable[..., Awaitable[RunView]]
+
+
+class GraphAgent:
+    def __init__(self, http: Http, caller: Caller, graph: str, request: Request) -> None:
+        self._http = http
+        self._runtime = http.gateway.runtime
+        self._caller = caller
+        self._graph = graph
+        self._request = request
+        self._dialect = request.dialect
+        self._asked = text_of(parts_of(request.message))
+
+    async def serve(self) -> None:
+        request, operation = self._request, self._request.operation
+        if operation in PUSH_OPERATIONS or request.push_configs():
+            raise errors.no_push(self._graph)
+        if operation is Operation.CARD:
+            raise Refusal(400, "unsupported_operation", "A graph has no extended card.")
+        if operation is Operation.LIST:
+            return await self._reply(await self._list())
+        if request.is_send:
+            return await self._send()
+        view = await self._find(request.task_id or "")
+        if operation is Operation.SUBSCRIBE:
+            _require_open(view, "unsupported_operation")
+            return await self._stream(
+                functools.partial(self._runtime.follow, self._caller, view.id), view.thread
+            )
+        if operation is Operation.CANCEL:
+            _require_open(view, "task_not_cancelable")
+            view = await self._runtime.cancel(self._caller, view.id)
+        return await self._reply(graph_tasks.task_of(view, self._dialect))
+
+    async def _send(self) -> None:
+        request, caller = self._request, self._caller
+        await check_hop(self._http.gateway.authority, caller, self._graph)
+        given = _input_of(parts_of(request.message))
+        thread = request.message.get("contextId") or next(
+            (str(at[key]) for at, key in request.threads()), None
+        )
+        waiting = None
+        if request.task_id:
+            waiting = await self._find(request.task_id)
+            _require_open(waiting, "unsupported_operation")
+            if thread and thread != (waiting.thread or waiting.id):
+                raise errors.invalid_params("The task is not of this context.")
+        elif thread and (view := await self._runtime.waiting_on_thread(caller, self._graph, thread)):
+            waiting = view if open_question(view) else None  # some clients never send a task's id
+        work: Work
+        if waiting:
+            work, thread = self._decision(waiting, given), waiting.thread
+        else:
+            thread = thread or str(uuid.uuid4())
+            inside = msgspec.structs.replace(caller, hops=(*caller.hops, self._graph))
+            work = functools.partial(self._runtime.run, inside, self._graph, given, thread=thread)
+        if request.operation is Operation.STREAM:
+            return await self._stream(work, thread)
+        settings = request.params.get("configuration")
+        view = await work(
+            wait=not field(settings, "returnImmediately") and field(settings, "blocking") is not False
+        )
+        name_run(self._http, view)
+        task = graph_tasks.task_of(view, self._dialect, self._asked)
+        return await self._reply(self._dialect.event("task", task))
+
+    def _decision(self, view: RunView, given: Json) -> Work:
+        decide = functools.partial(self._runtime.decide, self._caller, view.id)
+        if not view.approvals:
+            raise Refusal(400, "unsupported_operation", "This task is not waiting for input.")
+        if isinstance(approve := field(given, "approve"), bool):
+            pending = [each.id for each in view.approvals]
+            if "approval" not in given and len(pending) > 1:
+                raise errors.invalid_params(f"Say in `approval` which is meant: {', '.join(pending)}.")
+            return functools.partial(decide, str(given.get("approval", pending[0])), approve=approve)
+        if question := open_question(view):
+            return functools.partial(decide, question.id, answer=given)
+        raise errors.invalid_params(
+            'This task waits for an approver to send the data {"approve": true} or false.'
+        )
+
+    async def _stream(self, work: Work, thread: str | None) -> None:
+        request, dialect, spoken = self._request, self._dialect, Spoken()
+        stream = EventStream(
+            self._http,
+            b"",
+            lambda refusal: json_event(errors.worded(refusal, dialect, request.id), "error"),
+        )
+        ids: Object = {}
+        working = {"state": dialect.state("working")}
+
+        async def emit(kind: str, fields: Object, final: bool = False) -> None:
+            flag = {"final": final} if dialect.legacy and kind == "statusUpdate" else {}
+            await stream.send(json_event(request.answer(dialect.event(kind, fields | flag))))
+
+        async def listen(event: Event) -> None:
+            had_spoken, piece = bool(spoken.text), spoken.hear(event)
+            if isinstance(event, Started):
+                name_run(self._http, event)
+                ids.update(taskId=event.id, contextId=thread or event.id)
+                await emit("task", {"id": event.id, "contextId": ids["contextId"], "status": working})
+            elif isinstance(event, Decided):
+                about = {"sluiceway": {"choice": event.choice}}
+                await emit("statusUpdate", ids | {"status": working, "metadata": about})
+            elif piece:
+                artifact = graph_tasks.artifact_of(piece, dialect)
+                await emit("artifactUpdate", ids | {"artifact": artifact, "append": had_spoken})
+
+        async with stream.running():
+            view = await work(listen=listen)
+            if not ids:
+                await listen(Started(id=view.id, run_id=view.run_id))
+            if view.status == "done" and view.output is not None:
+                # What was streamed may hold a model's remarks on the way. The answer then replaces it.
+                append = (
+                    isinstance(view.output, str) and bool(spoken.text) and view.output.startswith(spoken.text)
+                )
+                rest = view.output.removeprefix(spoken.text) if append else view.output
+                last = {
+                    "artifact": graph_tasks.artifact_of(rest, dialect),
+                    "append": append,
+                    "lastChunk": True,
+                }
+                await emit("artifactUpdate", ids | last)
+            status = graph_tasks.status_of(view, dialect, self._asked)
+            await emit(
+                "statusUpdate", ids | {"status": status, "metadata": graph_tasks.metadata_of(view)}, True
+            )
+
+    async def _list(self) -> Object:
+        store, tenant, params = self._http.gateway.store, self._caller.tenant, self._request.params
+        page, where, values, tasks = Page(self._request), "graph = ?", [self._graph], []
+        if context := params.get("contextId"):
+            where += " AND thread = ?"
+            values.append(thread_digest(await store.keyring.of(tenant), self._graph, context))
+        where += f" ORDER BY updated_at DESC LIMIT {RUNS_LISTED}"
+        for row in await store.db.scan(lambda tx: runs.select(tx, tenant, where, *values)):
+            with contextlib.suppress(Refusal):  # another end user's
+                view = await self._find(row.id)
+                wanted = plain_state(params.get("status") or "unspecified")
+                if wanted in ("unspecified", graph_tasks.state_of(view)) and page.takes(view.id):
+                    tasks.append(graph_tasks.task_of(view, self._dialect))
+        for task in tasks if params.get("includeArtifacts") not in (True, "true") else ():
+            task.pop("artifacts", None)
+        return page.result(tasks)
+
+    async def _find(self, task_id: str) -> RunView:
+        with contextlib.suppress(Refusal):
+            if (view := await self._runtime.get(self._caller, task_id)).graph == self._graph:
+                return view
+        raise errors.task_not_found()
+
+    async def _reply(self, result: Object) -> None:
+        await self._http.reply(self._request.answer(result))
+
+
+def _input_of(parts: list[Object]) -> Json:
+    """A lone data part is the graph's input as it is. Anything else is text."""
+    if not parts:
+        raise errors.invalid_params("The message has no parts.")
+    if not all(is_text(part) or "data" in part for part in parts):
+        raise Refusal(400, "content_type_not_supported", "A graph takes text and data, and no files.")
+    return data_of(parts[0]) if len(parts) == 1 and not is_text(parts[0]) else text_of(parts)
+
+
+def _require_open(view: RunView, code: str) -> None:
+    if (state := graph_tasks.state_of(view)) in TERMINAL:
+        raise Refusal(400, code, f"This task is {state}.")

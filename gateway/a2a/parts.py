@@ -1,0 +1,99 @@
+"""Where user data sits in A2A's messages and artifacts."""
+
+import itertools
+
+import msgspec
+
+from sluiceway.gateway.a2a.request import PUSH_HOLDERS, THREAD_KEYS, Request
+from sluiceway.gateway.protocols.base import Object, field, objects
+from sluiceway.gateway.protocols.text import Contents, Slot
+from sluiceway.redaction.placeholders import PLACEHOLDER
+from sluiceway.store.records.base import Json
+
+_UNREAD = frozenset(
+    """id taskid contextid messageid referencetaskids configid pushnotificationconfigid parent role kind
+    extensions mediatype mimetype raw bytes filewithbytes historylength pagesize pagetoken status
+    statustimestampafter acceptedoutputmodes""".split()  # noqa: SIM905
+)
+"""Ids, settings and files' bytes. Everything else is user data, so that a new field is masked too."""
+
+
+def contents_of(request: Request) -> Contents:
+    contents = Contents()
+    unread = {"name", *PUSH_HOLDERS, *(("url", "token", "authentication") if request.push_configs() else ())}
+    _gather(request.params, contents.slots, unread)
+    return contents
+
+
+def _gather(holder: Object, slots: list[Slot], unread: set[str]) -> None:
+    for key, value in holder.items():
+        if key in unread or key.replace("_", "").lower() in _UNREAD or _is_inline_file(key, value):
+            continue
+        if key in ("message", "file") and isinstance(value, dict):
+            _gather(value, slots, set())
+        elif key in ("parts", "content") and isinstance(value, list):
+            slots += [Slot(value, at) for at, part in enumerate(value) if not isinstance(part, dict)]
+            for part in objects(value):
+                _gather(part, slots, set())
+        elif key == "metadata" and isinstance(value, dict):
+            slots += [Slot(value, name, keyed=True) for name in value if name not in THREAD_KEYS]
+        else:  # a file's `name` is not a person's
+            slots.append(Slot(holder, key, keyed=key not in ("text", "data", "name")))
+
+
+def _is_inline_file(key: str, value: Json) -> bool:
+    is_address = key in ("url", "uri", "fileWithUri") and isinstance(value, str)
+    return is_address and value.startswith("data:") and ";base64," in value[:100]
+
+
+def parts_of(holder: Json) -> list[Object]:
+    """Of a message or an artifact."""
+    return list(objects(field(holder, "parts") or field(holder, "content")))
+
+
+def is_text(part: Object) -> bool:
+    return isinstance(part.get("text"), str)
+
+
+def text_of(parts: list[Object], between: str = "\n") -> str:
+    """Data comes as JSON and a file as its name or address. Runs of text are joined by `between`."""
+    return "\n".join(
+        between.join(part["text"] for part in run) if is_run_of_text else "\n".join(map(_described, run))
+        for is_run_of_text, run in itertools.groupby(parts, is_text)
+    )
+
+
+def data_of(part: Object) -> Json:
+    """0.3's REST binding wraps data once more."""
+    data = part["data"]
+    return data["data"] if isinstance(data, dict) and list(data) == ["data"] and "kind" not in part else data
+
+
+def _described(part: Object) -> str:
+    if "data" in part:
+        return msgspec.json.encode(data_of(part)).decode()
+    file = part["file"] if isinstance(part.get("file"), dict) else part
+    keys = ("url", "uri", "fileWithUri", "filename", "name")
+    names = (str(file[key]) for key in keys if file.get(key) and not _is_inline_file(key, file[key]))
+    return f"[file {next(names, 'with no name')}]"
+
+
+def mend(parts: list[Object]) -> bool:
+    """Move each placeholder that spans text parts into the first, so that it can be restored.
+
+    A stored task keeps a streamed artifact in the pieces that it came in. Returns whether any moved.
+    """
+    texts = [part for part in parts if is_text(part)]
+    whole = "".join(part["text"] for part in texts)
+    moved = {
+        at: found.end()
+        for found in PLACEHOLDER.finditer(whole)
+        for at in range(found.start() + 1, found.end())
+    }
+    ends = list(itertools.accumulate(len(part["text"]) for part in texts))
+    if moved.keys().isdisjoint(ends):
+        return False
+    edges = itertools.pairwise([0, *(moved.get(end, end) for end in ends)])
+    for part, (start, end) in zip(texts, edges, strict=True):
+        part["text"] = whole[start:end]
+    return True
