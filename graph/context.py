@@ -10,7 +10,7 @@ from sluiceway.graph.calls import ModelReply
 from sluiceway.graph.codec import as_text, decode, encode, fingerprint, plain
 from sluiceway.graph.errors import HandBack
 from sluiceway.graph.frame import Anchor, Frame, Message
-from sluiceway.graph.journal import Action
+from sluiceway.graph.journal import Action, Journal
 from sluiceway.graph.parts import Worker, check_timeout
 from sluiceway.graph.replies import text_of
 from sluiceway.graph.tools import Tool, name_of, returned_by
@@ -61,12 +61,13 @@ class Context:
 
     @property
     def route(self) -> list[str]:
-        return [name for _, name in self._frame.run.journal.route()]
+        """The members chosen before this node."""
+        return [name for _, name in self._before().route()]
 
     @property
     def actions(self) -> list[Action]:
-        """The tool calls and side effects that this run has finished."""
-        return list(self._frame.run.journal.actions())
+        """The tool calls and side effects that the run finished before this node."""
+        return list(self._before().actions())
 
     async def history(self) -> list[Message]:
         """The thread's earlier turns, as chat messages."""
@@ -167,6 +168,11 @@ class Context:
     async def _once(self, name: str, arguments: object, work: durable.Work) -> Any:
         with self._working():
             return await durable.once(self._at(name, arguments), work)
+
+    def _before(self) -> Journal:
+        """Without the node's own entries, which it would find only when it is resumed."""
+        entries = self._frame.run.journal.entries
+        return Journal(each for key, each in entries.items() if not key.startswith(f"{self._place}/"))
 
     def _namespaces(self) -> Namespaces:
         services = self._frame.run.services

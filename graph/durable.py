@@ -57,13 +57,13 @@ async def once(
     """The journaled result or error of this place, or else do the work and journal it."""
     journal = frame.run.journal
     if recorded := journal.find(frame.key, request):
-        return decode(recorded.result(), kind)
+        return _typed(recorded.result(), kind)
     if journal.replaying:
         raise NotRecorded(frame.key)
     entry = Entry(frame.key, "call", name=name, arguments=arguments, request=request)
     try:
         result = await work()
-        entry.value = msgspec.Raw(encode(result))
+        entry.value = _stored(result, name)
     except StoreUnavailable as error:
         raise Halt from error
     except Exception as error:
@@ -73,7 +73,7 @@ async def once(
     if isinstance(result, ModelReply):
         entry.usage = result.input_tokens, result.output_tokens, result.cost_usd
     await journal.commit(entry)
-    return decode(entry.value, kind)
+    return _typed(entry.value, kind)
 
 
 async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, arguments: Json) -> Any:
@@ -100,7 +100,7 @@ async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, argume
             while answer.verdict == "answered":
                 try:
                     return decode(encode(answer.value), kind)
-                except msgspec.ValidationError as error:
+                except ValueError as error:
                     key, problem = f"{key}?", f"{prompt} The last answer did not fit: {error}."
                     answer = wait_for(frame.but(key=key), "unknown_outcome", name, problem, arguments)
             number += 1
@@ -202,6 +202,24 @@ def foremost(stops: Sequence[BaseException], *, pause_first: bool) -> BaseExcept
     if pauses and (pause_first or not others):
         return Pause([request for pause in pauses for request in pause.requests])
     return others[0]
+
+
+def _stored(result: object, name: str) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(encode(result))
+    except (TypeError, ValueError):
+        # Not an ordinary error, which a model or an error edge would take for "it did not happen".
+        raise GraphError(
+            f"`{name or 'A call'}` ran, but its result, a {type(result).__name__}, cannot be stored as JSON."
+        ) from None
+
+
+def _typed(value: msgspec.Raw, kind: Any) -> Any:
+    """A function whose annotation is wrong has run all the same, so its result comes back as plain JSON."""
+    try:
+        return decode(value, kind)
+    except (TypeError, ValueError):
+        return decode(value)
 
 
 def _on_text(frame: Frame) -> OnText | None:

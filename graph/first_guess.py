@@ -50,6 +50,8 @@ class FirstGuess:
         if recorded := journal.find(key):
             earlier: Guess | None = decode(recorded.value, Guess | None)
             return earlier
+        if self._folder is not None and self._router is None:
+            raise GraphError("A learned router is loaded only as a node or a member, not through `ctx.run`.")
         guess = None
         if frame.hint and frame.hint[0][0] in self._members:
             guess = Guess(*frame.hint, sure=True)

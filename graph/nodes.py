@@ -152,11 +152,17 @@ class Leaf(Node):
             except Pause:
                 problem = "is a side effect, so it cannot pause part-way. Use `approval=True`"
                 raise GraphError(f"The node `{self.name}` {problem}.") from None
+            if not writer.targets:
+                return None
             return vars(result) if isinstance(result, State) else result
 
         if not self.side_effect:
             return writer.writes(await work())
-        result = await effect(frame.child("effect"), marked, name=self.name, arguments=reader.shown(values))
+        only = values.schema.fields.get(writer.targets[0]) if len(writer.targets) == 1 else None
+        kind = only.type if only else Any  # what a person's answer must be, if the outcome is unknown
+        result = await effect(
+            frame.child("effect"), marked, kind, name=self.name, arguments=reader.shown(values)
+        )
         return writer.writes(
             tuple(result) if isinstance(result, list) and len(writer.targets) > 1 else result
         )

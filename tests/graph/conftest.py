@@ -1,21 +1,25 @@
+import contextlib
+
 import pytest
 
 from sluiceway.embedded import App
+from sluiceway.gateway.gateway import open_gateway
 from sluiceway.policy.identity import Tags
 
 
 @pytest.fixture
-def serve(site):
-    """Starts (or restarts) a real gateway that offers these graphs, and acts on it as the tenant acme."""
+async def serve(site):
+    """Starts (or restarts) a real gateway, with no HTTP server, that offers these graphs, and acts on it as the tenant acme."""
 
     async def serve(graph=None, **graphs):
-        await site.stop()
-        await site.start()
+        await running.aclose()
+        site.gateway = await running.enter_async_context(open_gateway(site.config_path))
         for name, each in ({"g": graph} if graph else graphs).items():
             site.gateway.runtime.add(name, each)
         return App(site.gateway, "acme")
 
-    return serve
+    async with contextlib.AsyncExitStack() as running:
+        yield serve
 
 
 @pytest.fixture

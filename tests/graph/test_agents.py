@@ -149,3 +149,33 @@ async def test_a_node_uses_state_namespaces_under_its_own_grants(serve, site):
     assert [(await app.run("writer", "hi")).output for _ in range(2)] == ["1", "2"]
     assert (await app.for_tenant("globex").run("writer", "hi")).output == "1"
     assert (await app.run("reader", "hi")).reason == "permission_denied"
+
+
+async def test_a_side_effect_with_an_odd_result_is_never_reported_to_the_model_as_failed(run, upstream):
+    def mislabelled() -> int:
+        return "paid"
+
+    upstream.script(use("mislabelled"), use("opaque"))
+    tools = [tool(mislabelled, side_effect=True), tool(lambda: object(), name="opaque", side_effect=True)]
+    view = await run(Agent("fast", tools=tools))
+    assert (results(upstream.requests[-1]), view.reason) == (["paid"], "graph_error")
+    assert "`opaque` ran, but" in view.error.message
+
+
+async def test_a_packet_of_the_actions_so_far_is_the_same_after_a_pause(serve, upstream):
+    tickets = []
+
+    @node(writes="output")
+    async def hand_over(ctx: Context):
+        await ctx.call(
+            tool(tickets.append, name="open_ticket", side_effect=True), [a.name for a in ctx.actions]
+        )
+        return await ctx.run(Agent("fast", name="closer"), await ctx.ask("Anything else?"))
+
+    upstream.script(use("find_invoice", number=1))
+    app = await serve(Graph(Text, Agent("fast", name="billing", tools=[find_invoice]), hand_over))
+    assert (await app.answer(await app.run("g", "hi"), "no")).output == "Hello."
+    assert (tickets, upstream.requests[-1].body["messages"]) == (
+        [["find_invoice"]],
+        [{"role": "user", "content": "no"}],
+    )

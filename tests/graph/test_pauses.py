@@ -144,7 +144,7 @@ async def test_a_side_effect_that_times_out_waits_for_a_person(serve, limit, ver
     app = await serve(Graph(Text, work))
     view = await app.run("g", "hi")
     assert view.reason == "unknown_outcome"
-    if verdict == "answer" and limit == "tool":
+    if verdict == "answer":
         view = await app.answer(view, 17)
         assert "did not fit" in view.approvals[0].prompt
     view = await (app.answer(view, "R-1") if verdict == "answer" else getattr(app, verdict)(view))

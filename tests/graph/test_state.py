@@ -276,7 +276,6 @@ async def test_personal_fields_and_detected_values_never_reach_disk_unsealed(run
     assert view.output == "Zorblatt has Wobblefang, at d@example.com"
     snapshots = {row["step_id"]: row["body"] for row in await site.sql("SELECT step_id, body FROM snapshots")}
     assert len(snapshots) == 4 and " has " in snapshots["output"] and "nickname" in snapshots["input"]
-    await site.stop()
     for secret in "Zorblatt", "Wobblefang", "d@example.com":
         assert not any(secret in body for body in snapshots.values())
         assert files_holding(site.data, secret) == []
