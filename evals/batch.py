@@ -16,7 +16,7 @@ from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json, new_id
 from sluiceway.store.store import Store
 
-RATE_LIMIT_WAITS = (1, 2, 4, 8, 16, 32)
+RATE_LIMIT_WAITS = (1, 2, 4, 8, 16, 32, 32)
 _HOPELESS = {"budget_exceeded", "permission_denied", "price_unknown", "rate_limit_exceeded"}
 
 

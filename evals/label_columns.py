@@ -58,10 +58,11 @@ def _read_plain(path: Path) -> LabelColumns | None:
                 [row.tenant for row in rows],
                 [row.expected for row in rows],
             )
-            names = {*runs, *tenants, *(name for route in set(routes) for name in route)}
-            if any(name is not None and (not name or name != name.strip()) for name in names):
+            names = [*runs, *set(tenants), *(name for route in set(routes) for name in route)]
+            given = list(filter(None, names))
+            if "" in names or given != list(map(str.strip, given)):
                 return None
-            if any(row.input is None and row.run is None for row in rows):
+            if not all(runs) and any(row.input is None and row.run is None for row in rows):
                 return None
             found.tenants.extend(map(one_copy, tenants) if any(tenants) else tenants)
             found.runs.extend(runs)

@@ -4,20 +4,15 @@ The result is the temporary table `judged`: a row for each selected run, with `t
 JSON text (`expected` is NULL where the run has no label). A label's raw input never enters DuckDB.
 """
 
-import functools
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from typing import TYPE_CHECKING, Literal
-
-import msgspec
 
 from sluiceway.evals.label_columns import LabelColumns, columns_of
 from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.label_keys import KEYS, LINES_SHOWN, key_tables
 from sluiceway.evals.report import LabelUse
-from sluiceway.evals.scratch import CHUNK_ROWS, Chunk, chunk, create_table, load_table, select_runs
+from sluiceway.evals.scratch import Chunk, create_table, load_table, select_runs
 from sluiceway.evals.selection import Selection
 from sluiceway.store.sealing import TenantKeys
 from sluiceway.store.store import Store
@@ -28,17 +23,10 @@ if TYPE_CHECKING:
 Labels = Sequence[LabelRow] | LabelColumns | Literal["people", "model"]
 """The rows of a file, or whose stored labels to use."""
 
-LINES_SHOWN = 10
 
 _KEPT = """tenant, run_id, status::ENUM('running', 'waiting', 'done', 'failed', 'cancelled') AS status,
     to_json(route)::VARCHAR AS taken, cost_usd, unpriced_calls::INTEGER AS unpriced_calls,
     duration_ms, started_at"""
-# In order of precedence. A digest is keyed by its tenant, so it matches no other tenant's run.
-_KEYS = {
-    "by_tenant_run": "length(tenant) || ':' || tenant || run_id",
-    "by_run": "run_id",
-    "by_input": "input_digest",
-}
 
 
 class Matcher:
@@ -57,7 +45,7 @@ class Matcher:
         use = LabelUse(source="file", total=len(labels.lines))
         passing = ["input_digest"] if "input_digest" not in also and not all(labels.runs) else []
         with ThreadPoolExecutor(1) as beside:  # Python hashes the inputs while DuckDB gathers the runs
-            prepared = beside.submit(_prepare, labels, self._keys, use)
+            prepared = beside.submit(key_tables, labels, self._keys, use)
             select_runs(duck, selection, ", ".join([_KEPT, *also, *passing]))
         _join_file(duck, labels, *prepared.result(), use, passing)
         return use
@@ -102,7 +90,7 @@ def _join_file(
         SELECT selected.* {"".join(f"EXCLUDE ({name})" for name in passing)},
             coalesce({", ".join(f"{name}.expected" for name in tables)}) AS expected,
             {", ".join(f"{name}.place AS {name}" for name in tables)}
-        FROM selected {" ".join(f"LEFT JOIN {name} ON {name}.key = {_KEYS[name]}" for name in tables)}"""
+        FROM selected {" ".join(f"LEFT JOIN {name} ON {name}.key = {KEYS[name]}" for name in tables)}"""
     )
     duck.execute("DROP TABLE selected")
     unmatched = np.ones(use.total, dtype=bool)
@@ -121,61 +109,3 @@ def _join_file(
             duck.execute(f"UPDATE judged SET expected = NULL WHERE by_run IN (FROM shared){unless_named}")
     use.unmatched = int(unmatched.sum())
     use.unmatched_lines = [labels.lines[at] for at in np.flatnonzero(unmatched)[:LINES_SHOWN].tolist()]
-
-
-def _prepare(
-    labels: LabelColumns, keys: Sequence[TenantKeys], use: LabelUse
-) -> tuple[dict[str, list[Chunk]], list[int]]:
-    """The tables of keys that `_KEYS` names, and the places of the rows that later rows replace."""
-    as_json = functools.cache(lambda route: msgspec.json.encode(route).decode())
-    expected = list(map(as_json, labels.expected))
-    # For each tenant that rows name (None for any), the place of the last row with each run id or input.
-    by_run, by_input = (
-        defaultdict[str | None, dict[str, int]](dict),
-        defaultdict[str | None, dict[str, int]](dict),
-    )
-    replaced, conflicting = [], []
-    for place, (tenant, run, text) in enumerate(zip(labels.tenants, labels.runs, labels.inputs, strict=True)):
-        index, key = (by_run[tenant], run) if run else (by_input[tenant], text or "")
-        if (earlier := index.setdefault(key, place)) != place:
-            index[key] = place
-            replaced.append(earlier)
-            if expected[earlier].casefold() != expected[place].casefold():
-                conflicting.append(labels.lines[earlier])
-    use.repeated, use.conflicting = len(replaced), len(conflicting)
-    use.conflicting_lines = conflicting[:LINES_SHOWN]
-
-    tables: dict[str, list[Chunk]] = {name: [] for name in _KEYS}
-
-    def add(table: str, names: list[str], places: list[int]) -> None:
-        tables[table].append(chunk(names, places, [expected[place] for place in places]))
-
-    for tenant, runs in by_run.items():
-        for names, places in _in_chunks(runs):
-            if tenant:
-                add("by_tenant_run", [f"{len(tenant)}:{tenant}{name}" for name in names], places)
-            else:
-                add("by_run", names, places)
-    for each in keys:
-        own, general = by_input.get(each.tenant, {}), by_input.get(None, {})
-        texts, digest = general | own if general and own else general or own, each.digest
-        for index in (texts, _tidied(texts)):
-            for names, places in _in_chunks(index):
-                add("by_input", [digest("input", name) for name in names], places)
-    return {name: chunks for name, chunks in tables.items() if chunks} or {"by_run": []}, replaced
-
-
-def _tidied(texts: dict[str, int]) -> dict[str, int]:
-    """A spreadsheet leaves spaces around a cell, and some systems save accents decomposed."""
-    normal = unicodedata.normalize
-    return {
-        tidy: place
-        for text, place in texts.items()
-        if (tidy := normal("NFC", text.strip())) != text and tidy not in texts
-    }
-
-
-def _in_chunks(index: dict[str, int]) -> Iterator[tuple[list[str], list[int]]]:
-    names, places = iter(index), iter(index.values())
-    while some := list(islice(names, CHUNK_ROWS)):
-        yield some, list(islice(places, CHUNK_ROWS))

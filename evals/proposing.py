@@ -47,7 +47,7 @@ def members(spec: GraphSpec | None, recorded: list[str]) -> list[Member]:
     """Those that a config describes, and then any others that runs have gone to."""
     versions = (spec.versions or {}).values() if spec else ()
     found: dict[tuple[str, ...], str] = {}
-    for supervisor in spec and spec.supervisor, *(each.supervisor for each in versions):
+    for supervisor in spec.supervisor if spec else None, *(each.supervisor for each in versions):
         found |= _described(supervisor, ())
     named = {path[-1] for path in found}
     found |= {(name,): "" for name in recorded if name not in named}

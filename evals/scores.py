@@ -1,5 +1,6 @@
 """Scores, as pure functions of how often each route was taken for each expected one."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import zip_longest
@@ -94,9 +95,13 @@ def confusion(counts: Counts, level: int, most: int) -> Confusion:
 
 
 def speller(known: Iterable[str]) -> Callable[[str], str]:
-    """Spells a name as the records do, where it differs from just one of theirs by letter case alone."""
+    """Spells a name as the records do, where it differs from just one of theirs by case or width alone."""
+
+    def fold(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold()
+
     alike = defaultdict[str, set[str]](set)
     for name in known:
-        alike[name.casefold()].add(name)
+        alike[fold(name)].add(name)
     spellings = {folded: names.pop() for folded, names in alike.items() if len(names) == 1}
-    return lambda name: spellings.get(name.casefold(), name)
+    return lambda name: spellings.get(fold(name), name)

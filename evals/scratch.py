@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 CHUNK_ROWS = 50_000
-SLICE_RECORDS = 1_500_000
+SLICE_RECORDS = 1_000_000
 MOST_SLICES = 4
 
 Chunk = list[str]
@@ -44,10 +44,12 @@ def load_table(
 
 
 def select_runs(duck: "DuckDBPyConnection", selection: Selection, columns: str) -> None:
-    """Create `selected`. Many runs are gathered a range of ids at a time, which halves the peak of memory."""
+    """Create `selected`. Many runs are gathered a range of ids at a time, to keep memory down."""
     runs, parameters = selection.query()
     query = f"SELECT {columns} FROM ({runs})"
-    [(records,)] = duck.execute("SELECT (SELECT count(*) FROM ledger) + count(*) FROM run_updates").fetchall()
+    [(records,)] = duck.execute(
+        "SELECT greatest((SELECT count(*) FROM ledger), count(*)) FROM run_updates"
+    ).fetchall()
     slices = min(math.ceil(records / SLICE_RECORDS), MOST_SLICES)
     if slices < 2 or selection.batch or selection.run:
         duck.execute(f"CREATE OR REPLACE TEMP TABLE selected AS {query}", parameters)

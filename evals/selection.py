@@ -52,8 +52,12 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return sql, list(given.values())
 
     def describe(self) -> str:
-        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-        return ", ".join(f"{name} {value}" for name, value in given.items()) or "all runs"
+        given = [
+            f"{name} {value:%Y-%m-%d %H:%M}" if isinstance(value, datetime) else f"{name} {value}"
+            for name, value in msgspec.structs.asdict(self).items()
+            if value is not None
+        ]
+        return ", ".join(given) or "all runs"
 
 
 EVERY_RUN = Selection()

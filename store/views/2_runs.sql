@@ -1,5 +1,6 @@
--- A run is a graph's, or else any calls that share a run id. The route of the latter is its route
--- tags in order, or its agents where it has none, with repeats in a row merged.
+-- A run is a graph's, or else any calls that share a run id. The latter has failed if its last call
+-- did. Unless a route was recorded for it, that is its route tags in order, or its agents where it has
+-- none, with repeats in a row merged.
 CREATE OR REPLACE VIEW runs AS
 WITH events AS (
     SELECT
@@ -36,7 +37,7 @@ WITH events AS (
 )
 SELECT
     totals.run_id, totals.tenant, graph, version,
-    coalesce(status, if(outcome % 2 = 0, 'done', 'failed')) AS status,
+    if(graph IS NULL AND outcome % 2 = 1, 'failed', coalesce(status, 'done')) AS status,
     coalesce(tags, route, []) AS route,
     if(calls = 0, 0, cost_usd) AS cost_usd, input_digest, calls, calls - priced AS unpriced_calls, reason,
     totals.user_id, totals.inferred, totals.started_at, totals.updated_at,

@@ -127,7 +127,7 @@ async def test_a_model_proposes_and_a_person_sees_the_doubtful_run_first(site, u
 
     done = await site.cli("eval", "label", stdin="refnds\nn\n2 > Billing\ny\nq\n")
 
-    assert done.code == 0, done.err
+    assert (done.code, done.err) == (0, "")
     assert done.out.index("a model proposes another route") < done.out.index("shipping now")
     assert "Saved 2 labels." in done.out
     assert await stored(site) == {

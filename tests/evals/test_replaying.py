@@ -47,7 +47,7 @@ async def test_changed_code_shows_where_routes_depart_with_no_call_and_no_side_e
     changed = await site.cli("eval", "replay", "--fail-on-change", "--json")
 
     assert same.json["findings"] == {"same": 3, "departed": 0, "failed": 0, "incomplete": 0}
-    assert changed.code == 1
+    assert (same.err, changed.code) == ("", 1)
     [run] = json.loads(changed.out)["runs"]
     assert (run["run_id"], run["hop"], run["recorded_route"], run["route"]) == (
         runs[1],

@@ -113,7 +113,7 @@ async def test_an_input_matches_although_the_record_is_masked(store):
     await record_run(store, "r1", ["billing"], text, masked=masked)
     await record_run(store, "r1", ["refunds"], text, masked=masked, tenant="globex")
 
-    report = await score_routes(store, labels((["refunds"], {"input": f" {text} "})))
+    report = await score_routes(store, labels((["Ｒefunds"], {"input": text.replace(" ", "\xa0") + " "})))
 
     assert (report.scored, report.accuracy) == (2, 0.5)
     assert report.confused[0].examples == [Example("acme", "r1", masked)]
@@ -179,7 +179,7 @@ async def test_tagged_and_inferred_runs_score_like_graph_runs(store):
         *(call("agents", at=at, agent=agent) for at, agent in enumerate("aba")),
         RunUpdate(run_id="inferred", route=["a"], inferred=True, **state),
         RunUpdate(run_id="by-input", route=[], input_digest=digest, **state),
-        call("by-input", route="b"),
+        call("by-input", route="b", status=502),
     )
 
     report = await score_routes(
@@ -192,7 +192,7 @@ async def test_tagged_and_inferred_runs_score_like_graph_runs(store):
         ),
     )
 
-    assert (report.scored, report.accuracy) == (4, 1)
+    assert (report.scored, report.accuracy, report.failed) == (4, 1, 1)
 
 
 async def test_money_and_time_on_wrong_routes(store):

@@ -39,8 +39,11 @@ def with_gateway(
                 return await work(gateway)
         async with open_store(Path(config.data), config.database) as store:
             gateway = Gateway(config, path, store, policies)
-            gateway.configure(config)
-            return await work(gateway)
+            try:
+                gateway.configure(config)
+                return await work(gateway)
+            finally:
+                await gateway.upstreams.close()
 
     return asyncio.run(run())
 

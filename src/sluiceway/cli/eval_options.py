@@ -3,30 +3,19 @@
 import functools
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import click
 
+from sluiceway.cli.periods import Moment, since_option
 from sluiceway.evals.label_columns import read_columns
 from sluiceway.evals.matching import Labels
 from sluiceway.evals.selection import Selection
 from sluiceway.evals.verdicts import Rules
 
 Command = Callable[..., None]
-
-_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-
-
-def moment(text: str) -> datetime:
-    try:
-        if text[:-1].isdigit() and text[-1] in _UNITS:
-            return datetime.now(UTC).replace(microsecond=0) - timedelta(**{_UNITS[text[-1]]: int(text[:-1])})
-        return datetime.fromisoformat(text)
-    except (ValueError, OverflowError):
-        raise ValueError(f"{text!r} is not a time such as 2026-03-01, 2026-03-01T09:00 or 7d.") from None
 
 
 def fraction(text: str) -> float:
@@ -69,8 +58,10 @@ selection_options = _gathering(
     click.option("--version", help="Only runs of this version of their graph."),
     click.option("--batch", help="Only the runs that this `eval run` made."),
     click.option("--run", metavar="ID", help="Only this run."),
-    click.option("--since", type=moment, metavar="TIME", help="From this UTC time, or this long ago (7d)."),
-    click.option("--until", type=moment, metavar="TIME", help="Before this UTC time."),
+    since_option,
+    click.option(
+        "--until", type=Moment(is_end=True), help="To the end of this month or date, or to this time."
+    ),
 )
 
 rules_options = _gathering(

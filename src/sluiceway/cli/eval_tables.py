@@ -70,7 +70,7 @@ def _print_scores(report: RouteReport) -> None:
     if report.confused:
         say("\nMost confused", "bold")
     for pair in report.confused:
-        say(f"{pair.expected} went to {pair.chosen}: {count(pair.runs, 'run')}, {money(pair.cost_usd)}")
+        say(f"Expected {pair.expected}, got {pair.chosen}: {count(pair.runs, 'run')}, {money(pair.cost_usd)}")
         for example in pair.examples:
             say(f"    {example.run_id}  {excerpt(example.input)}", "dim")
 
