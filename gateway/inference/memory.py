@@ -1,0 +1,47 @@
+"""What the gateway remembers for joining. It is bounded, and a tenant's flood pushes out only its own."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+ENTRIES = 100_000
+DROPPED_AT_ONCE = 100
+
+
+class Memory:
+    def __init__(self, limit: int = ENTRIES, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self.size = 0
+        self._limit = limit
+        self._shelves: dict[str, OrderedDict[str, object]] = {}
+        self._expecting_until: dict[str, float] = {}
+
+    def get(self, tenant: str, key: str) -> object:
+        shelf = self._shelves.get(tenant)
+        if shelf is None or key not in shelf:
+            return None
+        shelf.move_to_end(key)
+        return shelf[key]
+
+    def put(self, tenant: str, key: str, value: object) -> None:
+        shelf = self._shelves.setdefault(tenant, OrderedDict())
+        self.size += key not in shelf
+        shelf[key] = value
+        shelf.move_to_end(key)
+        if self.size > self._limit:
+            fullest = max(self._shelves.values(), key=len)
+            for _ in range(min(DROPPED_AT_ONCE, len(fullest) // 10 + 1)):
+                fullest.popitem(last=False)
+                self.size -= 1
+
+    def expect(self, tenant: str, until: float) -> None:
+        self._expecting_until[tenant] = max(until, self._expecting_until.get(tenant, 0))
+
+    def is_expecting(self, tenant: str) -> bool:
+        """Whether a call with no tools and no history may belong to one of this tenant's runs."""
+        return self._expecting_until.get(tenant, 0) > self.clock()
+
+    def clear(self) -> None:
+        self._shelves.clear()
+        self._expecting_until.clear()
+        self.size = 0

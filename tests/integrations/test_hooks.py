@@ -1,0 +1,148 @@
+"""The LangGraph callback and the Agents SDK hook. Every run has the same input, which inference cannot tell apart."""
+
+import asyncio
+
+import openai
+import pytest
+from agents import RunConfig
+from langchain_core.messages import HumanMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
+
+from sluiceway.integrations.langgraph import GatewayCallback, GatewaySaver
+from sluiceway.integrations.openai_agents import tagged
+from sluiceway.store.errors import SluicewayError
+from tests.support.frameworks import (
+    agents_app,
+    chat_model,
+    cost,
+    member,
+    recorded_runs,
+    run_agents,
+    run_graph,
+    scripted_model,
+    supervisor_app,
+)
+from tests.support.site import HELLO
+from tests.support.upstream import Say
+
+pytestmark = pytest.mark.filterwarnings("ignore:create_react_agent")
+
+
+def summary(run):
+    return run["input"], run["route"], run["costs"], run["status"], run["inferred"], bool(run["input_digest"])
+
+
+@pytest.mark.parametrize("api", ["responses", "chat"])
+async def test_the_agents_hook_tags_each_call_exactly(site, api):
+    await site.start()
+    site.upstream.answer = scripted_model(jitter=0.02)
+    app, config = agents_app(site.openai(), api), tagged(url=site.url, user="张三")
+    await asyncio.gather(*(run_agents(app, "shipping", n % 2 == 0, run_config=config) for n in range(6)))
+    costs = cost("front", "shipping", "translator", "shipping")
+    assert (
+        list(map(summary, await recorded_runs(site)))
+        == [("shipping", ["shipping", "translator"], costs, "done", False, True)] * 6
+    )
+    assert await site.sql("SELECT DISTINCT agent, route FROM calls WHERE user_id IS NOT NULL ORDER BY 1") == [
+        {"agent": "front", "route": None},
+        {"agent": "shipping", "route": "shipping"},
+        {"agent": "translator", "route": "shipping/translator"},
+    ]
+
+
+async def test_the_agents_hook_keeps_the_apps_config_and_ends_with_the_run(site):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    seen, client = [], site.openai()
+
+    def own_filter(data):
+        seen.append(data.agent.name)
+        return data.model_data
+
+    config = tagged(RunConfig(call_model_input_filter=own_filter), url=site.url, run="order-7", user="ann")
+    assert config.tracing_disabled
+    await run_agents(agents_app(client), "billing", run_config=config)
+    site.upstream.script(Say("Hello."))
+    await client.chat.completions.create(model="fast", messages=HELLO)
+    *inside, after = await site.calls()
+    assert [each["agent"] for each in inside] == seen == ["front", "billing", "billing"]
+    assert {each["run_id"] for each in inside} == {"order-7"}
+    assert (after["agent"], after["user_id"]) == (None, None)
+
+
+async def test_tags_go_to_the_gateway_alone(site):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    async with openai.AsyncOpenAI(base_url=site.upstream.url, api_key="key") as provider:
+        await run_agents(agents_app(provider), "billing", run_config=tagged(url=site.url, user="ann"))
+    assert not [name for each in site.upstream.requests for name in each.headers if "sluiceway" in name]
+
+
+def test_a_hook_needs_the_gateways_url(monkeypatch):
+    for name in ("SLUICEWAY_URL", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SluicewayError, match="SLUICEWAY_URL"):
+        tagged()
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["alone", "with the saver"])
+async def test_the_langgraph_callback_tags_each_call_exactly(site, connect, saved):
+    await site.start()
+    site.upstream.answer = scripted_model(jitter=0.02)
+    callback = GatewayCallback(site.url)
+    graph = supervisor_app(chat_model(site), supervisor_name="front", add_handoff_messages=False)
+    graph = graph.compile(checkpointer=connect(GatewaySaver) if saved else None).with_config(
+        callbacks=[callback]
+    )
+
+    def run(n):
+        config = {"configurable": {"thread_id": n, "sluiceway_user": f"u{n}"}}
+        if n == 0:
+            return asyncio.to_thread(graph.invoke, {"messages": [HumanMessage("billing")]}, config)
+        return run_graph(graph, "billing", n % 2 == 0, config)
+
+    await asyncio.gather(*map(run, range(5)))
+    costs = cost("front", "billing", "billing", "front")
+    assert (
+        list(map(summary, await recorded_runs(site)))
+        == [("billing", ["front", "billing", "front"], costs, "done", False, True)] * 5
+    )
+    assert len(await site.sql("SELECT DISTINCT run_id, user_id FROM calls WHERE user_id IS NOT NULL")) == 5
+    assert not callback._open
+
+
+async def test_an_agent_called_inside_a_tool_goes_by_its_own_name(site):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    model = chat_model(site)
+    inner = member(model, "translator")
+
+    async def translator(input: str) -> str:
+        """Translates."""
+        return (await run_graph(inner, input))["messages"][-1].content
+
+    await run_graph(
+        member(model, "front", translator), "hi", config={"callbacks": [GatewayCallback(site.url)]}
+    )
+    [run] = await recorded_runs(site)
+    assert run["costs"] == cost("front", "translator", "front")
+
+
+async def test_a_resumed_graph_carries_on_its_run_whichever_client_its_nodes_use(site, connect):
+    await site.start()
+
+    async def draft(state):
+        await site.openai().chat.completions.create(model="fast", messages=HELLO)
+
+    async def send(state):
+        interrupt("Send it?")
+        await site.anthropic().messages.create(model="fast", messages=HELLO, max_tokens=9)
+
+    for given in ({"messages": "Hello?"}, Command(resume=True)):
+        builder = StateGraph(MessagesState).add_sequence([draft, ("发送", send)]).add_edge(START, "draft")
+        config = {"configurable": {"thread_id": "t1"}, "callbacks": [GatewayCallback(site.url)]}
+        await builder.compile(checkpointer=connect(GatewaySaver)).ainvoke(given, config)
+    [run] = await recorded_runs(site)
+    assert (run["input"], run["route"], run["status"]) == ("Hello?", ["draft", "发送"], "done")
+    assert set(run["costs"]) == {"draft", "发送"}
