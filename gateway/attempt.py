@@ -105,6 +105,7 @@ class Attempt:
             upstream=to.upstream_name,
             endpoint=job.exchange.endpoint,
             attempt=number,
+            fallback=to is not job.admitted.destinations[0],
             status=500,
             error="abandoned",
             started_at=now(),
@@ -192,7 +193,7 @@ class Attempt:
         self._worked = not (reader.failed and reader.usage is None and not reader.messages())
         if self._job.placing and not self._is_settled:
             await self._job.placing.answered(self.call, self._restored(reader.messages()), reader.response_id)
-        await self._settle_as(self.call.status, "upstream_error" if reader.failed else None)
+        await self._settle_as(self.call.status, reader.error if reader.failed else None)
 
     async def _settle_as(self, status: int, error: str | None, capture: bool = True) -> None:
         """Runs once. Nothing is awaited before the write is queued, so a cancellation cannot lose it."""

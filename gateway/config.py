@@ -80,6 +80,7 @@ class Config(Section, frozen=True, kw_only=True):
     max_body: Annotated[int, Meta(description="The largest request body, in bytes.")] = 32 * 2**20
     names: Annotated[tuple[str, ...], Meta(description="spaCy models that find names in text.")] = ()
     tiktoken: Annotated[bool, Meta(description="False estimates tokens with no download.")] = True
+    cost_series: Annotated[int, Meta(description="Prometheus cost series for each tenant.")] = 500
     upstreams: dict[str, UpstreamSettings] = {}
     models: dict[str, ModelSettings] = {}
     agents: dict[str, AgentSettings] = {}

@@ -25,7 +25,7 @@ from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, current_caller
 from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
-from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
 
 
@@ -55,15 +55,12 @@ class Pipeline:
     async def call(self, caller: Caller, exchange: Exchange, sink: Sink) -> Outcome:
         """Serve a request into `sink`. A `Refusal` is raised only while nothing has been sent."""
         began = time.monotonic()
-        try:
-            caller, placing = await self._joiner.place(caller, exchange)
-            current_caller.set(caller)
-            admitted = await self._services.access.admit(caller, exchange)
-            scope = await self._authority.scope(caller)
-            exchange.namespace(scope.keys)
-            size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
-        except RecursionError:
-            raise bad_request("The body's JSON is nested too deeply.") from None
+        caller, placing = await self._joiner.place(caller, exchange)
+        current_caller.set(caller)
+        admitted = await self._services.access.admit(caller, exchange)
+        scope = await self._authority.scope(caller)
+        exchange.namespace(scope.keys)
+        size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
         async with self._within_limits(caller, size) as attempts:
             captured = exchange.messages() if scope.settings.capture == "masked" else []
             if captured and scope.settings.upstream != "allow":  # masking changes the body in place

@@ -50,7 +50,9 @@ class Relay:
             raise UpstreamFailure(
                 502, "upstream_broken", "The upstream's reply is not a JSON object. Check its URL."
             )
-        if body is not None:
+        if body is None:
+            self.reader.read_other(data)
+        else:
             self.reader.read_body(body)
             await at.vet()
             if self.reader.rewrite(body) | bool(self._restorer):
@@ -122,6 +124,7 @@ class Relay:
         value = decode_object(event.data)
         if value is None:
             if event.data.strip() != b"[DONE]":
+                self.reader.read_other(event.data)
                 return event.raw
             self.reader.ended = True
             return self._events.flush() + event.raw if self._events else event.raw

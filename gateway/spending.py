@@ -21,7 +21,7 @@ from sluiceway.metering.usage import Usage
 from sluiceway.policy.audit import write_audit
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
-from sluiceway.policy.model import PeriodBudget, Policy
+from sluiceway.policy.model import LONGEST_NAME, PeriodBudget, Policy
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
 from sluiceway.store.store import Store
@@ -39,6 +39,7 @@ class Size:
 
     def __init__(self, exchange: Exchange, stored_tokens: int, counter: TokenCounter) -> None:
         self.demand = exchange.demand()
+        self.starts_work = exchange.starts_work
         self.contents = exchange.contents()
         self._extra = (
             stored_tokens + self.contents.token_ids + (self.demand.hidden_tokens if self.demand else 0)
@@ -68,9 +69,7 @@ class Spending:
         caps = list(_caps(policy, caller, call.started_at))
         quote, tool_uses = FREE, None
         if size.demand is None:
-            caps = [
-                cap for cap in caps if call.kind == "a2a"
-            ]  # reading back what was paid for is always open
+            caps = caps if size.starts_work else []  # reading back what was paid for is always open
             call.cost_usd = ZERO
         else:
             tariff = to.tariff(size.demand.tier)
@@ -201,14 +200,15 @@ def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quo
 
 def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tariff | None:
     """The reply says which tier served it, and which model where the request left that open."""
-    tier, model = (reader.tier, reader.model) if reader else (None, None)
-    for each in (tier if isinstance(tier, str) else demand.tier, demand.tier):
-        answered = isinstance(model, str) and model != to.model and to.listed_tariff(each, model[:256])
-        asked = to.tariff(each)
-        if answered and (model in demand.other_models or (asked is None and to.provider)):
-            return answered
-        if asked:
-            return asked
+    served_tier = reader.tier if reader and isinstance(reader.tier, str) else demand.tier
+    model = reader.model[:LONGEST_NAME] if reader and isinstance(reader.model, str) else to.model
+    is_alternative = model != to.model and model.startswith(tuple(demand.other_models))
+    for tier in (served_tier, demand.tier):
+        tariff = to.tariff(tier)
+        if is_alternative or (tariff is None and to.provider):  # an Azure deployment's name tells nothing
+            tariff = to.listed_tariff(tier, model) or tariff
+        if tariff:
+            return tariff
     return None
 
 

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -38,6 +39,8 @@ _USES = {
 class Authority:
     def __init__(self, store: Store, redactor: Redactor, policies: Policies) -> None:
         self.policies = policies
+        self.token_has_ended: Callable[[Caller], Awaitable[bool]] | None = None
+        """Set by whoever issues tokens for tasks, so that a token does not long outlive its task."""
         self._store = store
         self._redactor = redactor
         self._limit_audited: dict[tuple[str, str | None], float] = {}
@@ -164,6 +167,8 @@ class Authority:
         caller = read_token(await self._store.keyring.of(GATEWAY), token)
         if caller is None or not await self._is_in_good_standing(caller):
             raise _unknown_key()
+        if self.token_has_ended and await self.token_has_ended(caller):
+            raise Refusal(401, "token_expired", "This run token's task has ended.")
         trace = _TRACEPARENT.match(tags.traceparent or "")
         return msgspec.structs.replace(
             caller,

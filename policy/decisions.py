@@ -1,5 +1,6 @@
 """Whether a policy allows something, and by which rule. Pure functions of values."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -24,25 +25,35 @@ class Decision(NamedTuple):
 def decide(policy: Policy, agents: Iterable[str], kind: Kind, name: str) -> Decision:
     """The tenant must allow it, and so must each proven agent on the way that has a list of that kind."""
     section = "state" if kind in STATE_KINDS else "allow"
+    is_in = _matches_url if kind == "webhooks" else matches
     listed = _listed(policy, section, kind)
     decision = Decision(
-        kind in OPEN_UNLESS_LISTED if listed is None else matches(listed, name), (section, kind)
+        kind in OPEN_UNLESS_LISTED if listed is None else is_in(listed, name), (section, kind)
     )
     for agent in agents:
         if decision.allowed and agent in policy.agents:
             listed = _listed(policy.agents[agent], section, kind)
             if listed is not None:
-                decision = Decision(matches(listed, name), ("agents", agent, section, kind))
+                decision = Decision(is_in(listed, name), ("agents", agent, section, kind))
     return decision
-
-
-def restricts_tools(policy: Policy, agents: Iterable[str]) -> bool:
-    rules: list[Policy | AgentRules] = [policy, *(policy.agents[a] for a in agents if a in policy.agents)]
-    return any(each.allow.tools is not None and "*" not in each.allow.tools for each in rules)
 
 
 def matches(patterns: Names, name: str) -> bool:
     return name in patterns or any("*" in pattern and _matches(pattern, name) for pattern in patterns)
+
+
+def _matches_url(patterns: Names, url: str) -> bool:
+    """A `*` in a pattern's host must not run on into the URL's path or user name."""
+    origin = _origin(url)
+    if "@" in origin:
+        return False
+    return "*" in patterns or any(
+        matches((each,), url) and matches((_origin(each),), origin) for each in patterns
+    )
+
+
+def _origin(url: str) -> str:
+    return "/".join(re.split(r"[/\\?#]", url)[:3])
 
 
 def _matches(pattern: str, name: str) -> bool:

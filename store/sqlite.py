@@ -65,6 +65,7 @@ class Sqlite:
                 "synchronous=NORMAL",
                 "wal_autocheckpoint=0",
                 "temp_store=MEMORY",
+                "foreign_keys=ON",
                 "busy_timeout=0",
             ):
                 self._writer.execute(f"PRAGMA {pragma}")

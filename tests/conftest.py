@@ -48,3 +48,10 @@ async def site(tmp_path, upstream):
     made = Site(tmp_path / "site", upstream)
     yield made
     await made.close()
+
+
+@pytest.fixture
+def either_site(database_url, site):
+    """A `site` on each database in turn."""
+    site.configure(database=database_url)
+    return site

@@ -9,15 +9,11 @@ from litestar.exceptions import HTTPException
 from sluiceway.gateway.console import routes as console
 from sluiceway.gateway.gateway import Gateway
 from sluiceway.gateway.http import a2a, feedback, health, metrics, persistence, proxy, runs, state
+from sluiceway.gateway.http.routing import unknown_path
 from sluiceway.gateway.http.wire import as_refusal, refusal_headers
 from sluiceway.gateway.protocols.base import openai_error
 from sluiceway.gateway.protocols.messages import anthropic_error
 from sluiceway.store.errors import Refusal
-
-NO_SUCH_PATH = (
-    "This gateway does not serve this path. Its base URL ends in /v1, and it serves /chat/completions,"
-    " /responses, /completions, /embeddings, /models and /messages."
-)
 
 
 def create_app(gateway: Gateway) -> Litestar:
@@ -33,9 +29,8 @@ def create_app(gateway: Gateway) -> Litestar:
 
 def _refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     if isinstance(error, HTTPException):
-        is_unknown = error.status_code == 404
-        message = NO_SUCH_PATH if is_unknown else error.detail
-        error = Refusal(error.status_code, "unknown_path" if is_unknown else "invalid_request", message)
+        status = error.status_code
+        error = unknown_path() if status == 404 else Refusal(status, "invalid_request", error.detail)
     refusal = as_refusal(error)
     word = anthropic_error if "anthropic-version" in request.headers else openai_error
     return Response(word(refusal), status_code=refusal.status, headers=refusal_headers(refusal))

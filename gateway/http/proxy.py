@@ -6,7 +6,7 @@ from litestar.handlers import BaseRouteHandler
 
 from sluiceway.gateway.config import GRAPH_PREFIX
 from sluiceway.gateway.http.graph_models import serve_graph
-from sluiceway.gateway.http.routing import route
+from sluiceway.gateway.http.routing import route, unknown_path
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.protocols.base import Object, parse_object
 from sluiceway.gateway.protocols.chat import Chat, Completions, Embeddings
@@ -31,8 +31,10 @@ def _model_route(protocol: type[ModelRequest]) -> BaseRouteHandler:
     return route(f"/v1{protocol.path}", "POST")(handle)
 
 
-@route("/v1/responses/{response_id:str}", "GET", "DELETE")
+@route("/v1/responses/{response_id:str}", "GET", "DELETE", "POST")
 async def stored_response(http: Http) -> None:
+    if http.method == "POST":  # /compact and /input_tokens
+        raise unknown_path()
     await _about_response(http, "retrieve" if http.method == "GET" else "delete")
 
 

@@ -35,3 +35,11 @@ def route(path: str, *methods: Method) -> Callable[[Handler], BaseRouteHandler]:
         return ASGIRouteHandler(path, copy_scope=False, opt=opt)(handle)
 
     return declare
+
+
+def unknown_path() -> Refusal:
+    message = (
+        "This gateway does not serve this path. Its base URL ends in /v1, and it serves /chat/completions,"
+        " /responses, /completions, /embeddings, /models and /messages."
+    )
+    return Refusal(404, "unknown_path", message)

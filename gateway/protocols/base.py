@@ -20,6 +20,7 @@ from sluiceway.store.sealing import TenantKeys
 Object = dict[str, Json]
 
 PROVIDER_IDS = "provider"
+DEEPEST_JSON = 100
 
 
 class Reference(NamedTuple):
@@ -87,6 +88,8 @@ class Reader(ABC):
         self.tier: str | None = None
         self.failed = False
         """The reply carried an error, though under a success status."""
+        self.error = "upstream_error"
+        """The ledger's code for that error."""
         self.ended = False
         """The stream's last event has come."""
         self.unfinished = False
@@ -106,6 +109,9 @@ class Reader(ABC):
     @abstractmethod
     def messages(self) -> list[Json]:
         """The reply so far, for capture and for estimates."""
+
+    def read_other(self, data: bytes) -> None:  # noqa: B027 - most protocols relay it as it is
+        """A body or an event that is not a JSON object."""
 
     def is_whole(self) -> bool:
         """Whether a stream that stopped here has said all that it had to."""
@@ -142,6 +148,8 @@ class Exchange(ABC):
     """The model or the agent asked for."""
     repeatable = True
     """It may be sent again after a failure."""
+    starts_work = False
+    """It sets an agent working, so budgets apply although it has no price of its own."""
     wants_json = False
     """The reply's text is itself JSON."""
 
@@ -209,10 +217,20 @@ def parse_object(raw: bytes) -> Object:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise bad_request(f"The body is not valid JSON: {error}.") from None
     except RecursionError:
-        raise bad_request("The body's JSON is nested too deeply.") from None
+        raise _too_deep() from None
     if not isinstance(body, dict):
         raise bad_request("The body must be a JSON object.")
-    return body
+    level: list[Json] = [body] if raw.count(b"{") + raw.count(b"[") > DEEPEST_JSON else []
+    for _ in range(DEEPEST_JSON):
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inside for value in values if isinstance(value, dict | list)]
+        if not level:
+            return body
+    raise _too_deep()
+
+
+def _too_deep() -> Refusal:
+    return bad_request(f"The body's JSON is nested too deeply. The limit is {DEEPEST_JSON} levels.")
 
 
 def objects(value: Json) -> Iterator[Object]:

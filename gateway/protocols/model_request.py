@@ -39,6 +39,7 @@ RESOURCE_FIELDS = {
     "skill_id": "skill",
 }
 TOOL_PROMPT_TOKENS = 100
+LARGEST_COUNT = 2**31 - 1
 
 _TYPE_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 _SHARED_TYPES: Types = {
@@ -120,6 +121,8 @@ class ModelRequest(Exchange):
                 raise bad_request(
                     f"`{name}` must be {' or '.join(_TYPE_NAMES[each] for each in types[name])}."
                 )
+            if name in types and type(value) is int and value > LARGEST_COUNT:
+                raise bad_request(f"`{name}` must be at most {LARGEST_COUNT}.")
             if name not in types and name.casefold() in types:  # some servers ignore the case of keys
                 raise bad_request(f"`{name}` must be spelled `{name.casefold()}`.")
         for name in ("model", *self.required):

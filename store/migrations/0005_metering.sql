@@ -20,3 +20,7 @@ CREATE TABLE open_calls (
     deadline DOUBLE PRECISION NOT NULL,
     entry $bytes NOT NULL
 );
+
+-- The last record that some process has added to its Prometheus cost counters. One row.
+CREATE TABLE metrics_position (seq BIGINT NOT NULL);
+INSERT INTO metrics_position VALUES (0);

@@ -29,6 +29,8 @@ class Call(Record, kw_only=True):
     key: str | None = None
     """The name of the key that began the run."""
     attempt: int = 1
+    fallback: bool = False
+    """The attempt went to a fallback of the model asked for."""
     status: int = 0
     """HTTP status; 499 where the caller left."""
     error: str | None = None

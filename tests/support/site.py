@@ -14,6 +14,7 @@ import yaml
 
 from sluiceway.gateway.gateway import open_gateway
 from sluiceway.gateway.http.server import listen, serving
+from sluiceway.metering.budgets import dollars
 from sluiceway.policy.identity import key_digest
 from tests.support.environment import free_port
 
@@ -200,6 +201,24 @@ class Site:
 
     async def calls(self, columns="*"):
         return await self.sql(f"SELECT {columns} FROM calls ORDER BY started_at")
+
+    async def table(self, query):
+        """Rows from the transactional database."""
+        return await self.gateway.store.db.read(lambda tx: tx.all(query))
+
+    async def assert_books_balance(self):
+        """No call is open, no hold remains, and each tenant's counter equals its ledger."""
+        await eventually(self._is_idle)
+        assert await self.table("SELECT * FROM spend WHERE held <> 0") == []
+        month = (
+            "SELECT tenant, sum(spent) FROM spend WHERE scope = 'tenant' AND length(period) = 7 GROUP BY 1"
+        )
+        counters = {tenant: dollars(int(spent)) for tenant, spent in await self.table(month) if spent}
+        ledger = await self.sql("SELECT tenant, sum(cost_usd) AS cost FROM calls GROUP BY 1 HAVING cost > 0")
+        assert counters == {row["tenant"]: row["cost"] for row in ledger}
+
+    async def _is_idle(self):
+        return not await self.table("SELECT 1 FROM open_calls")
 
     async def _command(self, *arguments, environment, output):
         return await asyncio.create_subprocess_exec(

@@ -1,0 +1,188 @@
+"""What goes upstream, what comes back, and what happens when an upstream fails."""
+
+import email.utils
+import time
+
+import pytest
+
+from sluiceway.gateway.upstream import retry_wait
+from tests.support.environment import free_port
+from tests.support.site import UPSTREAM_KEY
+from tests.support.upstream import Raw, Say, chunk, json_reply, sse
+
+BUSY = {"error": {"message": "Slow down", "code": "rate_limit_exceeded"}}
+
+
+def with_fallback(site, **main):
+    site.configure(
+        upstreams={"first": {"base_url": site.upstream.url, "retries": 0} | main},
+        models={"flaky": {"upstream": "first", "fallbacks": ["fast"]}},
+    )
+
+
+async def test_unknown_fields_and_images_reach_the_upstream(site, upstream):
+    await site.start()
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo=", "detail": "low"}}
+    body = {
+        "messages": [{"role": "user", "content": [image], "novel": 1}],
+        "enable_thinking": False,
+        "invented": {"nested": [1.0, 1e-7, 2**70, None, "订单"]},
+    }
+
+    await site.chat(body=body)
+
+    assert upstream.requests[0].body == body | {"model": "small-1"}
+
+
+async def test_a_repeated_key_means_the_same_upstream(site, upstream):
+    site.policy("acme", allow={"models": ["cheap"]})
+    await site.start()
+
+    await site.request("POST", "/v1/chat/completions", b'{"model": "dear", "messages": [], "model": "cheap"}')
+
+    assert b"dear" not in upstream.requests[0].raw
+
+
+async def test_credentials_cross_in_neither_direction(site, upstream):
+    await site.start()
+    starred = f"{UPSTREAM_KEY[:8]}**********{UPSTREAM_KEY[-4:]}"
+    rejected = {"error": {"message": f"Bad key {UPSTREAM_KEY}, shown as {starred}."}}
+    leaks = {"set-cookie": "a=b", "openai-organization": "org-1", "x-request-id": "req_1"}
+    upstream.script(json_reply(rejected, 401, **leaks), Raw([chunk({"content": "a"}), sse(rejected)]))
+    extra = {"x-api-key": "acme-key", "cookie": "c=d", "openai-organization": "org-2", "baggage": "e=f"}
+
+    plain = await site.chat(headers=extra, user="u-1")
+    streamed = await site.chat(body={"stream": True})
+
+    sent = upstream.requests[0].headers
+    assert sent["authorization"] == f"Bearer {UPSTREAM_KEY}"
+    assert not [name for name in sent if name in extra or name.startswith("x-sluiceway")]
+    assert (
+        plain.json
+        == streamed.events[-1]
+        == {"error": {"message": "Bad key [redacted], shown as [redacted]."}}
+    )
+    assert (plain.status, [name for name in leaks if name in plain.headers]) == (401, ["x-request-id"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "path"),
+    [
+        ({"base_url": "{}", "api_version": "2024-10-21"}, "/openai/deployments/gpt 4o/chat/completions"),
+        (
+            {"base_url": "{}/openai/deployments/d1?api-version=2024-10-21"},
+            "/openai/deployments/d1/chat/completions",
+        ),
+    ],
+)
+async def test_azures_url_and_header(site, upstream, settings, path):
+    azure = settings | {"base_url": settings["base_url"].format(upstream.origin), "api_key": "azure-key"}
+    site.configure(upstreams={"azure": azure}, models={"fast": {"upstream": "azure", "model": "gpt 4o"}})
+    await site.start()
+
+    assert (await site.chat()).status == 200
+
+    (sent,) = upstream.requests
+    assert (sent.path, sent.query) == (path, {"api-version": "2024-10-21"})
+    assert (sent.headers["api-key"], "authorization" in sent.headers) == ("azure-key", False)
+
+
+async def test_a_retry_waits_as_asked_and_gets_a_row_of_its_own(site, upstream):
+    with_fallback(site, retries=2)
+    await site.start()
+    upstream.script(json_reply(BUSY, 429, **{"retry-after-ms": "700"}))
+
+    reply = await site.chat(body={"model": "flaky"})
+
+    first, second = await site.calls()
+    assert [(row["attempt"], row["status"], row["alias"]) for row in (first, second)] == [
+        (1, 429, "flaky"),
+        (2, 200, "flaky"),
+    ]
+    assert (second["started_at"] - first["started_at"]).total_seconds() >= 0.69
+    assert (reply.headers["x-sluiceway-call"], first["run_id"]) == (second["call_id"], second["run_id"])
+
+
+def test_retry_after_is_read_in_each_of_its_forms():
+    soon = email.utils.formatdate(time.time() + 6, usegmt=True)
+
+    assert retry_wait({"retry-after": "3"}, 0) == 3
+    assert retry_wait({"retry-after": "3", "retry-after-ms": "40"}, 0) == 0.04
+    assert 3 < retry_wait({"retry-after": soon}, 0) <= 6
+    assert retry_wait({"retry-after": "soon"}, 0) <= 0.25
+    assert retry_wait({"retry-after": "3600"}, 0) is None
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"),
+    [
+        (lambda: json_reply(BUSY, 503), 503),
+        (lambda: json_reply(BUSY, 429, **{"retry-after": "3600"}), 429),
+        (lambda: Say(delay=5), 504),
+        (lambda: Raw([], cut=True), 502),
+        (lambda: Raw([b"<html>Welcome</html>"], content_type="text/html"), 502),
+        (lambda: Raw([], 307, headers={"location": "/elsewhere"}), 502),
+    ],
+)
+async def test_a_failure_before_the_first_byte_falls_back(site, upstream, failure, status):
+    with_fallback(site, timeout=0.5)
+    await site.start()
+    upstream.script(failure())
+
+    reply = await site.chat(body={"model": "flaky", "stream": True})
+
+    assert (reply.status, reply.events[-1]) == (200, "[DONE]")
+    assert [(row["model"], row["status"]) for row in await site.calls()] == [
+        ("flaky", status),
+        ("small-1", 200),
+    ]
+
+
+async def test_nothing_is_retried_after_the_first_byte(site, upstream):
+    with_fallback(site, retries=2)
+    await site.start()
+    upstream.script(Raw([chunk({"content": "Half"})]))
+
+    reply = await site.chat(body={"model": "flaky", "stream": True})
+
+    assert (len(upstream.requests), reply.events[-1]["error"]["code"]) == (1, "upstream_broken")
+
+
+@pytest.mark.parametrize(("status", "headers"), [(400, {}), (500, {"x-should-retry": "false"})])
+async def test_a_final_error_keeps_its_status_and_body(site, upstream, status, headers):
+    with_fallback(site, retries=2)
+    await site.start()
+    upstream.script(Raw([b"[not, even json"], status, "text/plain", headers))
+
+    reply = await site.chat(body={"model": "flaky"})
+
+    assert (reply.status, reply.raw, len(upstream.requests)) == (status, b"[not, even json", 1)
+
+
+async def test_a_fallback_that_the_policy_denies_is_not_used(site, upstream):
+    with_fallback(site)
+    site.policy("acme", allow={"models": ["flaky"]})
+    await site.start()
+    upstream.script(json_reply(BUSY, 503, **{"retry-after": "7"}))
+
+    reply = await site.chat(body={"model": "flaky"})
+
+    assert (reply.status, reply.json, reply.headers["retry-after"], len(upstream.requests)) == (
+        503,
+        BUSY,
+        "7",
+        1,
+    )
+
+
+async def test_a_dead_upstream_is_named_and_costs_nothing(site):
+    site.configure(upstreams={"main": {"base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 1}})
+    await site.start()
+
+    reply = await site.chat()
+
+    assert (reply.status, reply.json["error"]["message"]) == (502, "`main` could not be reached.")
+    assert (
+        await site.calls("status, cost_usd, usage_source")
+        == [{"status": 502, "cost_usd": 0, "usage_source": "none"}] * 2
+    )
