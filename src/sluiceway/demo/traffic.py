@@ -1,0 +1,78 @@
+"""The demo's clients. They reach the gateway over HTTP, with the tenants' keys, as any others would."""
+
+import asyncio
+from collections.abc import Callable
+
+from sluiceway.demo import messages
+from sluiceway.demo.stage import Stage
+from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels import add_label
+from sluiceway.gateway.protocols.base import Object, string
+from sluiceway.gateway.relay import decode_object
+from sluiceway.store.errors import SluicewayError
+
+AT_ONCE = 4
+LEFT_WAITING = "Please refund order A1001, and confirm to ada.quill@example.com."
+
+
+class Clients:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    async def serve_customers(self, on_reply: Callable[[], None]) -> None:
+        """Send every message and approve its refund. A label is stored only once its run has ended."""
+        waiting = iter(enumerate(messages.customers(), 1))
+
+        async def serve_some() -> None:
+            for number, row in waiting:
+                await self._serve(row, f"customer-{number}")
+                on_reply()
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(AT_ONCE):
+                    group.create_task(serve_some())
+        except* SluicewayError as errors:
+            raise errors.exceptions[0] from None
+
+    async def check_model(self) -> None:
+        """One call, so that a wrong address, key or name is one clear line."""
+        model = self._stage.model
+        status, reply = await self._chat("acme", "fast")
+        if status != 200:
+            cause = " ".join((string(reply, "error", "message") or "It gave no reason.").split())[:300]
+            raise SluicewayError(f"A call to `{model.name}` at {model.url} failed with {status}: {cause}")
+
+    async def leave_a_refund_waiting(self) -> None:
+        await self._run("acme", "/v1/runs", {"graph": "support", "input": LEFT_WAITING}, "customer-0")
+
+    async def ask_for_a_forbidden_model(self) -> None:
+        await self._chat("globex", "premium")
+
+    async def _serve(self, row: LabelRow, user: str) -> None:
+        tenant, gateway = str(row.tenant), self._stage.gateway
+        run = await self._run(tenant, "/v1/runs", {"graph": "support", "input": row.input}, user)
+        while run["approvals"]:
+            path = f"/v1/runs/{run['id']}/approvals/{run['approvals'][0]['id']}"
+            run = await self._run(f"{tenant}-ops", path, {"approve": True}, user)
+        await add_label(
+            gateway.store, tenant, run["run_id"], row.expected, "file", authority=gateway.authority
+        )
+
+    async def _run(self, key: str, path: str, body: Object, user: str) -> Object:
+        status, reply = await self._post(key, path, body, {"x-sluiceway-user": user})
+        if status != 200:
+            raise SluicewayError(
+                f"The gateway refused {key} with {status}: {string(reply, 'error', 'message')}"
+            )
+        return reply
+
+    async def _chat(self, key: str, model: str) -> tuple[int, Object]:
+        body = {"model": model, "messages": [{"role": "user", "content": "Reply with one word: ready."}]}
+        return await self._post(key, "/v1/chat/completions", body, {"x-sluiceway-agent": "probe"})
+
+    async def _post(self, key: str, path: str, body: Object, tags: dict[str, str]) -> tuple[int, Object]:
+        stage = self._stage
+        headers = {"authorization": f"Bearer {stage.keys[key]}", **tags}
+        async with stage.http.post(stage.url + path, json=body, headers=headers) as response:
+            return response.status, decode_object(await response.read()) or {}
