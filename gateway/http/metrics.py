@@ -12,10 +12,11 @@ from sluiceway.store.errors import Refusal
 @route("/metrics", "GET")
 async def metrics(http: Http) -> None:
     _require_admin(http)
-    async for piece in http.gateway.telemetry.scrape(_prometheus(http)):
-        if not http.has_started:
-            await http.start(200, {"content-type": CONTENT_TYPE, "cache-control": "no-store"})
-        await http.send(piece)
+    with http.until_disconnect():  # a scrape that was given up does not count as read
+        async for piece in http.gateway.telemetry.scrape(_prometheus(http)):
+            if not http.has_started:
+                await http.start(200, {"content-type": CONTENT_TYPE, "cache-control": "no-store"})
+            await http.send(piece)
 
 
 def _require_admin(http: Http) -> None:

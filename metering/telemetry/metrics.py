@@ -65,7 +65,11 @@ class Metrics:
         )
 
         self.runs = _counter(
-            "runs_total", "Finished runs.", "tenant graph status reason", chosen="graph reason", limit=200
+            "runs_total",
+            "Finished runs of graphs.",
+            "tenant graph status reason",
+            chosen="graph reason",
+            limit=200,
         )
         by_graph = functools.partial(_histogram, labels="graph", chosen="graph")
         self.run_duration = by_graph(
@@ -108,7 +112,7 @@ class Metrics:
         # The rest are read from where they are kept, at each scrape.
         self.pii_hits = _counter("pii_hits_total", "Personal data values found.", "tenant type")
         self.shed = _counter("captures_shed_total", "Captures and snapshots given up.", "tenant")
-        self.spans_lost = _counter("span_export_failures_total", "Spans that the collector did not take.")
+        self.spans_lost = _counter("spans_lost_total", "Spans that did not reach the collector.")
         self.spend = _gauge("spend_usd", "The ledger's total for this UTC day or month.", "tenant period")
         self.budget = _gauge("budget_usd", "The budget for a UTC day or month.", "tenant period")
         self.elapsed = _gauge("period_elapsed_ratio", "How much of this UTC day or month is over.", "period")
@@ -168,7 +172,7 @@ class Metrics:
         where = call.upstream or "", call.model or ""
         self.calls.add((call.tenant, *where, ending))
         if call.attempt > 1:
-            (self.fallbacks if getattr(call, "fallback", False) else self.retries).add((call.tenant, *where))
+            (self.fallbacks if call.fallback else self.retries).add((call.tenant, *where))
         if ending == "ok":
             self.duration.observe(where, call.duration_ms / 1000)
         if call.first_token_ms is not None and call.status == 200:
@@ -187,10 +191,11 @@ class Metrics:
 
     def _run(self, run: RunUpdate) -> None:
         key = run.tenant, run.run_id, run.started_at.timestamp()
-        if run.status not in FINISHED or self._finished.get(key):  # a later graph may share its id
+        # Only a graph's run has a known end. A later graph under the same id repeats it.
+        if not run.graph or run.status not in FINISHED or self._finished.get(key):
             return
         self._finished.put(key, True)
-        graph = run.graph or ""
+        graph = run.graph
         self.runs.add((run.tenant, graph, run.status, run.reason or ""))
         self.run_duration.observe((graph,), (run.updated_at - run.started_at).total_seconds())
         self.run_hops.observe((graph,), len(run.route))
