@@ -8,7 +8,7 @@ MODEL = "fast"
 STYLE = "You work for an online shop. Write to the customer in their language, in at most three sentences."
 
 INTENT = """\
-Work out what the customer wants, and give their message to the member whose job it is.
+Work out what the customer wants, and give it to the member whose job it is. It sees only the task.
 If they are angry, call calming as well, and first. If a member hands a task back, call handover.
 When you answer yourself, join what the members said, in the customer's language."""
 

@@ -30,7 +30,7 @@ _EFFORT = """
 _SAMPLE = """
     SELECT tenant, run_id FROM runs LEFT JOIN (FROM snapshots WHERE step_id = 'input') USING (tenant, run_id)
     WHERE version = 'model' AND started_at >= ?
-    ORDER BY status = 'done' DESC, contains(body::VARCHAR, '<') DESC, calls > 2 DESC, calls,
+    ORDER BY status = 'done' DESC, contains(body::VARCHAR, '[') DESC, calls > 2 DESC, calls,
         route = ['order_lookup'] DESC, length(body::VARCHAR) DESC
     LIMIT 1"""
 _DENIALS = "SELECT tenant, subject, rule FROM audit WHERE action = 'denied' AND happened_at >= ?"

@@ -81,7 +81,8 @@ class Screen:
             self._say(f"Serving until Ctrl-C.{ending}", "bold")
         else:
             self._say(
-                "Without --once it keeps serving, with the console at /console. --dir keeps the records."
+                "Without --once it keeps serving, with the console at /console."
+                + ("" if keeps else " --dir keeps the records.")
             )
 
     def _costs(self, rows: list[Row]) -> None:
@@ -119,9 +120,12 @@ class Screen:
         )
         if failed := before.score.failed + after.score.failed:
             self._say(f"{count(failed, 'run')} failed. `sluiceway runs --status failed` lists them.", "red")
+        if before.score.confused:
+            self._say("\nSome wrong routes of the model alone:")
         for pair in before.score.confused[:MISTAKES_SHOWN]:
             said = pair.examples[0].input if pair.examples else None
-            self._fact("Wrong", "red", f"{pair.chosen} in place of {pair.expected}: {said or ''}")
+            wrong = (pair.chosen, "red"), ", not ", (pair.expected, "green")
+            self.console.print(Text.assemble("  ", *wrong, "  ", printable(said or "")))
 
     def _heading(self, title: str) -> None:
         self.console.print()
@@ -175,7 +179,7 @@ def _describe(hop: Hop) -> Iterator[tuple[str, str]]:
 
 def _said(who: str, value: object) -> Text:
     text = Text.assemble((f"{who}: ", "dim"), printable(" ".join(as_text(value).split())[:300]))
-    text.highlight_regex(r"<[A-Z_]+\w*>", "magenta")
+    text.highlight_regex(r"\[[A-Z_]+\w+\]", "magenta")
     return text
 
 

@@ -1,6 +1,7 @@
 """The stand-in model's server, which speaks chat completions."""
 
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 
@@ -62,11 +63,11 @@ def _message(request: Object) -> Object:
         ) from None
     tool_calls = [
         {
-            "id": f"call_{len(request['messages'])}_{number}",
+            "id": f"call_{secrets.randbelow(10**9):09}",
             "type": "function",
             "function": {"name": name, "arguments": msgspec.json.encode(arguments).decode()},
         }
-        for number, (name, arguments) in enumerate(calls)
+        for name, arguments in calls
     ]
     return {"role": "assistant", "content": text or None} | ({"tool_calls": tool_calls} if calls else {})
 

@@ -78,15 +78,17 @@ def answer(request: Object) -> Answer:
 
 def _read(request: Object) -> Reading:
     messages = list(objects(request.get("messages")))
-    last = max((n for n, each in enumerate(messages) if each.get("role") == "user"), default=-1)
-    said = string(messages[last], "content") if last >= 0 else None
+    users = [number for number, each in enumerate(messages) if each.get("role") == "user"]
+    earlier, said = ["", "", *(string(messages[number], "content") or "" for number in users)][-2:]
+    if re.fullmatch(r"\W*A\d{4}\W*", said):  # a bare order number completes the message before it
+        said = f"{said} {earlier}"
     return Reading(
         instruction=" ".join(
             string(each, "content") or "" for each in messages if each.get("role") == "system"
         ),
-        said=said or "",
+        said=said,
         tools=[string(each, "function", "name") or "" for each in objects(request.get("tools"))],
-        since=messages[last + 1 :],
+        since=messages[users[-1] + 1 :] if users else [],
     )
 
 

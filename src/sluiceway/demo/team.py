@@ -39,7 +39,8 @@ async def open_ticket(input: str, advice: str, ctx: Context) -> str:
     """The person who takes over gets a packet, so that the customer has to repeat nothing."""
     packet = {
         "intent": advice,
-        "context": [*await ctx.history(), {"role": "user", "content": input}],
+        "task": input,
+        "context": await ctx.history(),
         "route": ctx.route,
         "actions": ctx.actions,
     }

@@ -161,9 +161,8 @@ async def test_a_thread_is_the_tenants_own(shop):
     assert reply.json["output"] == "one | one | two"
 
 
-@pytest.mark.parametrize(
-    ("body", "status", "cause"),
-    [
+async def test_bad_input_is_named_and_starts_nothing(shop, upstream):
+    cases = [
         (b"{", 400, "not valid JSON"),
         ([], 400, "JSON object"),
         ({"input": "Hi"}, 400, "`graph`"),
@@ -175,13 +174,12 @@ async def test_a_thread_is_the_tenants_own(shop):
         ({"graph": "support", "input": "Hi", "stream": True, "wait": False}, 400, "needs `wait`"),
         ({"graph": "suport", "input": "Hi", "stream": True}, 404, "graph"),
         ({"graph": "a\0b", "input": "Hi"}, 404, "graph"),
-    ],
-)
-async def test_bad_input_is_named_and_starts_nothing(shop, upstream, body, status, cause):
-    reply = await shop.request("POST", "/v1/runs", body)
+    ]
+    for body, status, cause in cases:
+        reply = await shop.request("POST", "/v1/runs", body)
+        assert (reply.status, cause in reply.json["error"]["message"]) == (status, True), reply.raw
 
-    assert (reply.status, upstream.requests) == (status, [])
-    assert cause in reply.json["error"]["message"]
+    assert upstream.requests == []
 
 
 async def test_wrong_keys_paths_and_methods(shop):
