@@ -24,7 +24,7 @@ from langgraph.graph import START, StateGraph
 from sluiceway import END, App, Context, Graph, State, Text, append, branch, embed, flow, node
 
 SHORT, LONG, ROUNDS = 100, 520, 9
-WAITING, BATCHES = 10_000, 5
+WAITING = 10_000
 numbers = itertools.count()
 
 
@@ -120,7 +120,7 @@ async def steps(app: App, folder: Path, stamps: list[float]) -> None:
     assert not app.gateway.redactor.shed
 
 
-async def waiting(app: App) -> None:
+async def waiting(app: App, batches: int, label: str) -> None:
     async def park(count: int) -> int:
         for _ in range(count // 20):
             await asyncio.gather(*(app.run("refund", message()["content"]) for _ in range(20)))
@@ -129,11 +129,10 @@ async def waiting(app: App) -> None:
         gc.collect()
         return psutil.Process().memory_info().rss
 
-    sizes = [await park(count) for count in (1000, *[WAITING] * BATCHES)]
-    assert await app.gateway.runtime.count_waiting() == {app.tenant: 1000 + BATCHES * WAITING}
+    sizes = [await park(count) for count in (1000, *[WAITING] * batches)]
+    assert (await app.gateway.runtime.count_waiting())[app.tenant] == 1000 + batches * WAITING
     added = ", ".join(f"{(after - before) / 1e6:.1f}" for before, after in itertools.pairwise(sizes))
-    print(f"MB of resident memory added by each {WAITING:,} waiting runs (target 20): {added}")
-    print("The first batches also fill the masker's caches, which are bounded, and which any traffic fills.")
+    print(f"Resident MB added by each {WAITING:,} waiting runs, {label} (target 20): {added}")
 
 
 @node(writes="output")
@@ -148,10 +147,14 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "policies").mkdir()
-        (folder / "policies" / "acme.yaml").write_text('tenant: acme\nallow: {graphs: ["*"]}\n')
+        for tenant, capture in ("acme", "masked"), ("quiet", "none"):
+            policy = f'tenant: {tenant}\nallow: {{graphs: ["*"]}}\npii: {{capture: {capture}}}\n'
+            (folder / "policies" / f"{tenant}.yaml").write_text(policy)
         (folder / "sluiceway.yaml").write_text("tiktoken: false\n")
-        async with embed(folder / "sluiceway.yaml", graphs=graphs) as app:
-            await waiting(app)  # first, so that no memory freed by the other part hides any growth
+        async with embed(folder / "sluiceway.yaml", tenant="acme", graphs=graphs) as app:
+            # These come first, so that no memory freed by the other part hides any growth.
+            await waiting(app.for_tenant("quiet"), 2, "with no snapshots")
+            await waiting(app, 4, "while snapshots fill the masker's bounded caches")
             await steps(app, folder, stamps)
 
 

@@ -1,5 +1,6 @@
 """The graphs that this process can run, their versions, and which version a run gets."""
 
+import logging
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from sluiceway.store.errors import Refusal, SluicewayError, not_found
 
 Timeouts = Callable[[Callee], float | None]
 IN_PROGRAM = VersionSpec(python="__main__:graph")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class Listing:
 
 
 class Catalog:
-    def __init__(self, timeouts: Timeouts = lambda _: None) -> None:
+    def __init__(self, timeouts: Timeouts | None = None) -> None:
+        """Without `timeouts`, graphs are not checked against the config's models and agents."""
         self._timeouts = timeouts
         self._folder = Path()
         self._configured: dict[str, Listing] = {}
@@ -112,12 +116,16 @@ class Catalog:
     def _version(self, label: str, spec: VersionSpec, worker: Worker, folder: Path) -> Version:
         for part in worker.walk():
             part.prepare(folder)
-        _check_timeouts(worker, self._timeouts)
+        if self._timeouts:
+            _check_callees(worker, self._timeouts)
         source, shape = msgspec.structs.replace(spec, weight=1), worker.shape()
         return Version(label or fingerprint((source, shape))[:8], source, shape, worker, spec.weight)
 
 
-def _check_timeouts(worker: Worker, timeouts: Timeouts) -> None:
+def _check_callees(worker: Worker, timeouts: Timeouts) -> None:
+    for section, name in sorted({callee for part in worker.walk() for callee in part.callees()}):
+        if timeouts((section, name)) is None:
+            log.warning("A graph calls `%s`, which is not in `%s`. Those calls will fail.", name, section)
     for outer in worker.walk():
         for inner in outer.walk() if outer.timeout else ():
             limits = [(inner.name, inner.timeout), *((each[1], timeouts(each)) for each in inner.callees())]

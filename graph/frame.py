@@ -74,6 +74,10 @@ class Execution:
         )
         return Frame(self, tagged)
 
+    async def declare(self, personal: list[str]) -> None:
+        if personal and not self.journal.replaying:
+            await self.services.redactor.declare(self.scope, personal)
+
     def snapshot(self, step_id: str, value: Json) -> None:
         if not self.journal.replaying:
             self.services.redactor.snapshot(self.scope, step_id, value)

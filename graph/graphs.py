@@ -54,8 +54,8 @@ class Graph(Worker):
         if keeps:
             kept = {name: data for name, data in (await run.past.kept()).items() if name in self._keeps}
             values.preset(values.parse(kept, "thread"))
-        if frame.key and not run.journal.replaying:
-            await run.services.redactor.declare(run.scope, personal_texts(given))
+        if frame.key:
+            await run.declare(personal_texts(given))
         values.apply(given, CALLER)
         try:
             await self.body.run(frame, values)

@@ -87,7 +87,7 @@ class Journal:
 
     def totals(self) -> tuple[int, int, Decimal]:
         used = [each.usage for each in self.entries.values() if each.usage]
-        return sum(u[0] for u in used), sum(u[1] for u in used), sum((u[2] or 0 for u in used), Decimal(0))
+        return sum(u[0] for u in used), sum(u[1] for u in used), sum((u[2] for u in used if u[2]), Decimal(0))
 
     def actions(self, inside: str = "") -> Iterator[Action]:
         for key, each in self.entries.items():

@@ -121,9 +121,8 @@ class Leaf(Node):
             raise
         if breaker:
             breaker.report(run.row.tenant, None)
-        personal = personal_texts(values.parse(writes, self.name))  # a wrong type fails here, inside the step
-        if personal and not run.journal.replaying:
-            await run.services.redactor.declare(run.scope, personal)
+        parsed = values.parse(writes, self.name)  # a wrong type fails here, inside the step
+        await run.declare(personal_texts(parsed))
         return writes
 
     async def _in_time(self, frame: Frame, place: str, values: Values) -> Writes:

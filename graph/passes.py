@@ -48,7 +48,7 @@ async def make_pass(services: Services, catalog: Catalog, row: RunRow, audience:
     rest = await _go(services, catalog, row, start, journal, audience)
     spec = listing.spec if (listing := catalog.listings.get(row.graph)) else None
     wanted = approvals.rows_for(
-        keys, row, rest.requests, spec and spec.approval_seconds, bool(spec and spec.webhook)
+        keys, row, rest.requests, spec.approval_seconds if spec else None, bool(spec and spec.webhook)
     )
     write_journal = journal.take_pending()
 
@@ -84,7 +84,7 @@ async def _go(
         past = ThreadPast(services.store.db, scope.keys, row, start)
         run = Execution(services, row, start, scope, journal, audience, past)
         if not journal.entries:
-            await services.redactor.declare(scope, worker.personal_in(start.input))
+            await run.declare(worker.personal_in(start.input))
             run.snapshot("input", start.input)
             await journal.commit(Entry("", "branch"))
         output = plain(await worker.perform(run.top(), start.input))

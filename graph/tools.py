@@ -162,7 +162,7 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
     function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     if not inspect.isroutine(function):
         function = type(function).__call__
-    hints = {}
+    hints: dict[str, Any] = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = type("Holder", (), {"__annotations__": {name: hint}})
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from sluiceway import embed
+from tests.support.environment import files_holding
 from tests.support.upstream import Say
 
 HERE = Path(__file__).parent
@@ -63,6 +64,7 @@ async def test_each_intent_follows_its_chain(folder, upstream):
         waiting = await app.run("orders", "refund A1001")
         assert waiting.approvals[0].details == {"number": "A1001", "amount": 59.0}
         assert (await app.reject(waiting)).output == "Sorry, order A1001 cannot be refunded."
+    assert files_holding(folder / ".sluiceway", "Ada Quill") == []
 
 
 async def test_the_program_runs_as_a_user_would_run_it(folder):

@@ -9,7 +9,7 @@ from sluiceway.policy.identity import Tags
 
 @pytest.fixture
 async def serve(site):
-    """Starts (or restarts) a real gateway, with no HTTP server, that offers these graphs, and acts on it as the tenant acme."""
+    """Starts (or restarts) a real gateway with these graphs and no HTTP server, and acts as acme."""
 
     async def serve(graph=None, **graphs):
         await running.aclose()

@@ -128,6 +128,11 @@ async def test_a_node_may_not_time_out_before_its_call(site, serve):
     assert app.gateway.runtime.names() == ["g"]
 
 
+async def test_an_agent_that_the_config_lacks_is_reported_at_loading(serve, caplog):
+    await serve(Graph(Text, Remote("biling")))
+    assert "calls `biling`, which is not in `agents`" in caplog.text
+
+
 def test_a_node_is_still_its_function():
     assert first("plain") == "plain"
 
