@@ -84,9 +84,8 @@ async def measure(gateway: Gateway) -> None:
     print(f"Counting it as it is stored:   {observing / CALLS * 1e6:.1f} µs")
     print(f"Reading its cost at a scrape:  {(with_calls - alone) / CALLS * 1e6:.1f} µs")
     print(f"A scrape of {lines:,} lines:     {alone * 1000:.0f} ms")
-    print(
-        f"A turn of the loop meanwhile:  {statistics.median(turns) * 1000:.1f} ms, at most {max(turns) * 1000:.1f} ms"
-    )
+    usual, longest = statistics.median(turns) * 1000, max(turns) * 1000
+    print(f"A turn of the loop meanwhile:  {usual:.1f} ms, at most {longest:.1f} ms")
 
 
 async def main() -> None:

@@ -11,7 +11,7 @@ from sluiceway.store.errors import StoreUnavailable
 from tests.support.environment import program
 from tests.support.prometheus import Samples, scrape
 from tests.support.site import ADMIN_TOKEN, Site, eventually
-from tests.support.upstream import Say, json_reply
+from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
 CALL = 0.00014
 SUPPORT = {
@@ -126,7 +126,10 @@ async def test_errors_retries_fallbacks_and_latency(site, upstream):
     site.configure(models={"shaky": {"upstream": "main", "fallbacks": ["fast"]}})
     await site.start()
     busy = {"retry-after-ms": "1"}
-    upstream.script(json_reply({}, 503, **busy), json_reply({}, 429, **busy), Say("Hi.", delay=0.06))
+    late = Raw(
+        [asyncio.sleep(0.06), chunk({"content": "Hi."}), asyncio.sleep(0.2), chunk(finish="stop"), DONE]
+    )
+    upstream.script(json_reply({}, 503, **busy), json_reply({}, 429, **busy), late)
     assert (await site.chat(body={"model": "shaky", "stream": True})).status == 200
     upstream.script(json_reply({}, 400))
     await site.chat()
