@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from sluiceway.evals.comparison import Comparison, compare
 from sluiceway.evals.costs import cost_rows
 from sluiceway.evals.report import RouteReport
 from sluiceway.evals.routes import score_routes
@@ -49,6 +50,7 @@ class Findings:
     sample: Trajectory
     routing: dict[str, Routing]
     """By version."""
+    change: Comparison
     denials: list[Row]
     waiting: list[InboxItem]
 
@@ -61,6 +63,7 @@ async def find(gateway: Gateway, since: datetime) -> Findings:
         costs=await cost_rows(store, ["tenant", "agent", "route"], since=since),
         sample=await trajectory(store, sample["run_id"], sample["tenant"]),
         routing={version: await _routing(store, version, since) for version in VERSIONS},
+        change=await compare(store, *VERSIONS, "people", Selection(graph="support", since=since)),
         denials=await store.warehouse.rows(_DENIALS, since),
         waiting=[each for each in await gateway.runtime.inbox(None, 1000) if each.asked_at >= since],
     )

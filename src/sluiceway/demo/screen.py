@@ -16,12 +16,15 @@ from sluiceway.demo import messages, settings
 from sluiceway.demo.findings import Findings, Routing, Row
 from sluiceway.demo.settings import Model
 from sluiceway.demo.stage import Stage
+from sluiceway.evals.comparison import Comparison
+from sluiceway.evals.report import NO_MEMBER
 from sluiceway.evals.trajectory import Hop, Trajectory
 from sluiceway.evals.wording import count, interval, money, path, percent
 from sluiceway.graph.codec import as_text
 
 WIDEST = 100
-BAR = 16
+LONGEST_BAR = 20
+BESIDE_BAR = 68
 MISTAKES_SHOWN = 3
 TRY = '{"model": "graph/support", "messages": [{"role": "user", "content": "Where is order A1002?"}]}'
 
@@ -48,7 +51,7 @@ class Screen:
         self._costs(found.costs)
         self._heading("One run, as it was recorded: masked")
         self.console.print(_tree(found.sample))
-        self._routing(found.routing["model"], found.routing["router"])
+        self._routing(found.routing["model"], found.routing["router"], found.change)
         self._heading("Governance")
         for row in found.denials:
             self._fact("Denied", "red", f"{row['tenant']} asked for {row['subject']} (rule {row['rule']})")
@@ -88,18 +91,19 @@ class Screen:
     def _costs(self, rows: list[Row]) -> None:
         self._heading("Cost by tenant, agent and route")
         rows = [row for row in rows if row["input_tokens"]]
+        longest = min(LONGEST_BAR, self.console.width - BESIDE_BAR)
         dearest = max((row["cost_usd"] or 0 for row in rows), default=0)
         table = _table("tenant", "agent", "route", ">calls", ">tokens", ">cost", "")
         for tenant, group in itertools.groupby(rows, lambda row: row["tenant"]):
             own = list(group)
             table.add_row(_text(tenant, "bold"), "all", "", *_totals(own), style="bold")
             for row in own:
-                bar = "▇" * round(BAR * (row["cost_usd"] or 0) / (dearest or 1))
+                bar = "▇" * round(longest * (row["cost_usd"] or 0) / (dearest or 1))
                 names = (_text(row[name] or "-") for name in ("agent", "route"))
                 table.add_row("", *names, *_totals([row]), Text(bar, "cyan"))
         self.console.print(table)
 
-    def _routing(self, before: Routing, after: Routing) -> None:
+    def _routing(self, before: Routing, after: Routing, change: Comparison) -> None:
         self._heading("Routing score, without and with the learned router")
         table = _table("", ">accuracy", ">95% interval", ">by router", ">model calls", ">cost")
         for name, each in ("model alone", before), ("router first", after):
@@ -113,9 +117,11 @@ class Screen:
                 _dollars(each.score.spend.cost_usd),
             )
         self.console.print(table)
+        chance = "" if change.verdict in ("better", "worse") else ", which could be chance"
         self._say(
-            f"The router was just fitted on {len(messages.training())} other messages. All are fictional"
-            " and model-labelled.",
+            f"The router fixed {count(change.fixed, 'route')} and broke {change.broken}{chance}"
+            f" (p = {change.p_value:.2g}). It was just fitted, on {len(messages.training())} other messages."
+            " All the messages are fictional and model-labelled.",
             "dim",
         )
         if failed := before.score.failed + after.score.failed:
@@ -124,8 +130,9 @@ class Screen:
             self._say("\nSome wrong routes of the model alone:")
         for pair in before.score.confused[:MISTAKES_SHOWN]:
             said = pair.examples[0].input if pair.examples else None
-            wrong = (pair.chosen, "red"), ", not ", (pair.expected, "green")
-            self.console.print(Text.assemble("  ", *wrong, "  ", printable(said or "")))
+            chosen, expected = (name.replace(NO_MEMBER, "nobody") for name in (pair.chosen, pair.expected))
+            wrong = "to ", (chosen, "red"), ", not ", (expected, "green"), ":"
+            self.console.print(Text.assemble("  ", *wrong, " ", printable(said or "")))
 
     def _heading(self, title: str) -> None:
         self.console.print()

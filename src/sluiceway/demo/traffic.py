@@ -19,12 +19,14 @@ class Clients:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
 
-    async def serve_customers(self, on_reply: Callable[[], None]) -> None:
+    async def serve_customers(self, stop: asyncio.Event, on_reply: Callable[[], None]) -> None:
         """Send every message and approve its refund. A label is stored only once its run has ended."""
         waiting = iter(enumerate(messages.customers(), 1))
 
         async def serve_some() -> None:
             for number, row in waiting:
+                if stop.is_set():
+                    return
                 await self._serve(row, f"customer-{number}")
                 on_reply()
 

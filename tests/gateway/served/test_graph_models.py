@@ -280,3 +280,31 @@ async def test_bad_requests_are_named_and_start_nothing(shop):
         assert (reply.status, cause in reply.json["error"]["message"]) == (status, True), reply.raw
 
     assert (reply.json["type"], await statuses(shop)) == ("error", [])
+
+
+async def test_a_responses_conversation_is_a_thread(shop):
+    for text in "Refund", "A-1":
+        reply = await shop.openai().responses.create(model="graph/asking", input=text, conversation="c1")
+
+    assert (reply.output_text, reply.sluiceway["thread"]) == ("Why do you return A-1?", "c1")
+
+
+async def test_a_message_after_a_question_that_has_closed_starts_anew(shop):
+    first = (await shop.chat("Refund", body={"model": "graph/asking"})).json
+    await shop.request("POST", f"/v1/runs/{first['sluiceway']['id']}/cancel")
+
+    reply, *_ = await say(shop, "asking", "Refund", "Which order?", "A-1")
+
+    assert (reply, await statuses(shop)) == ("Which order?", ["cancelled", "waiting"])
+
+
+async def test_a_client_hears_that_its_run_was_cancelled(shop, upstream):
+    upstream.script(Say("Never.", delay=60))
+    asking = asyncio.create_task(shop.chat(body={"model": "graph/support"}, run="r1"))
+    await eventually(lambda: upstream.open_requests)
+
+    await shop.request("POST", "/v1/runs/r1/cancel")
+
+    reply = await asking
+    assert (reply.status, reply.json["error"]["code"]) == (409, "run_cancelled")
+    assert reply.headers["x-should-retry"] == "false"
