@@ -65,7 +65,7 @@ class PipelineAgents:
             raise CallFailed(
                 504, "upstream_timeout", f"`{agent}` did not finish within {seconds:g} s."
             ) from None
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, CallFailed):
             await errand.cancel()
             raise
 

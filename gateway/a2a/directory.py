@@ -1,9 +1,9 @@
 """Fetching agents' cards, and finding in them where each dialect is served."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from sluiceway.gateway.a2a.cards import WELL_KNOWN, Interface, interfaces
 from sluiceway.gateway.a2a.dialects import Dialect
@@ -37,14 +37,11 @@ class Listing:
         return bool(field(self.card, "capabilities", capability))
 
     def _at_home(self, declared: str) -> str:
-        """Only the path is the card's to choose. Where it leaves the configured one for another origin,
-        the agent is behind a proxy that it does not know of."""
-        home = urlsplit(self.settings.url)
-        origin, base = f"{home.scheme}://{home.netloc}", home.path.rstrip("/")
-        path = "/" + "".join(declared.partition("?")[0].split("/", 3)[3:])
-        if f"{path}/".startswith(f"{base}/") or declared.startswith(f"{origin}/"):
-            return origin + path
-        return origin + base + path
+        """Only the path is the card's to choose."""
+        url, origin = self.settings.url, _origin(self.settings.url)
+        if _lies_under(self.card or {}, url) or declared.startswith(f"{origin}/"):
+            return origin + _path(declared)
+        return url.rstrip("/") + _path(declared)  # the agent is behind a proxy that it does not know of
 
 
 class Directory:
@@ -70,9 +67,13 @@ class Directory:
         return listing
 
     async def _fetch(self, name: str, settings: AgentSettings) -> Object | None:
-        origin, seconds = "/".join(settings.url.split("/")[:3]), min(settings.timeout, FETCH_SECONDS)
-        usual = (base + path for base in (settings.url.rstrip("/"), origin) for path in WELL_KNOWN)
-        for url in [origin + settings.card] if settings.card else dict.fromkeys(usual):
+        origin, seconds = _origin(settings.url), min(settings.timeout, FETCH_SECONDS)
+        own = (
+            [origin + settings.card]
+            if settings.card
+            else [settings.url.rstrip("/") + each for each in WELL_KNOWN]
+        )
+        for url in dict.fromkeys((*own, *(origin + each for each in WELL_KNOWN if not settings.card))):
             request = Outgoing("GET", url, settings.own_headers(), None)
             try:
                 async with asyncio.timeout(seconds), self._upstreams.send(request, name, seconds) as response:
@@ -84,6 +85,20 @@ class Directory:
                 if failure.code != "upstream_redirect":
                     raise
                 continue
-            if card and interfaces(card):
+            # The card at a server's root may be that of another agent on it.
+            if card and interfaces(card) and (url in own or _lies_under(card, settings.url)):
                 return card
         return None
+
+
+def _lies_under(card: Object, url: str) -> bool:
+    base = _path(url).rstrip("/")
+    return any(f"{_path(each.url)}/".startswith(f"{base}/") for each in interfaces(card))
+
+
+def _origin(url: str) -> str:
+    return "/".join(url.split("/")[:3])
+
+
+def _path(url: str) -> str:
+    return "/" + re.sub(r"^(\w+://[^/]*)?/?|[?#].*", "", url)

@@ -1,5 +1,7 @@
 """Where user data sits in A2A's messages and artifacts."""
 
+import base64
+import contextlib
 import itertools
 
 import msgspec
@@ -15,17 +17,19 @@ _UNREAD = frozenset(
     extensions mediatype mimetype raw bytes filewithbytes historylength pagesize pagetoken status
     statustimestampafter acceptedoutputmodes""".split()  # noqa: SIM905
 )
-"""Ids, settings and files' bytes. Everything else is user data, so that a new field is masked too."""
+"""Ids, settings and base64. Everything else is user data, so that a new field is masked too."""
 
 
 def contents_of(request: Request) -> Contents:
     contents = Contents()
-    unread = {"name", *PUSH_HOLDERS, *(("url", "token", "authentication") if request.push_configs() else ())}
-    _gather(request.params, contents.slots, unread)
+    for holder in request.holders():
+        _gather(holder, contents.slots, {"name", "url", "token", "authentication", *PUSH_HOLDERS})
     return contents
 
 
 def _gather(holder: Object, slots: list[Slot], unread: set[str]) -> None:
+    if file := _TextFile.at(holder):
+        slots.append(Slot(file, file.key))
     for key, value in holder.items():
         if key in unread or key.replace("_", "").lower() in _UNREAD or _is_inline_file(key, value):
             continue
@@ -39,6 +43,37 @@ def _gather(holder: Object, slots: list[Slot], unread: set[str]) -> None:
             slots += [Slot(value, name, keyed=True) for name in value if name not in THREAD_KEYS]
         else:  # a file's `name` is not a person's
             slots.append(Slot(holder, key, keyed=key not in ("text", "data", "name")))
+
+
+class _TextFile:
+    """The holder of a text file in base64, which is read and written as the text itself."""
+
+    def __init__(self, holder: Object, key: str) -> None:
+        self.key = key
+        self._holder = holder
+        self._text = base64.urlsafe_b64decode(holder[key] + "==").decode()
+        self._is_twice_encoded = False
+        if key not in ("raw", "bytes"):  # as a2a-sdk sends it over 0.3's REST binding
+            with contextlib.suppress(ValueError):
+                self._text = base64.b64decode(self._text, validate=True).decode()
+                self._is_twice_encoded = True
+
+    @classmethod
+    def at(cls, holder: Object) -> "_TextFile | None":
+        named = {key.replace("_", "").lower(): key for key, value in holder.items() if isinstance(value, str)}
+        kind = "".join(holder[named[each]] for each in ("mediatype", "mimetype") if each in named).lower()
+        if kind.startswith("text/") or "json" in kind:
+            for name in named.keys() & {"raw", "bytes", "filewithbytes"}:
+                with contextlib.suppress(ValueError):  # not UTF-8, and so like any other file
+                    return cls(holder, named[name])
+        return None
+
+    def __getitem__(self, key: str) -> str:
+        return self._text
+
+    def __setitem__(self, key: str, text: str) -> None:
+        data = base64.b64encode(text.encode())
+        self._holder[key] = (base64.b64encode(data) if self._is_twice_encoded else data).decode()
 
 
 def _is_inline_file(key: str, value: Json) -> bool:

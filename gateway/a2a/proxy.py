@@ -93,14 +93,14 @@ class AgentProxy:
             return
         known = (await self.conversations.of_tasks(caller, name, [progress.task_id])).get(progress.task_id)
         if known is None:
-            await self.conversations.claim(caller, name, conversation, progress)
+            await self.conversations.claim_if_free(caller, name, conversation, progress.task_id)
         elif known.token and progress.state in TERMINAL:
             await self._ended.end(*known.token)
 
     def _callee(self, name: str) -> Callee:
         settings = self._gateway.config.agents.get(name)
         if settings is None:
-            raise Refusal(404, "agent_not_found", "There is no agent of this name.")
+            raise Refusal(404, "agent_not_found", f"There is no agent `{name}` in the config.")
         return Callee(name, settings, self._directory, self._gateway.authority)
 
 

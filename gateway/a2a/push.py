@@ -51,7 +51,7 @@ class PushRelay:
         self._gateway = gateway
         self._proxy = proxy
         self._open = Recent[str, tuple[AgentReader, EventRestorer, int] | None](OPEN_ARTIFACT_BYTES)
-        """By address, the deliveries that stopped in the middle of an artifact."""
+        """By address, the tasks under way, whose artifacts may split a placeholder between deliveries."""
 
     async def divert(self, caller: Caller, agent: str, request: Request, conversation: Conversation) -> None:
         """Check each address in the request against the policy, and put the gateway's in its place."""
@@ -108,18 +108,15 @@ class PushRelay:
             reader.read_event(notice)
         except UpstreamFailure:
             raise bad_request("A notification must be a task, a message or an update.") from None
-        await self._proxy.note_delivery(caller, agent, conversation, reader.progress)
         reader.rewrite(notice)
-        data = msgspec.json.encode(notice)
-        if events is None:
-            return [data]
-        size += len(data)
-        stays_open = not reader.is_whole()
-        self._open.put(
-            sealed, (reader, events, size) if stays_open else None, len(sealed) + size * stays_open
-        )
-        restored = events.restored(Event(encode_event(data), data), notice)
-        return [event.data for event in EventParser().feed(restored) if event.data]
+        bodies = [data := msgspec.json.encode(notice)]
+        if events:
+            restored = events.restored(Event(encode_event(data), data), notice)
+            bodies = [event.data for event in EventParser().feed(restored) if event.data]
+            size = 0 if reader.is_whole() else size + len(data)
+            self._open.put(sealed, (reader, events, size) if size else None, len(sealed) + size)
+        await self._proxy.note_delivery(caller, agent, conversation, reader.progress)
+        return bodies
 
 
 def show_configs(keys: TenantKeys, agent: str, result: Json) -> bool:

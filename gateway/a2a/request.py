@@ -95,7 +95,7 @@ class Request:
     def threads(self) -> list[tuple[Object, str]]:
         """Where the metadata names a thread, which Spring AI Alibaba does in place of a context."""
         places = (each.get("metadata") for each in (self.params, self.message))
-        return [(at, key) for at in places for key in THREAD_KEYS if field(at, key) not in (None, "") and at]
+        return [(at, key) for at in places for key in THREAD_KEYS if at and field(at, key) is not None]
 
     def answer(self, result: Json) -> Json:
         return result if self.dialect.binding == REST else {"jsonrpc": "2.0", "id": self.id, "result": result}

@@ -134,11 +134,25 @@ class Agent(AgentExecutor):
                 yield self
             finally:
                 await handler.aclose()
-                server.should_exit = server.force_exit = True
+                server.done.set()
                 await task
 
 
 class _Server(uvicorn.Server):
+    """Stops at once, without the pauses of a graceful shutdown."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.done = asyncio.Event()
+
+    async def main_loop(self):
+        await self.done.wait()
+
+    async def shutdown(self, sockets=None):
+        self.servers[0].close()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
     @contextlib.contextmanager
     def capture_signals(self):
         yield

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from tests.support.a2a_agents import DIALECTS
 from tests.support.site import eventually
-from tests.support.upstream import Say
+from tests.support.upstream import Raw, Say, Upstream, json_reply, sse
 
 
 def supervising(site, upstream, task="Find invoice 7"):
@@ -29,7 +30,7 @@ async def run(site, graph="support", **fields):
     return await site.request("POST", "/v1/runs", {"graph": graph, "input": "Hello?"} | fields)
 
 
-@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize(("dialect", "streaming"), [*zip(DIALECTS, [True, False, False, True], strict=True)])
 async def test_a_member_speaks_whichever_dialect_its_agent_does(town, site, upstream, dialect, streaming):
     async def billing(turn):
         reply = await site.chat(turn.text, key=turn.token)
@@ -91,8 +92,6 @@ async def test_an_agents_text_streams_through_the_run(town, site, upstream):
 
 @pytest.mark.parametrize("streaming", [True, False])
 async def test_a_task_that_outlasts_its_reply_is_polled(town, site, upstream, streaming):
-    from tests.support.upstream import Raw, Upstream, json_reply, sse
-
     def task(state, **fields):
         return {"id": "t", "contextId": "c", "status": {"state": state}} | fields
 

@@ -120,6 +120,32 @@ async def test_an_endpoint_in_the_config_works_with_a_card_at_the_root_or_none(t
     assert (await town.send("bare")).json == message
 
 
+@pytest.mark.parametrize(
+    ("entry", "card_at", "declared", "called"),
+    [
+        ({"url": "/b"}, "/.well-known/agent-card.json", "ORIGIN/a", "/b"),
+        ({"url": "/b"}, "/b/.well-known/agent-card.json", "http://inside:80/rpc", "/b/rpc"),
+        ({"url": "/b"}, "/b/.well-known/agent.json", "ORIGIN/rpc", "/rpc"),
+        (
+            {"url": "", "card": "/.well-known/agent.json/b"},
+            "/.well-known/agent.json/b",
+            "http://inside/a2a/b",
+            "/a2a/b",
+        ),
+        ({"url": "/"}, "/.well-known/agent.json", "/a2a", "/a2a"),
+    ],
+)
+async def test_the_endpoint_is_found_on_a_server_with_several_agents(
+    town, site, upstream, entry, card_at, declared, called
+):
+    card = {"url": declared.replace("ORIGIN", upstream.origin)}
+    upstream.answer = lambda got: json_reply(card if got.path == card_at else {})
+    site.configure(agents={"help": entry | {"url": upstream.origin + entry["url"]}})
+    await site.start()
+    await town.send("help")
+    assert [each.path for each in upstream.requests if each.method == "POST"] == [called]
+
+
 async def test_the_agent_gets_unknown_fields_its_own_key_and_no_tenants(town, site, upstream):
     card = {"supportedInterfaces": [{"url": "http://inside/x", "protocolBinding": "JSONRPC", "tenant": "eu"}]}
     upstream.script(json_reply(card), json_reply({"result": {"message": {"parts": [{"text": "Hi"}]}}}))
