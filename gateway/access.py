@@ -29,6 +29,8 @@ class Admitted:
     background_call: str | None = None
     """The call that made the response asked about, where it may still be open."""
     claims_ids: bool = True
+    chain: str | None = None
+    """The run that began the chain of responses which this request continues or reads."""
 
 
 class Access:
@@ -56,6 +58,7 @@ class Access:
         issued, reader.issued = reader.issued, []
         if issued and admitted.claims_ids:
             detail: dict[str, Json] = {"upstream": to.upstream_name, "alias": to.alias, "call": call.call_id}
+            detail["chain"] = admitted.chain or call.run_id
             if reader.usage:
                 detail |= {"input": reader.usage.input, "output": reader.usage.output}
             for space in {each.space for each in issued}:
@@ -121,6 +124,8 @@ class Access:
             if safe[:1] != admitted.destinations[:1] or not safe:
                 await self._refuse_id(caller, exchange, reference)
             admitted.destinations = safe
+            if reference.kind == "response":
+                admitted.chain = admitted.chain or field(detail, "chain")
             admitted.stored_tokens += _stored_tokens(reference, detail)
         if new and (taken := await self._ownership.claim_new(caller, space, new)):
             await self._refuse_id(caller, exchange, next(each for each in references if each.id in taken))

@@ -82,7 +82,7 @@ class Attempt:
         self._to = to
         self._began = time.monotonic()
         self._key = to.api_key(job.caller.tenant)
-        self._relay = Relay(job.exchange, job.restorer, self, self._key)
+        self._relay = Relay(job.exchange, job.restorer, job.sink, self._key)
         self._worked = False
         """The upstream may have spent tokens."""
         self.was_sent = False
@@ -167,18 +167,8 @@ class Attempt:
         if not self._relay.has_started:
             raise refusal
         await self._relay.flush()
-        await self.send(self._job.exchange.error_event(refusal))
+        await self._job.sink.send(self._job.exchange.error_event(refusal))
         return None
-
-    # The relay's sink and its checkpoints.
-
-    async def start(self, status: int, headers: dict[str, str]) -> None:
-        if "content-length" not in headers:
-            self.call.first_token_ms = _milliseconds_since(self._began)
-        await self._job.sink.start(status, headers)
-
-    async def send(self, data: bytes) -> None:
-        await self._job.sink.send(data)
 
     async def vet(self) -> None:
         try:
@@ -207,6 +197,8 @@ class Attempt:
             await spend.ledger.leave_open(self._entry)
             return
         call.status, call.error, call.duration_ms = status, error, _milliseconds_since(self._began)
+        if self._relay.first_event_at:
+            call.first_token_ms = round((self._relay.first_event_at - self._began) * 1000, 3)
         spend.charge(call, self._to, job.size, reader if self._worked else None)
         call.history_tokens = round(call.input_tokens * job.history_share)
         await spend.settle(job.caller, self._entry)

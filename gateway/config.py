@@ -103,7 +103,7 @@ def load_config(path: Path, *, calls_out: bool = True) -> Config:
         raise SluicewayError(f"There is no {path}. Run `sluiceway init`, or name a file with --config.")
     document = Document(path)
     config = document.convert(Config, lambda key: calls_out or key[0] in ("data", "database", "policies"))
-    _check_references(document, config)
+    check_references(document, config)
     folder = path.absolute().parent
     return msgspec.structs.replace(
         config,
@@ -113,7 +113,7 @@ def load_config(path: Path, *, calls_out: bool = True) -> Config:
     )
 
 
-def _check_references(document: Document, config: Config) -> None:
+def check_references(document: Document, config: Config) -> None:
     def undefined(at: KeyPath, name: str, section: str, known: list[str]) -> SluicewayError:
         return document.mistake(at, f"`{name}` is not in {section}. {suggestion(name, known)}")
 

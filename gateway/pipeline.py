@@ -59,6 +59,9 @@ class Pipeline:
         current_caller.set(caller)
         admitted = await self._services.access.admit(caller, exchange)
         scope = await self._authority.scope(caller)
+        if exchange.keeps_history and scope.thread is None and scope.settings.upstream != "allow":
+            # The provider's copy of earlier turns holds placeholders, so the chain shares their values.
+            scope = msgspec.structs.replace(scope, thread=f"responses {admitted.chain or caller.run_id}")
         exchange.namespace(scope.keys)
         size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
         async with self._within_limits(caller, size) as attempts:

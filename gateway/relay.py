@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Protocol
 
 import aiohttp
@@ -37,6 +38,7 @@ class Relay:
     def __init__(self, exchange: Exchange, restorer: Restorer | None, sink: Sink, upstream_key: str) -> None:
         self.reader: Reader = exchange.reader()
         self.has_started = False
+        self.first_event_at: float | None = None
         self._exchange = exchange
         self._restorer = restorer
         self._events = EventRestorer(restorer, self.reader, exchange.wants_json) if restorer else None
@@ -74,6 +76,8 @@ class Relay:
         headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
         async def forward(events: list[Event]) -> None:
+            if not self.first_event_at and any(event.data for event in events):
+                self.first_event_at = time.monotonic()
             data = b"".join(map(self._pass, events))
             if reader.issued or reader.tools_called:
                 await at.vet()

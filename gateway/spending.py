@@ -28,7 +28,7 @@ from sluiceway.store.store import Store
 
 log = logging.getLogger(__name__)
 
-HIDDEN_PROMPT_TOKENS = 64
+HIDDEN_PROMPT_TOKENS = 80
 IMAGES_PER_FILE = 10
 TOOL_USES = 5
 TOKENS_PER_TOOL_USE = 8000

@@ -70,6 +70,7 @@ class Upkeep:
         await self._gateway.ledger.drop_idle_counters()
         await self._store.process.forget_dead()
         if removed:
+            await self._store.db.scrub(thoroughly=False)
             await self._store.warehouse.load()
 
     async def _repeat(self, name: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
@@ -113,7 +114,7 @@ class Upkeep:
 
     async def _audit_policies(self) -> None:
         policies = self._gateway.authority.policies
-        if policies is self._audited:
+        if policies is self._audited or self._policies is None:  # a sidecar knows only its own tenant
             return
         versions = {tenant: loaded.version for tenant, loaded in policies.by_tenant.items()}
         keys = await self._store.keyring.of(GATEWAY)

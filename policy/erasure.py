@@ -44,12 +44,13 @@ async def erase(store: Store, tenant: str, user: str | None = None) -> int:
     await write_audit(
         store, Audit(tenant=tenant, user_id=user_id, action="erased", subject=subject, happened_at=now())
     )
-    await clear_traces(store)
+    await store.db.scrub()
+    await store.warehouse.load()
     return count
 
 
 async def expire(store: Store, tenant: str, days: float) -> int:
-    """Remove a tenant's content that is older than `days`. Follow it with `clear_traces`."""
+    """Remove a tenant's content that is older than `days`. Returns how many rows went."""
     before = now() - timedelta(days=days)
     count = await purge(store.db, Purge(tenant=tenant, tables=tables_holding("content"), before=before))
     tables = sorted(tables_with("tenant", "user_id", "at") - KEPT)
@@ -57,8 +58,3 @@ async def expire(store: Store, tenant: str, days: float) -> int:
     return count + await store.db.write(
         lambda tx: sum(tx.run(sql.format(table), tenant, before.timestamp()) for table in tables)
     )
-
-
-async def clear_traces(store: Store) -> None:
-    await store.db.scrub()
-    await store.warehouse.load()

@@ -164,9 +164,9 @@ def recount(tx: Tx, tenant: str) -> None:
 def _remove(tx: Tx, shelf: _Shelf, digest: str, if_version: int | None) -> tuple[int, int]:
     """Delete a key if it is at the expected version. Returns the bytes freed and the version it had."""
     tx.lock(f"state {shelf.keys.tenant}")
-    sql = f"DELETE FROM state WHERE {_SHELF} AND digest = ? RETURNING size, version, {_ALIVE}"
-    size, version, alive = tx.one(sql, *shelf.address, digest, time.time()) or (0, ABSENT, False)
-    current = version if alive else ABSENT
+    sql = f"DELETE FROM state WHERE {_SHELF} AND digest = ? RETURNING size, version, expires_at"
+    size, version, expires_at = tx.one(sql, *shelf.address, digest) or (0, ABSENT, None)
+    current = version if expires_at is None or expires_at > time.time() else ABSENT
     if if_version not in (None, current):
         found = f"is at version {current}" if current else "does not exist"
         raise Refusal(412, "version_conflict", f"The key {found}. Read it again.")

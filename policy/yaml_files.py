@@ -155,7 +155,8 @@ def _convert(node: Node, wanted: types.Type, path: KeyPath, needed: Callable[[Ke
             return _convert(node, wanted.type, path, needed)
         case types.UnionType():
             options = [option for option in wanted.types if not isinstance(option, types.NoneType)]
-            if _is_null(node) and wanted.includes_none:
+            # An empty `tools:` must not quietly mean "any".
+            if _is_null(node) and wanted.includes_none and _node_kind(options[0]) is not SequenceNode:
                 return None
             fitting = (option for option in options if isinstance(node, _node_kind(option)))
             return _convert(node, next(fitting, options[0]), path, needed)

@@ -27,8 +27,8 @@ _RunKey = tuple[str, str]
 @dataclass(slots=True)
 class RunMemory:
     known: Known = field(default_factory=Known)
-    saved: dict[tuple[str, str, str], str] = field(default_factory=dict)
-    """The value of each row that the database is known to hold, by place, owner and placeholder."""
+    saved: dict[tuple[str, str, str], tuple[str, str]] = field(default_factory=dict)
+    """The placeholder and value of each row that the database is known to hold, by the row's key."""
     kept: set[str] = field(default_factory=set)
     """The values of those rows."""
 
@@ -68,24 +68,24 @@ def owner_of(scope: Scope) -> str:
 
 def read_rows(tx: Tx, scope: Scope) -> list[Row]:
     places = _places(scope)
-    find = "SELECT place, owner, placeholder, sealed FROM vault WHERE tenant = ? AND place IN"
+    find = "SELECT place, owner, digest, sealed FROM vault WHERE tenant = ? AND place IN"
     return tx.all(f"{find} ({marks(places)})", scope.keys.tenant, *places)
 
 
 def recall(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:
     """Learn the values of stored rows. Only rows that are new to this process are unsealed."""
-    for place, owner, placeholder, sealed in rows:
-        if (place, owner, placeholder) not in memory.saved:
-            value = scope.keys.unseal(sealed, "vault", place, owner, placeholder).decode()
+    for place, owner, digest, sealed in rows:
+        if (place, owner, digest) not in memory.saved:
+            placeholder, value = msgspec.json.decode(scope.keys.unseal(sealed, "vault", place, owner, digest))
             memory.known.learn(value, placeholder[1:].rpartition("_")[0])
             memory.kept.add(value)
-            memory.saved[place, owner, placeholder] = value
+            memory.saved[place, owner, digest] = placeholder, value
 
 
 def restorable(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> dict[str, str]:
     """The values among recalled rows that this key and end user supplied, by placeholder."""
     owner = owner_of(scope) if rows else None
-    return {row[2]: memory.saved[row[:3]] for row in rows if row[1] == owner}
+    return dict(memory.saved[row[:3]] for row in rows if row[1] == owner)
 
 
 def rows_to_restore(scope: Scope, supplied: dict[str, str], stored: Sequence[Row]) -> list[Row]:
@@ -119,8 +119,8 @@ def _places(scope: Scope) -> list[str]:
 def _sealed(scope: Scope, owner: str, values: Iterable[tuple[str, str]], stored: set[Row]) -> list[Row]:
     keys, places, at = scope.keys, _places(scope), time.time()
     return [
-        (keys.tenant, *row, scope.user_id or "", at, keys.seal(value.encode(), "vault", *row))
+        (keys.tenant, *row, scope.user_id or "", at, keys.seal(_encode((placeholder, value)), "vault", *row))
         for placeholder, value in values
         for place in places
-        if (row := (place, owner, placeholder)) not in stored
+        if (row := (place, owner, keys.digest(place, placeholder))) not in stored
     ]

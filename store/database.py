@@ -47,8 +47,8 @@ class Database(Protocol):
     async def read_between_writes(self, work: Callable[[Tx], T]) -> T:
         """Run a short look-up at a moment when no write is half done."""
 
-    async def scrub(self) -> None:
-        """Remove what deleted rows left behind in the database's files."""
+    async def scrub(self, *, thoroughly: bool = True) -> None:
+        """Remove what deleted rows left in the files. Done thoroughly, it rewrites them while writers wait."""
 
     async def close(self) -> None: ...
 

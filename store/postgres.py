@@ -86,14 +86,15 @@ class Postgres:
     async def read_between_writes(self, work: Callable[[Tx], T]) -> T:
         return await self._submit(BEGIN_ALONE, work)
 
-    async def scrub(self) -> None:
+    async def scrub(self, *, thoroughly: bool = True) -> None:
         def rewrite(tx: Tx) -> None:
             tables = tx.all(
                 "SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = current_schema()"
             )
             tx.run("VACUUM FULL " + ", ".join(name for (name,) in tables))
 
-        await self._submit("", rewrite)
+        if thoroughly:  # otherwise autovacuum sees to it
+            await self._submit("", rewrite)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown)

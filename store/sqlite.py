@@ -66,6 +66,7 @@ class Sqlite:
                 "wal_autocheckpoint=0",
                 "temp_store=MEMORY",
                 "foreign_keys=ON",
+                "secure_delete=ON",
                 "busy_timeout=0",
             ):
                 self._writer.execute(f"PRAGMA {pragma}")
@@ -95,10 +96,11 @@ class Sqlite:
 
         return await asyncio.to_thread(run)
 
-    async def scrub(self) -> None:
+    async def scrub(self, *, thoroughly: bool = True) -> None:
         def rewrite(tx: Tx) -> None:
             tx.run("PRAGMA query_only=OFF")
-            tx.run("VACUUM")
+            if thoroughly:  # secure_delete misses the copies that moving a row between pages can leave
+                tx.run("VACUUM")
             # A checkpoint does not wait for another process's checkpoint, so keep asking.
             deadline = time.monotonic() + BUSY_SECONDS
             while tx.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:

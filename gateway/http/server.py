@@ -25,13 +25,15 @@ BACKLOG = 4096
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SluicewayError(
                 f"Port {port} on {host} is already in use. Choose another with --port."
             ) from None
         raise SluicewayError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+    return listener
 
 
 def listen_on_path(path: Path) -> socket.socket:

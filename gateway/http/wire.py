@@ -55,7 +55,9 @@ class Http:
         if sum(map(len, headers)) + sum(map(len, headers.values())) > LARGEST_HEADERS:
             raise Refusal(431, "headers_too_large", f"The headers are larger than {LARGEST_HEADERS} bytes.")
         credential = credential or credential_in(headers)
-        if self.gateway.default_credential and not (credential or "").startswith(TOKEN_PREFIX):
+        # A web page can post to loopback too, and its requests carry an origin.
+        is_trusted = self.gateway.default_credential and "origin" not in headers
+        if is_trusted and not (credential or "").startswith(TOKEN_PREFIX):
             credential = self.gateway.default_credential
         self.caller = await self.gateway.authority.identify(credential, tags_in(headers))
         current_caller.set(self.caller)

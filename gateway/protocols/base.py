@@ -150,6 +150,8 @@ class Exchange(ABC):
     """It may be sent again after a failure."""
     starts_work = False
     """It sets an agent working, so budgets apply although it has no price of its own."""
+    keeps_history = False
+    """The provider stores the conversation, and a later request can continue it by id."""
     wants_json = False
     """The reply's text is itself JSON."""
 

@@ -30,6 +30,7 @@ DELTA_FIELDS = {"text_delta": "text", "input_json_delta": "partial_json", "think
 BILLED_TOOLS = ("web_search", "code_execution")
 """Its other built-in tools cost only their tokens."""
 TOOL_PROMPT_TOKENS = 600
+BUILT_IN_TOOL_TOKENS = 1000
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -151,7 +152,7 @@ class Messages(ModelRequest):
     def tools(self) -> Iterator[tuple[str, bool]]:
         for tool in self.body.get("tools") or ():
             kind = hosted_tool_name(string(tool, "type") or "custom")
-            yield (kind, True) if kind in BILLED_TOOLS else (string(tool, "name") or kind, False)
+            yield (string(tool, "name") or "", False) if kind == "custom" else (kind, kind in BILLED_TOOLS)
         if self.body.get("mcp_servers"):
             yield "mcp", False
 
@@ -167,6 +168,8 @@ class Messages(ModelRequest):
         demand.hidden_tokens = 4 * len(self.body["messages"]) + (
             TOOL_PROMPT_TOKENS if demand.hidden_tokens else 0
         )
+        built_in = [tool for tool in self.body.get("tools") or () if tool.get("type") not in (None, "custom")]
+        demand.hidden_tokens += BUILT_IN_TOOL_TOKENS * len(built_in)
         demand.long_cache_write = _asks_for_long_cache(self.body)
         limits = [tool.get("max_uses") for tool in self.body.get("tools") or () if _searches(tool)]
         if limits and all(isinstance(limit, int) for limit in limits):

@@ -38,7 +38,7 @@ RESOURCE_FIELDS = {
     "container_id": "container",
     "skill_id": "skill",
 }
-TOOL_PROMPT_TOKENS = 100
+TOOL_PROMPT_TOKENS = 250
 LARGEST_COUNT = 2**31 - 1
 
 _TYPE_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}

@@ -130,6 +130,7 @@ def _error_event(refusal: Refusal) -> bytes:
 class Responses(ModelRequest):
     endpoint = "responses"
     path = "/responses"
+    keeps_history = True
     types = {
         "input": (str, list),
         "previous_response_id": (str,),
@@ -200,6 +201,7 @@ class StoredResponse(Exchange):
     """A request about an earlier response. It goes to the upstream that made it."""
 
     passed_headers = ("openai-beta",)
+    keeps_history = True
 
     def __init__(self, action: str, response_id: str, query: str, headers: Mapping[str, str]) -> None:
         super().__init__({}, headers)

@@ -47,7 +47,9 @@ class Slot(NamedTuple):
 
     def set(self, value: Json) -> None:
         if not self.keyed:
-            self.holder[self.key] = value
+            is_masked_name = self.key == "name" and isinstance(value, str) and value != self.holder["name"]
+            # OpenAI rejects a name that holds a placeholder's brackets.
+            self.holder[self.key] = value.replace("[", "").replace("]", "") if is_masked_name else value
             return
         if self.key not in value:  # the key itself was masked
             del self.holder[self.key]

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -34,4 +35,17 @@ def free_port():
 
 def files_holding(folder, text):
     """Every file under `folder` whose raw bytes contain `text`."""
-    return [path for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    # In another process, because closing a database's file in this one would drop SQLite's locks on it.
+    command = [
+        "grep",
+        "--recursive",
+        "--files-with-matches",
+        "--fixed-strings",
+        "--no-messages",
+        "--",
+        text,
+        folder,
+    ]
+    found = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"})
+    assert Path(folder).exists()
+    return [Path(line) for line in found.stdout.splitlines()]

@@ -105,7 +105,7 @@ class Site:
             self.config[name] = self.config.get(name, {}) | value if isinstance(value, dict) else value
         self.config_path.write_text(yaml.safe_dump(self.config, allow_unicode=True, sort_keys=False))
 
-    def policy(self, tenant, **rules):
+    def policy(self, tenant, /, **rules):
         keys = [key_entry(f"{tenant}-key"), key_entry(f"{tenant}-ops", approver=True), *rules.pop("keys", [])]
         policy = {
             "tenant": tenant,
