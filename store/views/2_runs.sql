@@ -1,6 +1,6 @@
 -- A run is a graph's, or else any calls that share a run id. The latter has failed if its last call
--- did. Unless a route was recorded for it, that is its route tags in order, or its agents where it has
--- none, with repeats in a row merged.
+-- did. Unless a route was recorded for it, that is the A2A agents that it called, or else its route
+-- tags, or else its agent tags, in order and with repeats in a row merged.
 CREATE OR REPLACE VIEW runs AS
 WITH events AS (
     SELECT
@@ -20,7 +20,10 @@ WITH events AS (
 ), tagged AS (
     SELECT tenant, run_id, list(hop) AS hops
     FROM (
-        SELECT tenant, run_id, {began: started_at, route: route, agent: agent} AS hop
+        SELECT tenant, run_id, {
+            began: started_at, route: route, agent: agent,
+            called: if(kind = 'a2a' AND endpoint LIKE 'Send%' AND ends_with('/' || route, '/' || alias), alias, NULL)
+        } AS hop
         FROM ledger ANTI JOIN (FROM run_updates WHERE graph IS NOT NULL OR route <> []) USING (tenant, run_id)
         WHERE route IS NOT NULL OR agent IS NOT NULL
     )
@@ -28,9 +31,11 @@ WITH events AS (
 ), tagged_routes AS (
     SELECT tenant, run_id, list_filter(names, lambda name, i: i = 1 OR name <> names[i - 1]) AS tags
     FROM (
-        SELECT tenant, run_id, if(routes = [], [hop.agent FOR hop IN hops], routes) AS names
+        SELECT tenant, run_id, if(called <> [], called, if(routes <> [], routes, [hop.agent FOR hop IN hops])) AS names
         FROM (
-            SELECT tenant, run_id, hops, [hop.route FOR hop IN hops IF hop.route IS NOT NULL] AS routes
+            SELECT
+                tenant, run_id, hops, [hop.route FOR hop IN hops IF hop.route IS NOT NULL] AS routes,
+                [hop.called FOR hop IN hops IF hop.called IS NOT NULL] AS called
             FROM (SELECT * REPLACE (list_sort(hops) AS hops) FROM tagged)
         )
     )
