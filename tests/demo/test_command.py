@@ -59,6 +59,9 @@ def session(tmp_path_factory):
             seen.costs = query(seen.folder, "costs")
             seen.scores = query(seen.folder, "eval", "routes", "--by", "version")
             seen.second = command("demo", "--once", "--dir", seen.folder)
+            browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
+            with browser.open(re.search(r"http\S+/console\S+", seen.printed)[0]) as page:
+                seen.console = page.read().decode()
             seen.answer = paste(seen.printed, "chat/completions")
             seen.approved = paste(seen.printed, "approvals")
             url = re.search(r"http://[\d.:]+", seen.printed)[0]
@@ -93,6 +96,7 @@ def test_it_serves_what_it_invites_to_and_stops_cleanly(session):
     reply = session.answer["choices"][0]["message"]["content"]
 
     assert reply == "Order A1002 should arrive in 2 days. Updates go to lin.xiaoyu@example.com."
+    assert ("acme" in session.console, "globex" in session.console) == (True, True)
     assert session.approved["output"].endswith("Refunded: receipt R-A1001.")
     assert re.fullmatch("非常抱歉.*2 天后送达.*lin.xiaoyu@example.com。", session.streamed)
     assert (session.code, session.farewell, "WARNING" in session.printed) == (0, "", False)
