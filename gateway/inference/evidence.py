@@ -72,22 +72,24 @@ class Evidence:
             is_clear = before is None or (isinstance(before, Issue) and before.run is issue.run)
             self._put(each, issue if is_clear else AMBIGUOUS)
 
-    def leads(self, *texts: str) -> Leads:
-        leads = self._get(self._key("lead", *texts))
+    def leads(self, asked: str, said: str = "") -> Leads:
+        leads = self._get(self._key("lead", asked, said))
         if not isinstance(leads, Leads):
             return Leads()
         moment = self.clock()
         leads.waiting = [each for each in leads.waiting if each.is_open(moment)]
         return leads
 
-    def expect(self, lead: Lead, *texts: str) -> None:
-        leads = self.leads(*texts)
+    def expect(self, lead: Lead, asked: str, said: str = "") -> None:
+        """Await a request with this user message, and perhaps with this answer after it."""
+        leads = self.leads(asked, said)
         if len(leads.waiting) < MOST_LEADS:
             leads.waiting.append(lead)
         else:
             leads.crowded_until = max(leads.crowded_until, lead.until)
-        self._put(self._key("lead", *texts), leads)
-        self._memory.expect(self._caller.tenant, lead.until)
+        self._put(self._key("lead", asked, said), leads)
+        if not said:
+            self._memory.await_text(self._caller.tenant, asked)
 
     def _key(self, *parts: str) -> str:
         return self.keys.digest("joining", _encode((self._caller.key, self._caller.user_id, parts)))

@@ -17,7 +17,7 @@ from sluiceway.gateway.inference.memory import Memory
 from sluiceway.gateway.inference.reasoning import Placement
 from sluiceway.gateway.inference.recording import record_run
 from sluiceway.gateway.inference.runs import MOST_HOPS, Run
-from sluiceway.gateway.inference.turns import Reply, Request, is_plain, read_reply
+from sluiceway.gateway.inference.turns import Reply, Request, plain_question, read_reply
 from sluiceway.gateway.protocols.base import Exchange
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
@@ -62,9 +62,10 @@ class Joiner:
         try:
             if caller.run_named and HOPS_HEADER in exchange.headers:
                 return caller, await self._take_hooks_word(caller, exchange)
-            if not _is_tagged(caller) and (
-                not is_plain(exchange.body) or self.memory.is_expecting(caller.tenant)
-            ):
+            if _is_tagged(caller):
+                return caller, None
+            question = plain_question(exchange.body)
+            if question is None or self.memory.may_await(caller.tenant, question):
                 return await self._infer(caller, exchange)
         except Exception as error:
             _give_up(error)
@@ -88,21 +89,22 @@ class Joiner:
         )
         if (placed.run_id, placed.agent, placed.route) != (caller.run_id, caller.agent, caller.route):
             placed = msgspec.structs.replace(placed, inferred=True)
-        await self._record_hops(placed, placement, has_route)
+        await self._record_hops(placed, placement, has_route, is_run=placement.is_joined)
 
         async def note(call: Call, reply: Reply) -> None:
             placement.note(reply, call.call_id)
-            await self._record_hops(placed, placement, has_route)
-            if reply.calls and placement.holds_input:
+            # An agent that could have handed over has chosen a route even by answering itself.
+            await self._record_hops(placed, placement, has_route, is_run=seat.name is not None)
+            if placement.holds_input and (reply.calls or seat.name):
                 await self._keep_input(placed, placement.request.turn.asked)
 
         return placed, Placing(note)
 
-    async def _record_hops(self, caller: Caller, placement: Placement, has_route: bool) -> None:
-        """A call that nothing has joined gets no record of a run: the ledger says all there is to say."""
+    async def _record_hops(self, caller: Caller, placement: Placement, has_route: bool, is_run: bool) -> None:
+        """A lone call gets no record of a run: the ledger says all there is to say."""
         hops, placement.hops = placement.hops, []
         changed = dict.fromkeys(hop.issue.run for hop in hops)
-        if placement.is_joined and not placement.run.is_recorded:
+        if is_run and not placement.run.is_recorded:
             changed[placement.run] = None
         for run in changed:
             run.is_recorded = True
@@ -111,7 +113,7 @@ class Joiner:
                 by, choice, *path = await self._labels(caller, [issue.by.name or "", name, *issue.by.path])
                 records.append(_decision(caller, run, by, choice, path))
             route = [] if has_route else await self._labels(caller, run.route)
-            inferred = bool(route) or not caller.run_named
+            inferred = bool(route) or caller.inferred
             await record_run(self._store, caller, run.id, [*records, _update(caller, run, route, inferred)])
 
     async def _take_hooks_word(self, caller: Caller, exchange: Exchange) -> Placing | None:

@@ -14,7 +14,6 @@ class Memory:
         self.size = 0
         self._limit = limit
         self._shelves: dict[str, OrderedDict[str, object]] = {}
-        self._expecting_until: dict[str, float] = {}
 
     def get(self, tenant: str, key: str) -> object:
         shelf = self._shelves.get(tenant)
@@ -34,14 +33,13 @@ class Memory:
                 fullest.popitem(last=False)
                 self.size -= 1
 
-    def expect(self, tenant: str, until: float) -> None:
-        self._expecting_until[tenant] = max(until, self._expecting_until.get(tenant, 0))
+    def await_text(self, tenant: str, text: str) -> None:
+        self.put(tenant, f"awaited {hash(text)}", True)
 
-    def is_expecting(self, tenant: str) -> bool:
-        """Whether a call with no tools and no history may belong to one of this tenant's runs."""
-        return self._expecting_until.get(tenant, 0) > self.clock()
+    def may_await(self, tenant: str, text: str) -> bool:
+        """A quick test that lets nearly every plain call pass. Python salts the hash in each process."""
+        return self.get(tenant, f"awaited {hash(text)}") is not None
 
     def clear(self) -> None:
         self._shelves.clear()
-        self._expecting_until.clear()
         self.size = 0

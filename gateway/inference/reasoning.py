@@ -35,6 +35,7 @@ class Placement:
         self._look = evidence.look_of(request)
         self._asked = evidence.keys.digest("input", turn.asked) if turn.asked else None
         self._unjoined: Seat | None = None
+        """Set where the evidence points to several runs."""
         found = self._by_id() or self._by_text()
         self.is_joined = found is not None
         self.run, self.seat = found or self._begin()
@@ -50,25 +51,26 @@ class Placement:
 
     def note(self, reply: Reply, call_id: str) -> None:
         """Remember what later requests of this run may be known by."""
-        run, evidence = self.run, self._evidence
+        run, evidence, asked = self.run, self._evidence, self._turn.asked
         for call in reply.calls:
             tool = self.request.tools.get(call.name)
             run.issued += 1
             issue = Issue(run, self.seat, call_id, run.issued, call.name[:LONGEST_NAME])
             issue.target = conventions.offered_handoff(tool) if tool else None
             evidence.note(call.id, self._asked, issue)
-            if issue.target and self._asked and not evidence.keeps_ids(issue):
-                self._expect("handoff", issue, issue.target, self._asked)
+            if issue.target and asked and not evidence.keeps_ids(issue):
+                self._expect("handoff", issue, issue.target, asked)
             name, tasks = conventions.tasks_in(call)
             for task in () if issue.target else tasks:
-                self._expect("task", issue, name, evidence.keys.digest("input", task))
+                self._expect("task", issue, name, task)
             if tool and conventions.is_agent(tool):
                 self._hop(issue, name)
         whole = Issue(run, self.seat, call_id, run.issued)
         if reply.calls and reply.response_id:
             evidence.note(reply.response_id, None, whole)
-        if not reply.calls and self.is_joined and self.seat.path and not self.seat.is_tool and self._asked:
-            self._expect("return", whole, "", self._asked, reply.text)
+        is_members_answer = self.is_joined and self.seat.path and not (self.seat.is_tool or reply.calls)
+        if is_members_answer and asked and reply.text:
+            self._expect("return", whole, "", asked, reply.text)
 
     def _by_id(self) -> tuple[Run, Seat] | None:
         turn, evidence = self._turn, self._evidence
@@ -77,6 +79,8 @@ class Placement:
             previous = evidence.issue(self.request.previous_response, None)
             issues = {"": previous} if previous else {}
         runs = {issue.run for issue in issues.values()}
+        if len(runs) > 1:
+            self._unjoined = Seat(self._look)
         if len(runs) != 1 or not self._may_join(run := runs.pop()):
             return None
         handed_to = None
@@ -122,11 +126,11 @@ class Placement:
 
     def _by_text(self) -> tuple[Run, Seat] | None:
         turn, evidence = self._turn, self._evidence
-        if self._asked is None:
+        if not turn.asked or self._unjoined:
             return None
-        leads = evidence.leads(self._asked, turn.said) if turn.said else None
+        leads = evidence.leads(turn.asked, turn.said) if turn.said else None
         if not (leads and leads.waiting):
-            leads = evidence.leads(self._asked)
+            leads = evidence.leads(turn.asked)
         fitting = [lead for lead in leads.waiting if self._fits(lead)]
         # One that is taken can only be this request again, which the official SDKs announce.
         untaken = [lead for lead in fitting if lead.taken_by is None]

@@ -112,17 +112,22 @@ def read_reply(messages: list[Json], response_id: str | None) -> Reply:
     return Reply(calls[:ITEMS_READ], "".join(said), response_id)
 
 
-def is_plain(body: Object) -> bool:
-    """No tools, and nothing after the user's message. Most calls are so, which makes this the fast path."""
+def plain_question(body: Object) -> str | None:
+    """The user's message, if there are no tools and nothing follows it. Most calls are so."""
     if body.get("tools") or body.get("previous_response_id"):
-        return False
+        return None
     given = body.get("messages") or body.get("input")
     if not (given and isinstance(given, list)):
-        return True
-    return string(given[-1], "role") == "user" and not any(_results(given[-1]))
+        return text_of(given)
+    last = given[-1]
+    if not isinstance(last, dict) or last.get("role") != "user":
+        return None
+    content = last.get("content")
+    return content if isinstance(content, str) else None if any(_results(last)) else text_of(content)
 
 
 def tool_calls(item: Object) -> Iterator[ToolCall]:
+    found: list[tuple[str | None, Json, Json]]
     if item.get("type") == "function_call":
         found = [(string(item, "call_id"), item, item.get("arguments"))]
     else:

@@ -133,7 +133,8 @@ def _page(tx: Tx, shelf: Shelf, find: FindCheckpoints) -> Page:
         conditions["(id, thread || subgraph) < (?, ?)"] = find.before
     is_one_chain = find.thread is not None and find.subgraph is not None
     rows = tx.all(
-        "SELECT thread, subgraph, id, body FROM langgraph_checkpoints JOIN langgraph_threads USING (tenant, thread)"
+        "SELECT thread, subgraph, id, body FROM langgraph_checkpoints"
+        " JOIN langgraph_threads USING (tenant, thread)"
         f" WHERE {' AND '.join(conditions)}"
         f" ORDER BY id DESC{'' if is_one_chain else ', thread || subgraph DESC'} LIMIT ?",
         *(value for values in conditions.values() for value in values),
@@ -153,12 +154,14 @@ def _page(tx: Tx, shelf: Shelf, find: FindCheckpoints) -> Page:
 
 
 def _load(tx: Tx, shelf: Shelf, thread: str, checkpoint: Checkpoint) -> Saved:
-    channels, tenant, values = _versions(shelf, checkpoint), shelf.caller.tenant, {}
+    channels, tenant = _versions(shelf, checkpoint), shelf.caller.tenant
+    values: dict[str, Blob] = {}
     for start in range(0, len(channels), VALUES_PER_QUERY):
         some = list(channels)[start : start + VALUES_PER_QUERY]
-        sql = f"SELECT version, body FROM langgraph_values WHERE tenant = ? AND thread = ? AND version IN ({marks(some)})"
+        where = f"tenant = ? AND thread = ? AND version IN ({marks(some)})"
+        sql = f"SELECT version, body FROM langgraph_values WHERE {where}"
         for version, body in tx.all(sql, tenant, thread, *some):
-            values[channels[version]] = shelf.unseal(body, Blob, thread, version)
+            values[channels[version]] = shelf.unseal(body, tuple[str, bytes], thread, version)
     digest = shelf.digest(checkpoint.subgraph, checkpoint.id)
     sql = "SELECT slot, body FROM langgraph_writes WHERE tenant = ? AND thread = ? AND checkpoint = ?"
     writes = [

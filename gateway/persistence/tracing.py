@@ -38,16 +38,17 @@ class Tracing:
 
     def reach(self, tx: Tx, owner: str, trail: Trail, checkpoint: str, progress: Progress, at: float) -> None:
         before = trail.status
-        begins = (progress.begins or trail.run_id is None) and checkpoint != trail.latest
+        # With durability="exit", an invocation's last checkpoint is its only one.
+        begins = (progress.begins or before == "done") and checkpoint != trail.latest
         if begins:
             digest = self._scope.keys.digest("input", progress.asked) if progress.asked else None
             trail.begin(self._caller.run_id, digest, at)
-        if progress.view is not None and progress.begins:
+        if progress.view is not None and progress.begins and begins:
             self._show(owner, trail, "input", progress.view)
         visits = trail.reach(checkpoint, progress, at)
         if begins or visits or trail.status != before:
             self._record(tx, owner, trail, visits, at)
-        if progress.view is not None and not progress.begins:
+        if progress.view is not None and not progress.begins and (begins or before != "done"):
             self._show(owner, trail, "output", progress.view)
 
     def finish(self, tx: Tx, owner: str, trail: Trail, task: Task, at: float) -> None:

@@ -1,4 +1,4 @@
-"""The LangGraph callback and the Agents SDK hook. Every run has the same input, which inference cannot tell apart."""
+"""The LangGraph callback and the Agents SDK hook, with runs that all have the same input."""
 
 import asyncio
 

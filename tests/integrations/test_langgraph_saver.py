@@ -7,6 +7,7 @@ from typing import Annotated, TypedDict
 
 import msgspec
 import pytest
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
@@ -165,6 +166,23 @@ async def test_going_back_in_time_leaves_the_first_branch_as_it_was(site, connec
     fork = await graph.aupdate_state(before.config, {"notes": ["b"]})
     assert await graph.ainvoke(None, fork) == {"notes": ["a", "b", "saw 2"]}
     assert (await graph.aget_state(last.config)).values == {"notes": ["a", "saw 1"]}
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+async def test_a_channel_that_is_stored_as_deltas(site, connect, durability):
+    def extend(notes, writes):
+        return [*(notes or []), *(each for write in writes for each in write)]
+
+    class Deltas(TypedDict):
+        notes: Annotated[list, DeltaChannel(extend, snapshot_frequency=3)]
+
+    await site.start()
+    builder = StateGraph(Deltas).add_node("count", lambda state: {"notes": [len(state["notes"])]})
+    graph = builder.add_edge(START, "count").compile(checkpointer=connect(GatewaySaver))
+    for _ in range(3):
+        result = await graph.ainvoke({"notes": ["x"]}, thread(), durability=durability)
+    assert result == {"notes": ["x", 1, "x", 3, "x", 5]}
+    assert await site.sql("SELECT status FROM runs") == [{"status": "done"}] * 3
 
 
 async def test_a_long_history_is_listed_page_by_page(site, connect, monkeypatch):

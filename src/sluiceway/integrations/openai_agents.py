@@ -1,4 +1,4 @@
-"""A hook that tags each call of the OpenAI Agents SDK with its run and agent. Needs the `openai-agents` extra.
+"""Tagging each call of the OpenAI Agents SDK with its run and agent. Needs the `openai-agents` extra.
 
 await Runner.run(agent, text, run_config=tagged(user="u-17"))
 """
@@ -31,11 +31,12 @@ class _Run:
 @dataclasses.dataclass(frozen=True)
 class _Call:
     trace: Trace | None
+    run: _Run
     path: tuple[str, ...]
     tagged: Tagged
 
 
-# The SDK opens one trace for a run and the agents that it calls as tools, even with tracing off.
+# The SDK opens a trace for each run, even with tracing off.
 _runs: WeakKeyDictionary[Trace, _Run] = WeakKeyDictionary()
 _call: ContextVar[_Call | None] = ContextVar("sluiceway_agents_call", default=None)
 
@@ -48,7 +49,7 @@ def tagged(
     run: str | None = None,
     upload_traces: bool = False,
 ) -> RunConfig:
-    """A copy of `config` that tags calls. It may serve many runs, each of which gets an id unless `run` is set.
+    """A copy of `config` that tags calls. It may serve many runs. Each gets an id, unless `run` is set.
 
     It also turns off the SDK's own traces, which go to OpenAI unmasked, unless `upload_traces` is set.
     """
@@ -70,20 +71,21 @@ def tagged(
 
 def _note_call(data: CallModelData[Any], gateway: str, user: str | None, run_id: str | None) -> None:
     trace, name = get_current_trace(), data.agent.name
-    fresh = _Run(run_id or new_id("run"))
-    run = _runs.setdefault(trace, fresh) if trace else fresh
+    fresh, before = _Run(run_id or new_id("run")), _current_call()
+    run = before.run if before else fresh  # an agent that is called as a tool may have a trace of its own
+    run = _runs.setdefault(trace, run) if trace else run
     if run is fresh:
         run.paths[name] = ()
     elif _has_just_arrived(name, data.model_data.input) or name not in run.paths:
         run.hops.append(name)
-        run.paths[name] = _path_of(name, data.model_data.input, _current_call())
+        run.paths[name] = _path_of(name, data.model_data.input, before)
     path = run.paths[name]
     headers = tag_headers(run=run.id, agent=name[:256], route="/".join(path)[:256], user=user)
-    _call.set(_Call(trace, path, Tagged(gateway, headers | hops_header(run.hops, begins=run is fresh))))
+    _call.set(_Call(trace, run, path, Tagged(gateway, headers | hops_header(run.hops, begins=run is fresh))))
 
 
 def _has_just_arrived(name: str, items: list[Any]) -> bool:
-    """An agent that carries on is given its tools' results. One that arrives is given a message or a handoff."""
+    """An agent that carries on gets its tools' results. One that arrives gets a message or a handoff."""
     results = _last_results(items)
     return not results or any(each in _announcements(name) for each in results)
 
@@ -107,9 +109,10 @@ def _announcements(name: str) -> list[str]:
 
 
 def _current_call() -> _Call | None:
-    """The variable outlives a run in the task that awaited it. The trace does not."""
+    """The variable may outlive a run in the task that awaited it. It counts while its trace is open."""
     call = _call.get()
-    return call if call and call.trace is get_current_trace() else None
+    is_open = call and (call.trace is get_current_trace() or getattr(call.trace, "_prev_context_token", None))
+    return call if is_open else None
 
 
 def _current_tags() -> Tagged | None:

@@ -1,6 +1,7 @@
 """Tagging each model call of a graph with its run, agent, node and end user."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -11,7 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import START
 from langgraph.types import Command
 
-from sluiceway.integrations.langgraph.link import USER, user_in
+from sluiceway.integrations.langgraph.link import user_in
 from sluiceway.integrations.tagging import Tagged, gateway_url, hops_header, tag_from, tag_headers
 from sluiceway.store.records.base import new_id
 
@@ -29,6 +30,10 @@ class Run:
     """A `GatewaySaver` records its route, so that its calls need not."""
 
 
+_begun: ContextVar[tuple[tuple[str, Run], ...]] = ContextVar("sluiceway_langgraph_runs", default=())
+"""The runs that this task has begun, each with its thread."""
+
+
 class GatewayCallback(BaseCallbackHandler):
     """One may serve any number of runs at once."""
 
@@ -39,7 +44,6 @@ class GatewayCallback(BaseCallbackHandler):
         self.user = user
         self._open: dict[UUID, Run] = {}
         self._by_step: WeakValueDictionary[UUID, Run] = WeakValueDictionary()
-        self._by_thread: WeakValueDictionary[tuple[str, str], Run] = WeakValueDictionary()
         tag_from(_current_tags)
 
     def on_chain_start(
@@ -57,7 +61,7 @@ class GatewayCallback(BaseCallbackHandler):
             run = self._open[run_id] = Run(
                 new_id("run"), run_id, inputs is None or isinstance(inputs, Command)
             )
-            self._by_thread[_thread(metadata)] = run
+            _begun.set((*self._begun_here(), (str((metadata or {}).get("thread_id") or ""), run)))
         elif parent_run_id == run.root and node not in (None, START) and kwargs.get("name") == node:
             run.nodes.append(str(node))
         self._by_step[run_id] = run
@@ -82,10 +86,12 @@ class GatewayCallback(BaseCallbackHandler):
     def run_at(self, step: UUID | None) -> Run | None:
         return self._by_step.get(step) if step else None
 
-    def run_on_thread(self, config: Mapping[str, Any]) -> Run | None:
-        """A checkpointer is not told which invocation it serves. A thread has one at a time."""
-        run = self._by_thread.get(_thread(config.get("metadata")))
-        return run if run and run.root in self._open else None
+    def run_on_thread(self, thread: str) -> Run | None:
+        """A checkpointer is not told which invocation it serves, but it is called in that one's context."""
+        return dict(self._begun_here()).get(thread)
+
+    def _begun_here(self) -> list[tuple[str, Run]]:
+        return [(thread, run) for thread, run in _begun.get() if run.root in self._open]
 
 
 def callback_in(config: Mapping[str, Any] | None) -> GatewayCallback | None:
@@ -99,10 +105,6 @@ def callback_in(config: Mapping[str, Any] | None) -> GatewayCallback | None:
 def end_user(config: Mapping[str, Any] | None) -> str | None:
     callback = callback_in(config)
     return user_in(config) or (callback.user if callback else None)
-
-
-def _thread(metadata: Mapping[str, Any] | None) -> tuple[str, str]:
-    return str((metadata or {}).get("thread_id")), str((metadata or {}).get(USER))
 
 
 def _current_tags() -> Tagged | None:

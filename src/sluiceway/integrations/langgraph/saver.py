@@ -259,5 +259,6 @@ def _address(thread: str, subgraph: str, checkpoint: str, asked: RunnableConfig 
 
 
 def _run_of(config: RunnableConfig | None) -> Run | None:
-    callback = callback_in(config)
-    return callback.run_on_thread(config) if callback and config else None
+    callback, given = callback_in(config), (config or {}).get("configurable", {})
+    is_outermost = not given.get("checkpoint_ns")
+    return callback.run_on_thread(str(given.get("thread_id") or "")) if callback and is_outermost else None

@@ -1,0 +1,73 @@
+"""The LangGraph and Agents SDK examples, run as their docstrings say, and the page on LiteLLM."""
+
+import asyncio
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.environment import files_holding
+from tests.support.upstream import Say, json_reply
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run_example(site, monkeypatch, capsys):
+    """Runs it as a script, in this process, which saves importing its framework again."""
+
+    async def run(path, argument):
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{site.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "acme-key")
+        monkeypatch.setattr(sys, "argv", [path, argument])
+        await asyncio.to_thread(runpy.run_path, str(ROOT / "examples" / path), run_name="__main__")
+        return capsys.readouterr().out.strip()
+
+    return run
+
+
+async def test_the_agents_sdk_example(site, run_example):
+    await site.start()
+    site.upstream.script(
+        Say(tools=[("transfer_to_billing", {})]), Say(tools=[("find_invoice", {"number": 7})]), Say("It is.")
+    )
+    assert await run_example("openai_agents_triage/triage.py", "Is invoice 7 paid?") == "It is."
+    assert [each["agent"] for each in await site.calls()] == ["triage", "billing", "billing"]
+    assert await site.sql("SELECT route, calls FROM runs") == [{"route": ["billing"], "calls": 3}]
+
+
+async def test_the_langgraph_example(site, run_example):
+    await site.start()
+    reply, path = "We will write to ann@example.com.", "langgraph_support/support.py"
+    site.upstream.script(Say(reply))
+    assert await run_example(path, "Refund order 7, and tell ann@example.com") == f"Send this? {reply}"
+    assert await run_example(path, "yes") == f"Sent: {reply}"
+    assert await site.sql("SELECT status, route, calls FROM runs") == [
+        {"status": "done", "route": ["draft", "send"], "calls": 1}
+    ]
+    assert files_holding(site.folder, "ann@example.com") == []
+
+
+async def test_the_config_and_policy_on_the_litellm_page(site, monkeypatch):
+    page = (ROOT / "docs/from-litellm.md").read_text()
+    theirs, ours, policy = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    assert {each["model_name"] for each in theirs["model_list"]} == set(ours["models"])
+    for name in re.findall(r"\$\{(\w+)\}", page):
+        monkeypatch.setenv(name, f"value-of-{name}")
+    for upstream in ours["upstreams"].values():
+        url = site.upstream.url if upstream["base_url"].endswith("/v1") else site.upstream.origin
+        upstream |= {"base_url": url, "retries": 0}
+    site.config = {"tiktoken": False}
+    site.configure(**ours)
+    site.policy(policy.pop("tenant"), **policy)
+    await site.start()
+
+    site.upstream.script(json_reply({"error": {}}, 503))
+    assert (await site.chat(body={"model": "smart"})).status == 200
+    azure, fallback = site.upstream.requests
+    assert "/deployments/gpt4o-prod/" in azure.path and fallback.body["model"] == "gpt-4o-mini"
+    assert (await site.chat(body={"model": "qwen"})).status == 200
+    assert (await site.calls())[-1]["cost_usd"] * 10**6 == 100 * 0.25 + 20 * 0.75
