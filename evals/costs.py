@@ -1,8 +1,8 @@
 """Cost and tokens from the ledger, grouped and filtered."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sluiceway.policy.end_users import user_names
 from sluiceway.policy.yaml_files import suggestion
@@ -10,7 +10,11 @@ from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.store import Store
-from sluiceway.store.warehouse import where
+from sluiceway.store.summaries import hourly_ledger
+from sluiceway.store.warehouse import as_dicts, where
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 GROUPS = {
     "tenant": "tenant",
@@ -32,6 +36,14 @@ TOTALS = {
     "estimated_calls": "count(*) FILTER (usage_source = 'estimated')",
     "unpriced_calls": "count(*) FILTER (cost_usd IS NULL AND input_tokens > 0)",
 }
+HOURLY_TOTALS = {name: f"sum({name})" for name in TOTALS} | {
+    "cost_usd": "if(sum(unpriced_calls) > 0, nullif(sum(cost_usd), 0), sum(cost_usd))"
+}
+"""The same totals, from the ledger's hourly summary."""
+
+
+class UnknownGroup(SluicewayError):
+    pass
 
 
 async def cost_rows(
@@ -41,23 +53,37 @@ async def cost_rows(
     tenant: str | None = None,
     since: datetime | None = None,
     before: datetime | None = None,
+    conditions: Mapping[str, object] | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for each group, with the columns `by` and then `TOTALS`. Times are UTC."""
+    """A row for each group, with the columns `by` and then `TOTALS`. Times are UTC.
+
+    `conditions` are for `where`, on agent, route and model.
+    """
     for group in by:
         if group not in GROUPS:
-            raise SluicewayError(f"Cannot group by `{group}`. {suggestion(group, GROUPS)}")
-    columns = [f'{GROUPS[group]} AS "{group}"' for group in by] + [
-        f"{sql} AS {name}" for name, sql in TOTALS.items()
-    ]
+            raise UnknownGroup(f"Cannot group by `{group}`. {suggestion(group, GROUPS)}")
+    whole_hours = not any(end and (end.minute or end.second or end.microsecond) for end in (since, before))
+    hourly = bool(by) and whole_hours and not {"user", "key"} & {*by}
+    columns = [f'{GROUPS[group]} AS "{group}"' for group in by]
+    columns += [f"{sql} AS {name}" for name, sql in (HOURLY_TOTALS if hourly else TOTALS).items()]
     if "user" in by:
         columns.append("any_value(tenant) AS users_tenant")
-    filters, values = where({"tenant = ?": tenant, "started_at >= ?": since, "started_at < ?": before})
-    order = [f'"{group}"' for group in by if group in ("tenant", "day", "month")]
-    rows = await store.warehouse.rows(
-        f"FROM (SELECT {', '.join(columns)} FROM calls WHERE {filters} GROUP BY ALL)"
-        f" ORDER BY {', '.join([*order, 'cost_usd DESC NULLS LAST', 'calls DESC'])}",
-        *values,
+    filters, values = where(
+        {"tenant = ?": tenant, "started_at >= ?": since, "started_at < ?": before, **(conditions or {})}
     )
+    order = [f'"{group}"' for group in by if group in ("tenant", "day", "month")]
+
+    def read(duck: "DuckDBPyConnection") -> list[dict[str, Any]]:
+        source = f"(SELECT hour AS started_at, * FROM {hourly_ledger(duck)})" if hourly else "calls"
+        return as_dicts(
+            duck.execute(
+                f"FROM (SELECT {', '.join(columns)} FROM {source} WHERE {filters} GROUP BY ALL)"
+                f" ORDER BY {', '.join([*order, 'cost_usd DESC NULLS LAST', 'calls DESC'])}",
+                values,
+            )
+        )
+
+    rows = await store.warehouse.query(read)
     if "user" in by:
         await _name_users(store, rows)
     return rows

@@ -9,12 +9,15 @@ import msgspec
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json
 from sluiceway.store.store import Store
+from sluiceway.store.summaries import narrow_to_messages, narrow_to_runs
 from sluiceway.store.warehouse import as_dicts
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 Rows = list[dict[str, Any]]
+
+TABLES = ("ledger", "run_updates", "step_attempts", "snapshots", "captures")
 
 
 class Hop(msgspec.Struct, kw_only=True):
@@ -50,7 +53,7 @@ class NoSuchRun(SluicewayError):
 
 async def trajectory(store: Store, run_id: str, tenant: str | None) -> Trajectory:
     """Without a tenant, the id has to be only one tenant's."""
-    return await store.warehouse.query(lambda duck: _read(duck, run_id, tenant or _owner(duck, run_id)))
+    return await store.warehouse.query(lambda duck: read_trajectory(duck, run_id, tenant))
 
 
 def _owner(duck: "DuckDBPyConnection", run_id: str) -> str:
@@ -61,17 +64,27 @@ def _owner(duck: "DuckDBPyConnection", run_id: str) -> str:
     return tenants[0] if tenants else ""
 
 
-def _read(duck: "DuckDBPyConnection", run_id: str, tenant: str) -> Trajectory:
-    def rows(table: str) -> Rows:
-        return as_dicts(duck.execute(f"FROM {table} WHERE tenant = ? AND run_id = ?", [tenant, run_id]))
+def read_trajectory(
+    duck: "DuckDBPyConnection", run_id: str, tenant: str | None, most: int | None = None
+) -> Trajectory:
+    """With `most`, only so many of the first calls and steps. `duck` stays narrowed to the run."""
+    narrow_to_runs(duck, [run_id], TABLES)
+    tenant = tenant or _owner(duck, run_id)
+
+    def rows(table: str, kept: str = "") -> Rows:
+        return as_dicts(
+            duck.execute(f"FROM {table} WHERE tenant = $1 AND run_id = $2 {kept}", [tenant, run_id])
+        )
 
     runs = rows("runs")
     if not runs:
         raise NoSuchRun("There is no run with this id. `sluiceway runs` lists them.")
     snapshots = {row["step_id"]: msgspec.json.decode(row["body"]) for row in rows("snapshots")}
-    calls = sorted(rows("calls"), key=lambda row: row["started_at"])
-    contents = _contents(duck, tenant, calls, rows("captures"))
-    hops = [_step(row, snapshots.get(row["step_id"])) for row in rows("step_attempts")]
+    first = f"ORDER BY started_at LIMIT {most or 'NULL'}"
+    calls = rows("calls", first)
+    captures = rows("captures", f"AND call_id IN (SELECT call_id FROM ledger WHERE tenant = $1 {first})")
+    contents = _contents(duck, tenant, calls, captures)
+    hops = [_step(row, snapshots.get(row["step_id"])) for row in rows("step_attempts", first)]
     hops += [_call(row, contents.get(row["call_id"])) for row in calls]
     return Trajectory(
         run=runs[0], input=snapshots.get("input"), output=snapshots.get("output"), hops=_tree(hops)
@@ -80,9 +93,8 @@ def _read(duck: "DuckDBPyConnection", run_id: str, tenant: str) -> Trajectory:
 
 def _contents(duck: "DuckDBPyConnection", tenant: str, calls: Rows, captures: Rows) -> dict[str, Json]:
     """Each message is shown at the first call that holds it, since later ones only send it again."""
-    digests = list({digest for row in captures for digest in (*row["request"], *row["reply"])})
-    sql = "SELECT digest, body FROM messages WHERE tenant = ? AND digest IN (SELECT unnest(?::VARCHAR[]))"
-    bodies = dict(duck.execute(sql, [tenant, digests]).fetchall()) if digests else {}
+    narrow_to_messages(duck, {digest for row in captures for digest in (*row["request"], *row["reply"])})
+    bodies = dict(duck.execute("SELECT digest, body FROM messages WHERE tenant = ?", [tenant]).fetchall())
     by_call, contents = {row["call_id"]: row for row in captures}, {}
     shown: set[str] = set()
     for capture in (by_call[call["call_id"]] for call in calls if call["call_id"] in by_call):

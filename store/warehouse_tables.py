@@ -16,6 +16,7 @@ from sluiceway.store.database import Row
 from sluiceway.store.records.base import Purge, Record
 from sluiceway.store.records.kinds import KINDS
 from sluiceway.store.schema import sql_files
+from sluiceway.store.summaries import summarise
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -64,6 +65,7 @@ def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path
     finally:
         scratch.unlink(missing_ok=True)
     duck.execute(f"UPDATE loading SET seq = {reaches:d}")
+    summarise(duck)
 
 
 def holds_deleted_text(duck: "DuckDBPyConnection") -> bool:

@@ -1,0 +1,85 @@
+"""How numbers, times and recorded content read on a page. Everything here returns plain text."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import msgspec
+
+from sluiceway.evals import wording
+from sluiceway.redaction.placeholders import PLACEHOLDER
+from sluiceway.store.records.base import Json, now
+
+LONGEST_TEXT = 6000
+_PLACEHOLDER = re.compile(f"({PLACEHOLDER.pattern})")
+_BOOKKEEPING = ("role", "type", "id", "status", "kind", "tool_call_id", "call_id", "messageId", "contextId")
+
+
+def money(usd: Decimal | int | None) -> str:
+    return "unknown" if usd is None else wording.money(Decimal(usd))
+
+
+def compact(number: float) -> str:
+    for suffix, size in ("B", 1e9), ("M", 1e6), ("k", 1e3):
+        if number >= size * (10 if suffix == "k" else 1):
+            return f"{number / size:,.1f}".removesuffix(".0") + suffix
+    return f"{number:,.0f}"
+
+
+def milliseconds(length: float) -> str:
+    return f"{length:.1f} ms" if 0 < length < 10 else wording.duration(length / 1000)
+
+
+def moment(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S}"
+
+
+def distance(when: datetime) -> str:
+    seconds = (now() - when.replace(tzinfo=UTC)).total_seconds()
+    for unit, size in ("day", 86_400), ("hour", 3600), ("minute", 60):
+        if abs(seconds) >= size:
+            amount = wording.count(int(abs(seconds) // size), unit)
+            return f"{amount} ago" if seconds > 0 else f"in {amount}"
+    return "just now" if seconds >= 0 else "in under a minute"
+
+
+def readable(value: Json, whole: bool = False) -> str:
+    """Long text is cut, unless it is `whole`, as what somebody approves has to be."""
+    text = value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
+    if (cut := len(text) - LONGEST_TEXT) > 0 and not whole:
+        return f"{text[:LONGEST_TEXT]}… ({cut:,} more characters; `sluiceway runs show --full` prints them)"
+    return text
+
+
+def around_placeholders(text: str) -> list[str]:
+    """Text and placeholders by turns."""
+    return _PLACEHOLDER.split(text)
+
+
+def speaker(message: Json) -> str:
+    role = isinstance(message, dict) and (message.get("role") or message.get("type"))
+    return role.removeprefix("ROLE_").lower().replace("_", " ")[:40] if isinstance(role, str) else "message"
+
+
+def gist(message: Json) -> Json:
+    """What a message of any protocol says, without the wrappers that hold only one thing."""
+    if isinstance(message, list):
+        parts = [gist(each) for each in message]
+        return "\n".join(parts) if all(isinstance(each, str) for each in parts) else parts
+    if not isinstance(message, dict):
+        return message
+    rest = {key: value for key, value in message.items() if value and key not in _BOOKKEEPING}
+    if rest.keys() == {"name", "arguments"}:
+        return f"{rest['name']}({rest['arguments']})"
+    wrappers = {"content", "text", "parts", "tool_calls", "function", "output"}
+    return gist(list(rest.values())) if rest and rest.keys() <= wrappers else rest
+
+
+FILTERS: dict[str, Callable[..., object]] = {
+    each.__name__: each
+    for each in (
+        *(money, compact, milliseconds, moment, distance, readable, around_placeholders, speaker, gist),
+        *(wording.percent, wording.interval),
+    )
+} | {"number": "{:,}".format, "counted": wording.count}

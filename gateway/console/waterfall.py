@@ -1,0 +1,118 @@
+"""Laying a run's hops out in time. Positions are percentages."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import NamedTuple
+
+from sluiceway.evals.trajectory import Hop
+
+ROWS = 400
+DEEPEST = 8
+SHORTEST_PAUSE_MS = 1000
+PAUSE_SHARE = 0.12
+"""How wide all of a run's pauses are drawn together, beside its work."""
+THINNEST = 0.4
+
+
+class Row(NamedTuple):
+    hop: Hop
+    depth: int
+    start_ms: float
+    x: float
+    width: float
+    cost_usd: Decimal | None
+    """Its own and that of everything under it. None where none of that has a price."""
+
+
+class Pause(NamedTuple):
+    x: float
+    width: float
+    length_ms: float
+
+
+class Stage(NamedTuple):
+    name: str
+    duration_ms: float
+    cost_usd: Decimal
+
+
+class Waterfall(NamedTuple):
+    rows: list[Row]
+    left_out: int
+    pauses: list[Pause]
+    ticks: list[tuple[float, float]]
+    """Positions, and the milliseconds since the start there."""
+    stages: list[Stage]
+
+
+class _Scale:
+    """Time, with the stretches in which nothing ran drawn short. A day's wait would hide all the work."""
+
+    def __init__(self, busy: Sequence[tuple[float, float]], end: float) -> None:
+        gaps, reached = [], 0.0
+        for start, stop in [*sorted(busy), (end, end)]:
+            if start > reached:
+                gaps.append((reached, start))
+            reached = max(reached, stop)
+        work = end - sum(stop - start for start, stop in gaps)
+        self.pauses = [
+            (start, stop) for start, stop in gaps if stop - start > max(work / 2, SHORTEST_PAUSE_MS)
+        ]
+        unpaused = end - sum(stop - start for start, stop in self.pauses)
+        self._each = max(unpaused, 1) * PAUSE_SHARE / max(len(self.pauses), 1)
+        self._length = unpaused + self._each * len(self.pauses) or 1
+
+    def x(self, time: float) -> float:
+        passed = [(min(max(time - start, 0), stop - start), stop - start) for start, stop in self.pauses]
+        saved = sum(part - part / whole * self._each for part, whole in passed)
+        return 100 * (time - saved) / self._length
+
+
+def waterfall(hops: Sequence[Hop]) -> Waterfall:
+    flat = list(_flatten(hops, 0))
+    if not flat:
+        return Waterfall([], 0, [], [], [])
+    began = min(hop.started_at for hop, _ in flat)
+    spans = [_span(hop, began) for hop, _ in flat]
+    end = max(stop for _, stop in spans)
+    scale = _Scale([span for span, (hop, _) in zip(spans, flat, strict=True) if hop.kind != "approval"], end)
+    rows = []
+    for (hop, depth), (start, stop) in zip(flat[:ROWS], spans, strict=False):
+        x = min(scale.x(start), 100 - THINNEST)
+        rows.append(Row(hop, min(depth, DEEPEST), start, x, max(scale.x(stop) - x, THINNEST), _cost(hop)))
+    pauses = [
+        Pause(scale.x(start), scale.x(stop) - scale.x(start), stop - start) for start, stop in scale.pauses
+    ]
+    ticks = [(scale.x(time), time) for time in ((0, end) if pauses else (end * at / 4 for at in range(5)))]
+    return Waterfall(rows, len(flat) - len(rows), pauses, ticks, _stages(hops))
+
+
+def _flatten(hops: Sequence[Hop], depth: int) -> Iterator[tuple[Hop, int]]:
+    for hop in hops:
+        yield hop, depth
+        yield from _flatten(hop.children, depth + 1)
+
+
+def _span(hop: Hop, began: datetime) -> tuple[float, float]:
+    start = (hop.started_at - began).total_seconds() * 1000
+    return start, start + hop.duration_ms
+
+
+def _cost(hop: Hop) -> Decimal | None:
+    costs = [each.cost_usd for each, _ in _flatten([hop], 0) if each.cost_usd is not None]
+    return sum(costs, Decimal()) if costs else None
+
+
+def _stages(hops: Sequence[Hop]) -> list[Stage]:
+    """Each stage in order of first use, with the time and cost of its outermost steps."""
+    stages: dict[str, Stage] = {}
+    for hop in hops:
+        name = hop.details.get("stage")
+        own = (
+            [Stage(name, hop.duration_ms * (hop.kind != "approval"), _cost(hop) or Decimal())] if name else []
+        )
+        for each in own or _stages(hop.children):
+            _, duration, cost = stages.get(each.name, Stage("", 0, Decimal()))
+            stages[each.name] = Stage(each.name, duration + each.duration_ms, cost + each.cost_usd)
+    return list(stages.values())

@@ -1,0 +1,78 @@
+"""Keeping and using the summaries of views/4_console.sql, which stand in for indexes in the DuckDB file."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+SUMMARIES = ("ledger_hours", "run_places", "message_places")
+END = 2**62
+MOST_STRETCHES = 48
+
+
+def summarise(duck: "DuckDBPyConnection") -> None:
+    """Add the parts that have been loaded in full since the last time."""
+    [(first, before)] = duck.execute(
+        "SELECT part_of(before_seq), part_of(seq + 1) FROM summarised, loading"
+    ).fetchall()
+    for part in range(first, before):
+        low, high = f"start_of({part:d})", f"start_of({part + 1:d})"
+        for table in SUMMARIES:
+            duck.execute(f"INSERT INTO {table} FROM {table}_of({low}, {high})")
+        duck.execute(f"UPDATE summarised SET before_seq = {high}")
+
+
+def summarised_before(duck: "DuckDBPyConnection") -> int:
+    return int(duck.execute("FROM summarised").fetchall()[0][0])
+
+
+def hourly_ledger(duck: "DuckDBPyConnection") -> str:
+    """A subquery for the whole ledger, added up by hour, tenant, agent, route and model."""
+    return f"(FROM ledger_hours UNION ALL FROM ledger_hours_of({summarised_before(duck):d}, {END}))"
+
+
+def narrow_to_runs(duck: "DuckDBPyConnection", run_ids: Iterable[str], tables: Sequence[str]) -> None:
+    """From now on, this connection sees only these runs in `tables`, and so in the views over them.
+
+    That holds any tenant's runs with these ids, so a query still has to name its tenant.
+    """
+    _want(duck, run_ids)
+    places = "SELECT first_seq, last_seq FROM run_places WHERE key IN (SELECT run_key(id) FROM wanted_ids)"
+    stretches = _stretches(duck, places)
+    for table in tables:
+        _shadow(duck, table, "run_id", stretches)
+
+
+def narrow_to_messages(duck: "DuckDBPyConnection", digests: Iterable[str]) -> None:
+    _want(duck, digests)
+    places = "SELECT seq, seq FROM message_places WHERE key IN (SELECT message_key(id) FROM wanted_ids)"
+    _shadow(duck, "messages", "digest", _stretches(duck, places))
+
+
+def _want(duck: "DuckDBPyConnection", ids: Iterable[str]) -> None:
+    duck.execute(
+        """CREATE OR REPLACE TEMP TABLE wanted_ids AS SELECT unnest(from_json(?, '["VARCHAR"]')) AS id""",
+        [msgspec.json.encode(list(ids)).decode()],
+    )
+
+
+def _stretches(duck: "DuckDBPyConnection", places: str) -> list[tuple[int, int]]:
+    """Ranges of sequence numbers that hold these places, and all that is not summarised yet."""
+    found = duck.execute(
+        f"""SELECT part_of(low) AS part, min(low), max(high) FROM ({places}) AS places(low, high)
+        GROUP BY part UNION ALL SELECT part_of(before_seq), before_seq, {END} FROM summarised ORDER BY part"""
+    ).fetchall()
+    stretches: list[tuple[int, int]] = []
+    for at, (part, low, high) in enumerate(found):
+        follows = at and part == found[at - 1][0] + 1
+        stretches.append((stretches.pop()[0] if follows else low, high))
+    return stretches if len(stretches) <= MOST_STRETCHES else [(stretches[0][0], END)]
+
+
+def _shadow(duck: "DuckDBPyConnection", table: str, column: str, stretches: list[tuple[int, int]]) -> None:
+    # DuckDB skips blocks by one range in each scan, and a temporary table hides a stored one of its name.
+    scans = " UNION ALL ".join(f"FROM {table} WHERE seq BETWEEN {low} AND {high}" for low, high in stretches)
+    duck.execute(f"CREATE TEMP TABLE {table} AS FROM ({scans}) WHERE {column} IN (FROM wanted_ids)")

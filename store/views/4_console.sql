@@ -1,0 +1,39 @@
+-- Summaries that keep the console quick without an index. Records are summarised a part at a time, once the
+-- part is complete, and readers take what lies past `summarised` from the records themselves.
+CREATE OR REPLACE MACRO part_of(seq) AS (seq >> 18);
+CREATE OR REPLACE MACRO start_of(part) AS (part::BIGINT << 18);
+CREATE OR REPLACE TABLE summarised AS SELECT 0::BIGINT AS before_seq;
+
+CREATE OR REPLACE MACRO ledger_hours_of(low, high) AS TABLE
+SELECT
+    date_trunc('hour', started_at) AS hour, tenant, agent, route, model, count(*) AS calls,
+    count(*) FILTER (status >= 400) AS failed_calls, sum(input_tokens) AS input_tokens,
+    sum(cached_tokens) AS cached_tokens, sum(output_tokens) AS output_tokens,
+    sum(cost_usd) AS cost_usd, sum(cache_savings_usd) AS cache_savings_usd,
+    count(*) FILTER (usage_source = 'estimated') AS estimated_calls,
+    count(*) FILTER (cost_usd IS NULL AND input_tokens > 0) AS unpriced_calls
+FROM ledger WHERE seq >= low AND seq < high GROUP BY ALL;
+CREATE OR REPLACE TABLE ledger_hours AS FROM ledger_hours_of(0, 0);
+
+-- Where in the file a run's records lie, and a message. Numbers are far quicker to search than ids.
+CREATE OR REPLACE MACRO run_key(run_id) AS md5_number_lower(run_id);
+CREATE OR REPLACE MACRO run_places_of(low, high) AS TABLE
+SELECT
+    run_key(run_id) AS key, tenant, min(seq) AS first_seq, max(seq) AS last_seq, min(started_at) AS started_at,
+    max(seq) FILTER (status IS NOT NULL) AS update_seq, arg_max(status IN ('running', 'waiting'), seq) AS is_open
+FROM (
+    FROM (
+        SELECT tenant, run_id, seq, started_at, status FROM run_updates
+        UNION ALL BY NAME SELECT tenant, run_id, seq, started_at FROM ledger
+        UNION ALL BY NAME SELECT tenant, run_id, seq FROM step_attempts
+        UNION ALL BY NAME SELECT tenant, run_id, seq FROM snapshots
+        UNION ALL BY NAME SELECT tenant, run_id, seq FROM captures
+    ) WHERE seq >= low AND seq < high
+)
+GROUP BY part_of(seq), tenant, run_id;
+CREATE OR REPLACE TABLE run_places AS FROM run_places_of(0, 0);
+
+CREATE OR REPLACE MACRO message_key(digest) AS (md5_number_lower(digest) >> 32)::UINTEGER;
+CREATE OR REPLACE MACRO message_places_of(low, high) AS TABLE
+SELECT message_key(digest) AS key, seq FROM messages WHERE seq >= low AND seq < high;
+CREATE OR REPLACE TABLE message_places AS FROM message_places_of(0, 0);
