@@ -54,7 +54,7 @@ def has_span(record: Record) -> bool:
     return (
         isinstance(record, Traced)
         and bool(record.trace_id and record.span_id)
-        and getattr(record, "sampled", True)
+        and (isinstance(record, Call) or record.sampled)
     )
 
 

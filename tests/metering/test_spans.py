@@ -107,6 +107,36 @@ async def test_a_run_is_one_tree_across_a_pause_and_a_restart(collector, site):
     assert b"Refund" not in collector.raw
 
 
+FAILING_TOOL = """
+from sluiceway import Context, Graph, Text, node, tool
+
+@tool
+def find_order(number: str) -> str:
+    'Look an order up.'
+    raise LookupError("a private reason")
+
+@node(writes="output")
+async def look_up(input: str, ctx: Context) -> str:
+    return await ctx.call(find_order, input)
+
+graph = Graph(Text, look_up)
+"""
+
+
+async def test_a_tool_that_fails_marks_its_node_and_its_run_and_gives_only_the_kind(collector, site):
+    (site.folder / "failing_tool.py").write_text(FAILING_TOOL)
+    site.configure(graphs={"orders": {"python": "failing_tool:graph"}})
+    await site.start()
+    await site.request("POST", "/v1/runs", {"graph": "orders", "input": "A1"}, headers=TRACED)
+    await site.stop()
+    tree = ["invoke_workflow orders", "  invoke_agent look_up", "    execute_tool find_order"]
+    assert collector.outline(CALLER) == tree
+    assert {(span.failed, span.attributes["error.type"]) for span in collector.spans} == {
+        (True, "LookupError")
+    }
+    assert b"private" not in collector.raw
+
+
 async def test_two_graphs_in_one_trace_are_one_tree(collector, site):
     site.configure(graphs={name: {"supervisor": {"model": "fast", "members": MEMBERS}} for name in "ab"})
     await site.start()
