@@ -51,12 +51,17 @@ class Evidence:
     def note_kept_ids(self, handoff: Issue) -> None:
         self._put(f"kept {handoff.by.look.tools} {handoff.tool}", True)
 
-    def run_named(self, run_id: str) -> Run | None:
-        run = self._get(self._key("run", run_id))
-        return run if isinstance(run, Run) else None
-
-    def keep(self, run: Run) -> None:
-        self._put(self._key("run", run.id), run)
+    def run_of_caller(self, input_digest: str | None) -> Run:
+        """A new run, unless the caller has named one that is known."""
+        caller = self._caller
+        fresh = Run(caller.run_id, caller.trace_id, input_digest)
+        if not caller.run_named:
+            return fresh
+        key = self._key("run", caller.run_id)
+        if isinstance(known := self._get(key), Run):
+            return known
+        self._put(key, fresh)
+        return fresh
 
     def issue(self, issued_id: str, asked: str | None) -> Issue | None:
         """Some servers number their ids from 0 in every reply. The user's message then tells runs apart."""

@@ -4,11 +4,11 @@ The evidence, strongest first: an id that the gateway saw issued; a text that ex
 expecting; the look of an agent that has been named before.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from sluiceway.gateway.inference import conventions
 from sluiceway.gateway.inference.evidence import Evidence
-from sluiceway.gateway.inference.runs import MOST_HOPS, Issue, Lead, Run, Seat
+from sluiceway.gateway.inference.runs import MOST_HOPS, Hop, Issue, Lead, Run, Seat
 from sluiceway.gateway.inference.turns import Reply, Request
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.model import LONGEST_NAME
@@ -16,11 +16,6 @@ from sluiceway.policy.model import LONGEST_NAME
 FIRST_AGENT = "supervisor"
 """For the agent that begins a run and hands work out, until the wire shows its name. It may never."""
 LEAD_SECONDS = {"task": 300, "handoff": 30, "return": 30}
-
-
-class Hop(NamedTuple):
-    issue: Issue
-    name: str
 
 
 class Placement:
@@ -40,14 +35,6 @@ class Placement:
         self.is_joined = found is not None
         self.run, self.seat = found or self._begin()
         self.run.calls += 1
-
-    @property
-    def agent(self) -> str | None:
-        return self.seat.name
-
-    @property
-    def holds_input(self) -> bool:
-        return self.run.calls == 1 and self.run.input_digest is not None
 
     def note(self, reply: Reply, call_id: str) -> None:
         """Remember what later requests of this run may be known by."""
@@ -176,21 +163,17 @@ class Placement:
             self._unjoined = Seat(self._look)
 
     def _begin(self) -> tuple[Run, Seat]:
-        caller, evidence = self._caller, self._evidence
-        if caller.run_named and (run := evidence.run_named(caller.run_id)):
-            return run, self._returning(run)
+        evidence = self._evidence
         is_beginning = self._turn.is_fresh and self._unjoined is None
-        run = Run(caller.run_id, caller.trace_id, self._asked if is_beginning else None)
-        if caller.run_named:
-            evidence.keep(run)
-        if self._unjoined:
-            return run, run.seat(self._unjoined)
+        run = evidence.run_of_caller(self._asked if is_beginning else None)
+        if seat := run.seats.get(self._look.whole) or self._unjoined:
+            return run, run.seat(seat)
         delegates = any(map(conventions.delegates, self.request.tools.values()))
         name = evidence.name_of(self._look, by_tools=delegates) if self.request.tools else None
         if delegates and is_beginning:
             evidence.note_beginning(self._look)
-        leads = is_beginning and (delegates or evidence.began_a_run(self._look))
-        return run, run.seat(Seat(self._look, name or (FIRST_AGENT if leads else None)))
+        is_first = is_beginning and (delegates or evidence.began_a_run(self._look))
+        return run, run.seat(Seat(self._look, name or (FIRST_AGENT if is_first else None)))
 
     def _may_join(self, run: Run) -> bool:
         return not self._caller.run_named or run.id == self._caller.run_id

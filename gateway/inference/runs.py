@@ -46,6 +46,8 @@ class Run:
     calls: int = 0
     issued: int = 0
     is_recorded: bool = False
+    has_input: bool = False
+    """Its input's snapshot has been taken."""
 
     @property
     def route(self) -> list[str]:
@@ -74,6 +76,11 @@ class Issue:
     is_hop: bool = False
     is_answered: bool = False
     """A later request has shown its result, so that nothing more is expected of it."""
+
+
+class Hop(NamedTuple):
+    issue: Issue
+    name: str
 
 
 @dataclass(slots=True, eq=False)

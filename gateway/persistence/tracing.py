@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from sluiceway.gateway.inference.recording import append_run
+from sluiceway.gateway.inference.recording import is_graphs
 from sluiceway.gateway.persistence.messages import Progress, Task
 from sluiceway.gateway.persistence.trail import Trail, Visit, moment
 from sluiceway.policy.authority import Authority
@@ -12,7 +12,7 @@ from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import bad_request
-from sluiceway.store.records.base import Json, Record, new_id
+from sluiceway.store.records.base import Json, Record, append, new_id
 from sluiceway.store.records.runs import RunUpdate, Step
 
 
@@ -92,7 +92,7 @@ class Tracing:
             started_at=moment(trail.started_at),
             updated_at=moment(at),
         )
-        append_run(tx, self._caller, trail.run_id, [*records, update])
+        append(tx, records if is_graphs(tx, tenant, trail.run_id) else [*records, update])
 
     def _show(self, owner: str, trail: Trail, step_id: str, view: str) -> None:
         scope = replace(self._scope, run_id=trail.run_id, user_id=owner or self._caller.user_id)

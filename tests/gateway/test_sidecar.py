@@ -72,6 +72,7 @@ async def test_every_caller_is_the_one_agent_and_needs_no_key(site, configure):
         for key in (None, "unused", "globex-key"):
             assert (await site.chat("I am a@example.com", key=key, agent="other")).status == 200
         assert (await site.chat(body={"model": "dear"})).status == 403
+        assert (await site.chat(key=None, headers={"origin": "https://page.test"})).status == 401
         assert await site.calls("tenant, agent") == [{"tenant": "acme", "agent": "billing"}] * 3
     for sent in site.upstream.requests:
         assert sent.headers["authorization"] == f"Bearer {UPSTREAM_KEY}" and b"a@example.com" not in sent.raw

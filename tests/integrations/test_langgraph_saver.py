@@ -56,16 +56,9 @@ async def row_counts(site):
     return await site.gateway.store.db.read(lambda tx: [tx.one(count.format(each))[0] for each in TABLES])
 
 
-@pytest.fixture
-async def on_each_database(site, database_url):
-    if database_url:
-        site.configure(database=database_url)
-    await site.start()
-    yield
-    await site.stop()
+async def test_the_conformance_suite(either_site, connect):
+    await either_site.start()
 
-
-async def test_the_conformance_suite(on_each_database, connect):
     @checkpointer_test(name="GatewaySaver")
     async def saver():
         yield connect(GatewaySaver)
@@ -231,7 +224,8 @@ async def test_threads_follow_the_policys_state_rules(site, connect):
     assert len(await site.sql("SELECT DISTINCT run_id FROM runs")) == 2
 
 
-async def test_erasure_and_retention_take_a_thread_whole(on_each_database, site, connect):
+async def test_erasure_and_retention_take_a_thread_whole(either_site, connect):
+    site = await either_site.start()
     graph, store = echo(connect(GatewaySaver)), site.gateway.store
     await graph.ainvoke({"notes": ["b"]}, thread("t2", user="bob"))
     one_thread = await row_counts(site)

@@ -55,12 +55,9 @@ def exercise(store):
     )
 
 
-async def test_it_answers_as_langgraphs_own_store_does(site, connect, database_url):
-    if database_url:
-        site.configure(database=database_url)
-    await site.start()
+async def test_it_answers_as_langgraphs_own_store_does(either_site, connect):
+    await either_site.start()
     assert await asyncio.to_thread(exercise, connect(GatewayStore)) == exercise(InMemoryStore())
-    await site.stop()
 
 
 async def test_items_are_sealed_and_are_the_tenants_own(site, connect):

@@ -43,9 +43,10 @@ def tag_headers(**tags: str | None) -> dict[str, str]:
     }
 
 
-def hops_header(hops: Sequence[str], begins: bool) -> dict[str, str]:
-    word = "/" * (1 + begins) + "/".join(quote(each, safe="") for each in hops)
-    return {"x-sluiceway-hops": word} if len(word) <= LONGEST_HOPS else {}
+def hops_header(hops: Sequence[str] | None, begins: bool = False) -> dict[str, str]:
+    """None leaves the run's route to a checkpointer."""
+    word = "/" * (1 + begins) + "/".join(quote(each, safe="") for each in hops or ())
+    return {"x-sluiceway-hops": word if hops is not None and len(word) <= LONGEST_HOPS else "-"}
 
 
 def tag_from(source: Callable[[], Tagged | None]) -> None:

@@ -198,6 +198,22 @@ async def test_explicit_tags_win(site, tags, agents, route):
     assert await routes(site) == [route]
 
 
+async def test_a_tagged_run_has_its_first_input_even_across_a_restart(either_site):
+    site = await either_site.start()
+    await site.chat("First", run="mine", agent="a")
+    await site.chat("Second", run="mine", agent="b")
+    site.gateway.joiner.forget()
+    await site.chat("Third", run="mine", agent="c")
+    digest = (await site.gateway.store.keyring.of("acme")).digest("input", "First")
+    query = "SELECT route, input_digest, inferred FROM runs"
+    assert await site.sql(query) == [{"route": ["a", "b", "c"], "input_digest": digest, "inferred": False}]
+
+    site.gateway.joiner.forget()
+    await site.chat("Fourth", run="mine", hops="/x/y%2Fz")
+    assert await site.sql(query) == [{"route": ["x", "y/z"], "input_digest": digest, "inferred": False}]
+    assert await site.sql("SELECT body FROM snapshots") == [{"body": '"First"'}]
+
+
 async def test_a_call_that_names_another_run_stays_in_it(site):
     await site.start()
     talk = Talk(site, "Go")
@@ -215,6 +231,7 @@ async def test_the_run_of_one_of_the_gateways_graphs_keeps_its_route(site):
     await talk.hand_over()
     await talk.ask()
     assert await site.sql("SELECT graph, route FROM runs") == [{"graph": "support", "route": ["shipping"]}]
+    assert len(await site.sql("FROM snapshots WHERE step_id = 'input'")) == 1
 
 
 async def test_an_inferred_run_has_one_budget_and_an_inferred_agent_no_rules(site):

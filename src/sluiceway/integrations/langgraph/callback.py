@@ -123,6 +123,5 @@ def _current_tags() -> Tagged | None:
     agent = metadata.get("lc_agent_name") or (nodes[-2:] or [""])[0]
     route = "/".join(nodes[:-1] or nodes)
     headers = tag_headers(run=run.id, agent=agent[:256], route=route[:256], user=end_user(config))
-    return Tagged(
-        callback.gateway, headers | ({} if run.is_saved else hops_header(run.nodes, not run.has_reply))
-    )
+    hops = hops_header(None if run.is_saved else run.nodes, begins=not run.has_reply)
+    return Tagged(callback.gateway, headers | hops)

@@ -166,11 +166,12 @@ class GatewaySaver(BaseCheckpointSaver[str]):
             metadata=dump(get_serializable_checkpoint_metadata(config, metadata)),
             versions={channel: str(version) for channel, version in checkpoint["channel_versions"].items()},
         )
+        is_anchor = not stored.versions  # an empty checkpoint that LangGraph hangs deltas on
         put = messages.PutCheckpoint(
             namespace=self._namespace,
             checkpoint=stored,
             values={channel: dump(values[channel]) for channel in changed if channel in values},
-            progress=None if stored.subgraph else progress_of(checkpoint, metadata),
+            progress=None if stored.subgraph or is_anchor else progress_of(checkpoint, metadata),
         )
         return self._post("put", put, config)
 
