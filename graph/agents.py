@@ -72,7 +72,8 @@ class Agent(Worker):
         messages = opening(self._briefing(), await frame.conversation(), task)
         tools = {each.name: each for each in self.tools}
         for _ in range(self.max_turns):
-            reply = await chat(frame.child("turn"), self._request(frame, messages, tools))
+            request = self._request(frame, messages, tools)
+            reply = await chat(frame.child("turn"), request, (LOAD_SKILL, "hand_back"))
             messages.append(reply.message)
             if calls := function_calls(reply):
                 places = [frame.child(f"use {call.name}").calling(parent_id=reply.call_id) for call in calls]

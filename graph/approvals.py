@@ -168,6 +168,7 @@ def settle(tx: Tx, keys: TenantKeys, run: RunRow, row: ApprovalRow, answer: Answ
         trace_id=request.trace_id,
         span_id=os.urandom(8).hex(),
         parent_span_id=request.span_id,
+        sampled=run.open_start(keys).caller.sampled,
     )
     append(tx, [step])
 

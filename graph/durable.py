@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -150,9 +150,10 @@ def wait_for(
     raise Pause([request])
 
 
-async def chat(frame: Frame, request: dict[str, Json]) -> ModelReply:
+async def chat(frame: Frame, request: dict[str, Json], own_functions: Iterable[str] = ()) -> ModelReply:
     def work() -> Awaitable[ModelReply]:
-        return frame.run.services.models.chat(frame.caller, plain(request), _on_text(frame))
+        caller = msgspec.structs.replace(frame.caller, own_functions=tuple(own_functions))
+        return frame.run.services.models.chat(caller, plain(request), _on_text(frame))
 
     reply: ModelReply = await once(frame, work, ModelReply, request=fingerprint(request))
     return reply

@@ -235,6 +235,7 @@ class Span:
             node=self._node,
             path=list(frame.path),
             stage=frame.stage,
+            sampled=frame.caller.sampled,
             attempt=self._attempt,
             status=status,
             started_at=moment(self._began),

@@ -162,7 +162,7 @@ class Router(Node):
             "tool_choice": "required",
         }
         place = frame.child("turn ").but(caller=span.inside().caller, final=False)
-        reply = await chat(place.as_decider(self.name), request)
+        reply = await chat(place.as_decider(self.name), request, routes)
         for call in function_calls(reply):
             if call.name in routes:
                 confidence = _confidence(call.argument("confidence"))

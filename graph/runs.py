@@ -13,8 +13,8 @@ from sluiceway.graph.spec import VersionSpec
 from sluiceway.graph.views import RunError
 from sluiceway.policy.identity import Caller
 from sluiceway.store.database import Tx, marks
-from sluiceway.store.records.base import Json, append
-from sluiceway.store.records.runs import RunStatus, RunUpdate
+from sluiceway.store.records.base import Json, append, new_id
+from sluiceway.store.records.runs import RunStatus, RunUpdate, Step
 from sluiceway.store.sealing import TenantKeys
 
 Status = Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
@@ -197,5 +197,29 @@ def _record(tx: Tx, keys: TenantKeys, row: RunRow) -> None:
         trace_id=start.caller.trace_id,
         span_id=start.span_id,
         parent_span_id=start.caller.span_id,
+        sampled=start.caller.sampled,
     )
-    append(tx, [update])
+    is_inner_graph_ending = row is not main and row.status in FINISHED
+    append(tx, [update, _graph_step(keys, row)] if is_inner_graph_ending else [update])
+
+
+def _graph_step(keys: TenantKeys, row: RunRow) -> Step:
+    """A run's later graphs have no run record of their own, so their steps hang from this one."""
+    start = row.open_start(keys)
+    return Step(
+        tenant=row.tenant,
+        user_id=row.user_id or None,
+        run_id=row.run_id,
+        step_id=new_id("step"),
+        kind="graph",
+        graph=row.graph,
+        node=row.graph,
+        status=row.status,
+        error=row.reason if row.status == "failed" else None,
+        started_at=moment(row.started_at),
+        duration_ms=(row.updated_at - row.started_at) * 1000,
+        trace_id=start.caller.trace_id,
+        span_id=start.span_id,
+        parent_span_id=start.caller.span_id,
+        sampled=start.caller.sampled,
+    )

@@ -119,7 +119,7 @@ class Supervisor(Worker):
             span = Span(turn, self._own_name(frame), "decision")
             request = {**self.options, "model": self.model, "messages": messages, "tools": self._offers}
             try:
-                reply = await chat(span.inside().as_decider("supervisor"), request)
+                reply = await chat(span.inside().as_decider(self._own_name(frame)), request, self.members)
             except Exception as error:
                 frame.run.journal.note(None, span.fail(error))
                 raise
@@ -193,4 +193,4 @@ class Supervisor(Worker):
         return call.name in self.members and call.argument("task") is not None
 
     def _own_name(self, frame: Frame) -> str:
-        return frame.path[-1] if frame.path else "supervisor"
+        return frame.path[-1] if frame.path else self.name or "supervisor"

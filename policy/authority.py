@@ -109,7 +109,7 @@ class Authority:
     async def require(self, caller: Caller, kind: Kind, name: str) -> None:
         policy = self.policy(caller.tenant)
         decision = decide(policy, caller.agents, kind, name)
-        if not decision.allowed:
+        if not (decision.allowed or (kind == "tools" and name in caller.own_functions)):
             label = await self.label(caller.tenant, name)
             message = f"The policy does not let this caller {_USES[kind]} `{label}` (rule {decision.rule})."
             refusal = Refusal(403, "permission_denied", message, rule=decision.rule)

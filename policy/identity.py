@@ -40,6 +40,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     thread: str | None = None
     parent_id: str | None = None
     """The call that caused this one."""
+    own_functions: tuple[str, ...] = ()
+    """Functions by which a graph steers itself in one model call, such as members. They are no tools."""
     inferred: bool = False
     trace_id: str | None = None
     span_id: str | None = None

@@ -33,6 +33,7 @@ class _Item:
     sources: list[bytes]
     size: int
     to_records: Callable[[list[Kept]], list[Record]]
+    recurs: bool
     records: list[Record] = field(default_factory=list)
     vault_rows: list[Row] = field(default_factory=list)
 
@@ -73,7 +74,7 @@ class CaptureQueue:
                 ),
             ]
 
-        self._put(scope, [*request, *reply], to_records)
+        self._put(scope, [*request, *reply], to_records, recurs=True)
 
     def snapshot(self, scope: Scope, step_id: str, value: Json) -> None:
         def to_records(kept: list[Kept]) -> list[Record]:
@@ -84,7 +85,7 @@ class CaptureQueue:
                 )
             ]
 
-        self._put(scope, [value], to_records)
+        self._put(scope, [value], to_records, recurs=False)
 
     def forget(self) -> None:
         self._stored.clear()
@@ -126,7 +127,12 @@ class CaptureQueue:
         return batch
 
     def _put(
-        self, scope: Scope, values: list[Json], to_records: Callable[[list[Kept]], list[Record]]
+        self,
+        scope: Scope,
+        values: list[Json],
+        to_records: Callable[[list[Kept]], list[Record]],
+        *,
+        recurs: bool,
     ) -> None:
         if scope.settings.capture == "none":
             return None
@@ -141,7 +147,7 @@ class CaptureQueue:
         if self.queued_bytes + size > QUEUE_BYTES or self._tenant_bytes[tenant] + size > TENANT_BYTES:
             return self._shed(scope)
         self._count(tenant, size)
-        self._items.append(_Item(scope, sources, size, to_records))
+        self._items.append(_Item(scope, sources, size, to_records, recurs))
         return self._waiting.set()
 
     def _count(self, tenant: str, size: int) -> None:
@@ -178,7 +184,7 @@ class CaptureQueue:
 
         def mask() -> list[Kept]:
             vault.recall(scope, memory, past)
-            kept = self._masker.for_storage(scope, memory.known, item.sources)
+            kept = self._masker.for_storage(scope, memory.known, item.sources, item.recurs)
             item.vault_rows = vault.rows_to_remember(scope, memory)
             return kept
 

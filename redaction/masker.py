@@ -106,10 +106,15 @@ class Masker:
     def for_upstream(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Sent]:
         return [_sent(scope, known, each) for each in self._scan(scope, known, sources, stored=False)]
 
-    def for_storage(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Kept]:
-        return [_kept(scope, known, each) for each in self._scan(scope, known, sources, stored=True)]
+    def for_storage(
+        self, scope: Scope, known: Known, sources: Sequence[bytes], recurs: bool = True
+    ) -> list[Kept]:
+        """A message `recurs` with each later turn. A snapshot does not, so its scan is not kept."""
+        return [_kept(scope, known, each) for each in self._scan(scope, known, sources, True, recurs)]
 
-    def _scan(self, scope: Scope, known: Known, sources: Sequence[bytes], stored: bool) -> list[_Scanned]:
+    def _scan(
+        self, scope: Scope, known: Known, sources: Sequence[bytes], stored: bool, recurs: bool = True
+    ) -> list[_Scanned]:
         """Learn from every value before any is masked, since a cue may come after the first mention."""
         tenant, result = scope.keys.tenant, []
         for source in sources:
@@ -122,7 +127,8 @@ class Masker:
                     Document(value, self._detector(scope.settings, self.names, tenant), wait=wait)
                 )
                 detected = scanned.document.detected
-                self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
+                if recurs:
+                    self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
                 # What goes upstream masked has been counted there.
                 if detected and (not stored or scope.settings.upstream == "allow"):
                     with self._hits_lock:

@@ -17,7 +17,7 @@ from sluiceway.redaction.scope import Scope
 from sluiceway.store.database import Row, Tx, marks
 
 NOBODY = ""
-MEMORY_BYTES = 32 << 20
+MEMORY_BYTES = 8 << 20
 LONE_CALL_BYTES = 2 << 20
 
 _encode = msgspec.json.Encoder().encode

@@ -29,6 +29,8 @@ class RunUpdate(Record, kw_only=True):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
+    sampled: bool = True
+    """False where the caller's traceparent asked for no spans."""
 
 
 class Step(Record, kw_only=True):
@@ -59,3 +61,5 @@ class Step(Record, kw_only=True):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
+    sampled: bool = True
+    """False where the caller's traceparent asked for no spans."""

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from sluiceway import Agent, Context, Graph, Member, Skill, Supervisor, Text, node, tool
+from tests.support.site import EVERYTHING
 from tests.support.upstream import Say
 
 
@@ -95,6 +96,15 @@ async def test_a_tool_that_policy_denies_is_not_offered_and_not_run(run, site, u
 
     assert ((await run(Graph(Text, direct))).reason, ran) == ("permission_denied", [])
     assert len(await site.sql("SELECT * FROM audit WHERE action = 'denied' AND subject = 'tools:wipe'")) == 2
+
+
+async def test_members_and_hand_backs_need_no_grant_as_tools(run, site, upstream):
+    site.policy("acme", allow=EVERYTHING | {"tools": []})
+    upstream.script(use("billing", task="Look"), use("hand_back", reason="Not mine"), Say("Sorry."))
+
+    view = await run(Supervisor("fast", {"billing": Agent("fast", hand_back=True)}))
+
+    assert (view.status, view.output, view.route) == ("done", "Sorry.", ["billing"])
 
 
 async def test_a_skill_costs_only_its_name_until_it_is_loaded(run, site, upstream):

@@ -1,0 +1,88 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from sluiceway.cli.main import main
+from tests.support.site import key_entry
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(site, *arguments):
+    return CliRunner().invoke(main, ["policy", *arguments, "--config", str(site.config_path)])
+
+
+@pytest.fixture
+def narrowed(site):
+    rules = {
+        "allow": {"models": ["fast", "gpt-4o"], "graphs": ["suport"]},
+        "keys": [key_entry("bot", agent="billing")],
+    }
+    site.policy("acme", agents={"billing": {"allow": {"models": ["fast", "gpt-5"]}}}, **rules)
+    return site
+
+
+def test_check_warns_of_doubts_and_refuses_every_mistake(narrowed):
+    doubted = run(narrowed, "check")
+    narrowed.policy("globex", keys=[key_entry("bot")])
+    narrowed.policy("initech", limit={})
+    refused = run(narrowed, "check")
+
+    assert doubted.exit_code == 0
+    assert (
+        "allow.graphs[0]: `suport` is not in the config" in doubted.stderr
+        and "denied `gpt-5`" in doubted.stderr
+    )
+    assert refused.exit_code == 2
+    assert "also a key of `acme`" in refused.stderr and "Did you mean `limits`?" in refused.stderr
+
+
+def test_explain_names_the_deciding_rule_and_its_line(narrowed):
+    told = json.loads(run(narrowed, "explain", "acme", "--key", "bot", "--model", "gpt-4o", "--json").stdout)
+
+    path, line = told["at"].rsplit(":", 1)
+    assert (told["allowed"], told["rule"]) == (False, "agents.billing.allow.models")
+    assert Path(path).read_text().splitlines()[int(line) - 1].strip() == "- fast"
+    assert "Denied by allow.agents, which" in run(narrowed, "explain", "acme", "--call-agent", "x").stdout
+    assert [run(narrowed, "explain", *each).exit_code for each in (["acme"], ["acem", "--model", "x"])] == [
+        2,
+        2,
+    ]
+
+
+def test_expectations_gate(narrowed):
+    file = narrowed.folder / "policies" / "acme.test.yaml"
+    assert run(narrowed, "test").exit_code == 2
+
+    file.write_text(
+        "- {tenant: acme, model: gpt-4o, expect: allow}\n- {tenant: acme, agent: billing, model: gpt-4o, expect: deny}"
+    )
+    assert (run(narrowed, "test").exit_code, run(narrowed, "check").exit_code) == (0, 0)
+
+    narrowed.policy("acme")
+    failed = run(narrowed, "test")
+    assert (
+        failed.exit_code,
+        "acme.test.yaml:2: expected deny, but got allow by allow.models." in failed.stdout,
+    ) == (1, True)
+
+
+@pytest.mark.parametrize("kind", ["policy", "config", "policy-test"])
+def test_the_published_schema_is_the_current_one(site, kind):
+    published = json.loads((ROOT / "docs" / "schemas" / f"{kind}.json").read_text())
+
+    assert json.loads(run(site, "schema", kind).stdout) == published, f"run: sluiceway policy schema {kind}"
+
+
+def test_the_schemas_accept_real_files_and_reject_a_typo(site):
+    site.policy("acme", budget={"run": 0.25, "month": 500}, pii={"upstream": "mask"})
+    for kind, path in (("config", site.config_path), ("policy", site.folder / "policies" / "acme.yaml")):
+        schema, content = json.loads(run(site, "schema", kind).stdout), yaml.safe_load(path.read_text())
+
+        jsonschema.validate(content, schema)
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(content | {"budgit": {}}, schema)

@@ -1,0 +1,62 @@
+"""A real llama.cpp server behind the gateway. docs/contributing.md says how to run it."""
+
+import asyncio
+import contextlib
+import os
+import re
+
+import aiohttp
+import pytest
+
+from tests.support.environment import free_port, missing, program
+from tests.support.site import eventually
+
+
+@pytest.mark.on_request
+async def test_the_ledger_equals_llama_cpps_own_counts(site):
+    model = os.environ.get("SLUICEWAY_TEST_GGUF") or missing("SLUICEWAY_TEST_GGUF names no model file")
+    origin = f"http://127.0.0.1:{(port := free_port())}"
+    options = (
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--jinja",
+        "--offline",
+        "--metrics",
+        "--threads",
+        "1",
+    )
+    server = await asyncio.create_subprocess_exec(program("llama-server"), "-m", model, *options)
+
+    async def metrics():
+        with contextlib.suppress(aiohttp.ClientError):
+            async with site.http.get(f"{origin}/metrics") as reply:
+                return reply.ok and await reply.text()
+
+    try:
+        await eventually(metrics, 90)
+        site.configure(upstreams={"main": {"base_url": f"{origin}/v1"}})
+        await site.start()
+        client, messages = site.openai(), [{"role": "user", "content": "Name three fruits. 用中文。"}]
+        for stream in (False, True):
+            asked = {"model": "fast", "stream": stream}
+            replies = [
+                await client.chat.completions.create(**asked, messages=messages, max_tokens=24),
+                await client.responses.create(**asked, input="Count to five.", max_output_tokens=24),
+                await site.anthropic().messages.create(**asked, messages=messages, max_tokens=24),
+                await client.completions.create(**asked, prompt="Once upon a time", max_tokens=24),
+            ]
+            for reply in replies if stream else ():
+                assert len([event async for event in reply]) > 2
+        counted = dict(re.findall(r"^llamacpp:(\w+) (\d+)$", await metrics(), re.MULTILINE))
+    finally:
+        server.terminate()
+        await server.wait()
+
+    rows = await site.calls()
+    assert [(row["status"], row["usage_source"]) for row in rows] == [(200, "reported")] * 8
+    assert sum(row["output_tokens"] for row in rows) == int(counted["tokens_predicted_total"])
+    assert sum(row["input_tokens"] - row["cached_tokens"] for row in rows) == int(
+        counted["prompt_tokens_total"]
+    )
