@@ -4,6 +4,7 @@ An id that the agent made is claimed for the caller that it was made for. An id 
 swapped for one that only that tenant and end user can arrive at, so that everyone can have a `t1`.
 """
 
+import time
 import uuid
 from collections.abc import Sequence
 
@@ -26,8 +27,8 @@ class Conversation(msgspec.Struct, kw_only=True):
     """Where its masked values are kept, so that another run of the same caller gets them back."""
     chosen: dict[str, str] = {}
     """The ids that the caller chose, by those that the agent was given."""
-    token: tuple[str, float] | None = None
-    """The call that last set the agent to work on it, and when that call's token expires."""
+    tokens: dict[str, float] = {}
+    """When the token of each call that set the agent to work on it expires."""
 
     def show(self, value: Json) -> bool:
         """Put the caller's ids back, in place. Returns whether there were any."""
@@ -79,7 +80,7 @@ class Conversations:
             run_id=earlier.run_id if earlier and not request.is_send else caller.run_id,
             thread=thread or caller.thread or new_id("a2a"),
             chosen=chosen,
-            token=earlier.token if earlier else None,
+            tokens={call: at for call, at in earlier.tokens.items() if at > time.time()} if earlier else {},
         )
         return msgspec.structs.replace(caller, thread=conversation.thread), conversation
 

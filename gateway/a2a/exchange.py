@@ -91,7 +91,7 @@ class AgentCall(Exchange):
         seconds = hops.GRACE_SECONDS + (settings.task_timeout if request.is_send else 0)
         token = await self._callee.authority.token_for(hops.holder(caller, name, call), seconds)
         if request.is_send:
-            self.conversation.token = call.call_id, time.time() + seconds
+            self.conversation.tokens[call.call_id] = time.time() + seconds
         headers = {key: self.headers[key] for key in self.passed_headers if key in self.headers}
         if caller.trace_id:
             span = call.span_id or caller.span_id or os.urandom(8).hex()

@@ -1,6 +1,7 @@
 """One step of a run into an agent: whether it may be taken, and the token that the agent gets."""
 
 import time
+from collections.abc import Mapping
 
 import msgspec
 
@@ -56,13 +57,13 @@ class EndedTokens:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    async def end(self, call_id: str, expires: float) -> None:
+    async def end(self, expiries: Mapping[str, float]) -> None:
+        """Takes the calls that the tokens came with."""
         moment = time.time()
+        rows = [(call_id, moment, expires) for call_id, expires in sorted(expiries.items())]
 
         def end(tx: Tx) -> None:
-            tx.run(
-                "INSERT INTO ended_tokens VALUES (?, ?, ?) ON CONFLICT DO NOTHING", call_id, moment, expires
-            )
+            tx.many("INSERT INTO ended_tokens VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
             tx.run("DELETE FROM ended_tokens WHERE expires_at < ?", moment)
 
         await self._store.db.write(end)

@@ -79,9 +79,9 @@ class AgentProxy:
             if exchange.request.is_send and claimed != (ids := (progress.task_id, progress.context_id)):
                 claimed = ids
                 await self.conversations.claim(caller, exchange.target, conversation, progress)
-            if progress.state in TERMINAL and conversation.token and not has_ended:
+            if progress.state in TERMINAL and conversation.tokens and not has_ended:
                 has_ended = True
-                await self._ended.end(*conversation.token)
+                await self._ended.end(conversation.tokens)
 
         return (await self._gateway.pipeline.call(caller, exchange, _Outlet(sink, exchange, note))).call
 
@@ -94,8 +94,8 @@ class AgentProxy:
         known = (await self.conversations.of_tasks(caller, name, [progress.task_id])).get(progress.task_id)
         if known is None:
             await self.conversations.claim_if_free(caller, name, conversation, progress.task_id)
-        elif known.token and progress.state in TERMINAL:
-            await self._ended.end(*known.token)
+        elif progress.state in TERMINAL:
+            await self._ended.end(known.tokens)
 
     def _callee(self, name: str) -> Callee:
         settings = self._gateway.config.agents.get(name)
@@ -127,6 +127,8 @@ class _Outlet:
         (status, headers), request = self._failure, self._exchange.request
         if not errors.is_error(decode_object(data), request.dialect):
             message = f"`{self._exchange.target}` answered with status {status}."
+            if status in (404, 405):
+                message += f" Check its URL, and that it serves {request.dialect.binding}."
             status = status if status == 429 else 502  # its 401 or 404 is about the gateway, not the caller
             refusal = Refusal(status, "upstream_error", message)
             data = msgspec.json.encode(errors.worded(refusal, request.dialect, request.id))

@@ -82,6 +82,7 @@ async def test_each_run_is_one_tree_with_one_tenant_and_one_budget(town, site, u
         assert runs[tenant, run]["cost_usd"] == sum(each["cost_usd"] for each in rows) == 3 * PER_CALL
         assert runs[tenant, run]["route"] == CHAIN
     assert len(runs) == 8
+    await site.assert_books_balance()
     assert sum(each["cost_usd"] for each in runs.values()) == sum(each["cost_usd"] for each in ledger)
 
     # With a little left, the third agent's model call is refused. With nothing, the agent is not reached.

@@ -147,6 +147,19 @@ async def test_a_token_outlives_its_task_but_not_by_much(database_url, town, sit
     assert await status_with(site, agent.turns[0].token) == 200
 
 
+async def test_the_tokens_of_every_turn_end_with_the_task(town, site, monkeypatch):
+    async def asks_once(turn):
+        await (turn.complete() if turn.context.current_task else turn.requires_input())
+
+    monkeypatch.setattr(hops, "GRACE_SECONDS", 0)
+    agent = await town.agent("help", asks_once)
+    await site.start()
+    task = task_of(await town.send("help"))
+    assert await status_with(site, agent.turns[0].token) == 200
+    await town.send("help", fields={"taskId": task["id"]})
+    assert [await status_with(site, turn.token) for turn in agent.turns] == [401, 401]
+
+
 def calling(town, following):
     async def behave(turn):
         reply = await town.send(following, key=turn.token)
