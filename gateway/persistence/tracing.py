@@ -38,6 +38,8 @@ class Tracing:
 
     def reach(self, tx: Tx, owner: str, trail: Trail, checkpoint: str, progress: Progress, at: float) -> None:
         before = trail.status
+        if self._caller.run_proven:  # the graph is one part of a larger run, whose input and output stand
+            progress = replace(progress, view=None)
         # With durability="exit", an invocation's last checkpoint is its only one.
         begins = (progress.begins or before == "done") and checkpoint != trail.latest
         if begins:
@@ -92,7 +94,8 @@ class Tracing:
             started_at=moment(trail.started_at),
             updated_at=moment(at),
         )
-        append(tx, records if is_graphs(tx, tenant, trail.run_id) else [*records, update])
+        is_guest = self._caller.run_proven or is_graphs(tx, tenant, trail.run_id)
+        append(tx, records if is_guest else [*records, update])
 
     def _show(self, owner: str, trail: Trail, step_id: str, view: str) -> None:
         scope = replace(self._scope, run_id=trail.run_id, user_id=owner or self._caller.user_id)

@@ -11,13 +11,16 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
+from msgspec.structs import replace
 
 from sluiceway.gateway.persistence.messages import Progress, Task
 from sluiceway.gateway.persistence.trail import Trail
 from sluiceway.integrations.langgraph import GatewayCallback, GatewaySaver
 from sluiceway.policy.erasure import erase, expire
+from sluiceway.policy.identity import Tags
 from sluiceway.store.errors import Refusal, SluicewayError
 from tests.support.environment import files_holding
+from tests.support.frameworks import recorded_runs
 from tests.support.site import key_entry
 from tests.support.upstream import json_reply
 
@@ -204,6 +207,17 @@ async def test_a_thread_belongs_to_the_end_user_who_began_it(site, connect):
     assert [each async for each in bobs.alist(None)] == []
     for config in (thread(user="ann"), thread()):
         assert (await graph.aget_state(config)).values == {"notes": ["private", "saw 1"]}
+
+
+async def test_under_a_run_token_a_graph_adds_its_steps_to_that_run(site, connect):
+    await site.start()
+    await site.chat("Outer", run="outer", route="help")
+    authority = site.gateway.authority
+    caller = replace(await authority.identify("acme-key", Tags(run="outer")), run_proven=True)
+    saver = connect(GatewaySaver, await authority.token_for(caller, 60))
+    await echo(saver).ainvoke({"notes": []}, thread())
+    assert await site.sql("SELECT run_id, node FROM steps") == [{"run_id": "outer", "node": "echo"}]
+    assert [(each["input"], each["route"]) for each in await recorded_runs(site)] == [("Outer", ["help"])]
 
 
 async def test_threads_follow_the_policys_state_rules(site, connect):

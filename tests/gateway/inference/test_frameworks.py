@@ -46,7 +46,7 @@ async def interleave(site, plans, run):
     assert sum(bool(each.body.get("stream")) for each in site.upstream.requests) > 50
 
 
-@pytest.mark.parametrize("api", ["responses", "chat"])
+@pytest.mark.parametrize("api", ["responses", pytest.param("chat", marks=pytest.mark.on_request)])
 async def test_100_interleaved_runs_of_the_agents_sdk(site, api):
     await site.start()
     apps = {tenant: agents_app(site.openai(f"{tenant}-key"), api) for tenant in TENANTS}
