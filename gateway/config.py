@@ -74,6 +74,7 @@ class Config(Section, frozen=True, kw_only=True):
 
     data: Annotated[str, Meta(description="The folder that everything is stored in.")] = ".sluiceway"
     database: Annotated[str, Meta(description="A PostgreSQL URL. Default: SQLite, in `data`.")] | None = None
+    temporal: Annotated[str, Meta(description="A Temporal server that hands runs to replicas.")] | None = None
     policies: Annotated[str, Meta(description="A folder with one file for each tenant.")] = "policies"
     admin_token: Annotated[str, Meta(description="Opens /metrics and /console.")] | None = None
     public_url: Annotated[str, Meta(description="The gateway's address as others see it.")] | None = None

@@ -9,6 +9,7 @@ from sluiceway.gateway.access import Access
 from sluiceway.gateway.attempt import Services
 from sluiceway.gateway.config import Config, load_config
 from sluiceway.gateway.inference.joiner import Joiner
+from sluiceway.gateway.limiting import Limiter
 from sluiceway.gateway.models import PipelineModels
 from sluiceway.gateway.pipeline import Pipeline
 from sluiceway.gateway.spending import Spending
@@ -55,7 +56,8 @@ class Gateway:
         self.upstreams = Upstreams()
         services = Services(self.access, self.spending, self.upstreams, self.redactor)
         self.joiner = Joiner(store, self.authority, self.redactor)
-        self.pipeline = Pipeline(self.authority, services, self.joiner)
+        self.limiter = Limiter(self.authority)
+        self.pipeline = Pipeline(self.authority, services, self.joiner, self.limiter)
         self.models = PipelineModels(lambda: self.config, self.pipeline)
         self.agents = PipelineAgents(self)
         self.runtime = Runtime(store, self.authority, self.redactor, self.models, self.agents)

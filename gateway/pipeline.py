@@ -7,15 +7,14 @@ and `attempt` takes the remaining steps once for each try.
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 from typing import Protocol
 
 import msgspec
 
 from sluiceway.gateway.attempt import Attempt, Failure, Job, Services
 from sluiceway.gateway.inference.joiner import Joiner
+from sluiceway.gateway.limiting import Limiter, Slot
 from sluiceway.gateway.protocols.base import Exchange, Reader
 from sluiceway.gateway.protocols.text import Contents
 from sluiceway.gateway.relay import Sink
@@ -47,13 +46,24 @@ class Outcome(Protocol):
 
 
 class Pipeline:
-    def __init__(self, authority: Authority, services: Services, joiner: Joiner) -> None:
-        self._joiner = joiner
+    def __init__(self, authority: Authority, services: Services, joiner: Joiner, limiter: Limiter) -> None:
         self._authority = authority
         self._services = services
+        self._joiner = joiner
+        self._limiter = limiter
 
     async def call(self, caller: Caller, exchange: Exchange, sink: Sink) -> Outcome:
         """Serve a request into `sink`. A `Refusal` is raised only while nothing has been sent."""
+        attempts: list[Attempt] = []
+        async with self._limiter.slot(caller) as slot:
+            try:
+                await self._try_each_destination(await self._prepare(caller, exchange, sink, slot), attempts)
+            finally:
+                sent = (each.call for each in attempts if each.was_sent)
+                slot.used_tokens = sum(call.input_tokens + call.output_tokens for call in sent)
+        return attempts[-1]
+
+    async def _prepare(self, caller: Caller, exchange: Exchange, sink: Sink, slot: Slot) -> Job:
         began = time.monotonic()
         caller, placing = await self._joiner.place(caller, exchange)
         current_caller.set(caller)
@@ -64,45 +74,24 @@ class Pipeline:
             scope = msgspec.structs.replace(scope, thread=f"responses {admitted.chain or caller.run_id}")
         exchange.namespace(scope.keys)
         size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
-        async with self._within_limits(caller, size) as attempts:
-            captured = exchange.messages() if scope.settings.capture == "masked" else []
-            if captured and scope.settings.upstream != "allow":  # masking changes the body in place
-                captured = msgspec.json.decode(msgspec.json.encode(captured))
-            restorer = await self._mask(caller, scope, size.contents)
-            job = Job(
-                caller=caller,
-                exchange=exchange,
-                admitted=admitted,
-                size=size,
-                scope=scope,
-                restorer=restorer,
-                captured=captured,
-                history_share=_history_share(exchange),
-                placing=placing,
-                sink=sink,
-                began=began,
-            )
-            await self._try_each_destination(job, attempts)
-            return attempts[-1]
-
-    @contextlib.asynccontextmanager
-    async def _within_limits(self, caller: Caller, size: Size) -> AsyncIterator[list[Attempt]]:
-        limits, traffic = (
-            self._authority.policy(caller.tenant).limits,
-            self._services.spending.traffic[caller.tenant],
+        if slot.token_limit is not None:
+            await slot.reserve(size.input_tokens)
+        captured = exchange.messages() if scope.settings.capture == "masked" else []
+        if captured and scope.settings.upstream != "allow":  # masking changes the body in place
+            captured = msgspec.json.decode(msgspec.json.encode(captured))
+        return Job(
+            caller=caller,
+            exchange=exchange,
+            admitted=admitted,
+            size=size,
+            scope=scope,
+            restorer=await self._mask(caller, scope, size.contents),
+            captured=captured,
+            history_share=_history_share(exchange),
+            placing=placing,
+            sink=sink,
+            began=began,
         )
-        tokens = size.input_tokens if limits.tokens_per_minute is not None else 0
-        if refusal := traffic.objection(
-            tokens, limits.requests_per_minute, limits.tokens_per_minute, limits.concurrency
-        ):
-            await self._authority.refuse(caller, refusal)
-        entered = traffic.enter(tokens)
-        attempts: list[Attempt] = []
-        try:
-            yield attempts
-        finally:
-            sent = (each.call for each in attempts if each.was_sent)
-            traffic.leave(entered, tokens, sum(call.input_tokens + call.output_tokens for call in sent))
 
     async def _mask(self, caller: Caller, scope: Scope, contents: Contents) -> Restorer | None:
         if scope.settings.upstream == "allow":

@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
@@ -14,7 +13,6 @@ from sluiceway.gateway.protocols.base import Bounds, Demand, Exchange, Reader
 from sluiceway.gateway.protocols.text import Contents
 from sluiceway.metering.budgets import FREE, Cap, Counter, Quote, picodollars
 from sluiceway.metering.ledger import Entry, Ledger
-from sluiceway.metering.limits import Traffic
 from sluiceway.metering.prices import ZERO, Tariff
 from sluiceway.metering.tokens import TokenCounter, rough_count
 from sluiceway.metering.usage import Usage
@@ -59,7 +57,6 @@ class Spending:
     def __init__(self, store: Store, authority: Authority, ledger: Ledger, counter: TokenCounter) -> None:
         self.counter = counter
         self.ledger = ledger
-        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self._store = store
         self._authority = authority
 

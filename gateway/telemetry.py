@@ -109,7 +109,7 @@ class Telemetry:
             metrics.pii_hits.set(labels, count)
         for tenant, count in gateway.redactor.shed.items():
             metrics.shed.set((tenant,), count)
-        for tenant, traffic in gateway.spending.traffic.items():
+        for tenant, traffic in gateway.limiter.traffic.items():
             metrics.in_flight.set((tenant,), traffic.in_flight)
         metrics.queued.set((), gateway.redactor.queued_bytes)
         metrics.spans_lost.set((), self._tracing.lost if self._tracing else 0)

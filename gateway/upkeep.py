@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 RELOAD_SECONDS = 0.5
 LOAD_SECONDS = 5
 RETENTION_SECONDS = 3600
-NEEDS_RESTART = ("data", "database", "policies", "names", "tiktoken")
+NEEDS_RESTART = ("data", "database", "temporal", "policies", "names", "tiktoken")
 
 
 class Upkeep:

@@ -52,33 +52,32 @@ class Traffic:
         self._requests = Window()
         self._tokens = Window()
 
-    def objection(
-        self,
-        tokens: int,
-        requests_per_minute: int | None,
-        tokens_per_minute: int | None,
-        concurrency: int | None,
-    ) -> Refusal | None:
-        now = time.monotonic()
+    def objection(self, requests_per_minute: int | None, concurrency: int | None) -> Refusal | None:
         if concurrency is not None and self.in_flight >= concurrency:
             return _limited("concurrency", f"{concurrency} calls at once", 1)
-        if requests_per_minute is not None and (wait := self._requests.wait_for(1, requests_per_minute, now)):
-            return _limited("requests_per_minute", f"{requests_per_minute} requests a minute", wait)
-        if tokens_per_minute is not None and (wait := self._tokens.wait_for(tokens, tokens_per_minute, now)):
-            if tokens > tokens_per_minute:  # no wait would help
-                return _limited("tokens_per_minute", f"{tokens_per_minute} tokens a minute by itself", None)
-            return _limited("tokens_per_minute", f"{tokens_per_minute} tokens a minute", wait)
+        limit = requests_per_minute
+        if limit is not None and (wait := self._requests.wait_for(1, limit, time.monotonic())):
+            return _limited("requests_per_minute", f"{limit} requests a minute", wait)
         return None
 
-    def enter(self, estimated_tokens: int) -> list[int]:
-        now = time.monotonic()
-        self.in_flight += 1
-        self._requests.add(1, now)
-        return self._tokens.add(estimated_tokens, now)
+    def token_objection(self, tokens: int, limit: int | None) -> Refusal | None:
+        if limit is None or not (wait := self._tokens.wait_for(tokens, limit, time.monotonic())):
+            return None
+        if tokens > limit:  # no wait would help
+            return _limited("tokens_per_minute", f"{limit} tokens a minute by itself", None)
+        return _limited("tokens_per_minute", f"{limit} tokens a minute", wait)
 
-    def leave(self, entered: list[int], estimated_tokens: int, used_tokens: int) -> None:
+    def enter(self) -> None:
+        self.in_flight += 1
+        self._requests.add(1, time.monotonic())
+
+    def reserve(self, estimated_tokens: int) -> list[int]:
+        return self._tokens.add(estimated_tokens, time.monotonic())
+
+    def leave(self, reserved: tuple[list[int], int] | None, used_tokens: int) -> None:
         self.in_flight -= 1
-        self._tokens.take_back(entered, estimated_tokens)
+        if reserved:
+            self._tokens.take_back(*reserved)
         self._tokens.add(used_tokens, time.monotonic())
 
 

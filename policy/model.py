@@ -11,6 +11,7 @@ from msgspec import Meta
 from sluiceway.redaction.settings import PiiSettings
 
 LONGEST_NAME = 256
+LONGEST_RETENTION_DAYS = 36_500
 LARGEST_BUDGET = Decimal(9_000_000)
 
 Names = tuple[str, ...]
@@ -124,6 +125,10 @@ class Policy(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not (0 < len(self.tenant) <= LONGEST_NAME and self.tenant.isprintable()):
             raise ValueError(f"`tenant` must be 1 to {LONGEST_NAME} printable characters.")
+        if (self.retention_days or 0) > LONGEST_RETENTION_DAYS:
+            raise ValueError(
+                f"`retention_days` can be at most {LONGEST_RETENTION_DAYS}. Leave it out for no end."
+            )
         if self.retention_days == 0:
             raise ValueError(
                 "`retention_days` must be above 0. To keep no content, set `pii: {capture: none}`."

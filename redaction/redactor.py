@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import importlib
 import logging
 import threading
 from collections import Counter
@@ -71,6 +72,11 @@ class Redactor:
             self._masker.names = NameFinder(self._names)
             threading.Thread(target=_load, args=[self._masker.names], name="sluiceway-names").start()
         self._worker = asyncio.create_task(self._queue.work())
+
+    def warm_up(self) -> None:
+        """Import Presidio in the background, so that the first suspect tag or log line stalls no stream."""
+        module = "sluiceway.redaction.recognizers"
+        threading.Thread(target=importlib.import_module, args=[module], name="sluiceway-presidio").start()
 
     async def flush(self) -> None:
         await self._queue.flush()

@@ -21,6 +21,7 @@ def _model_route(protocol: type[ModelRequest]) -> BaseRouteHandler:
         if protocol is Messages:
             http.error_body = anthropic_error
         caller = await http.identify()
+        await http.gateway.limiter.check(caller)  # before a flood's bodies are read and parsed
         request = protocol(parse_object(await http.body()), http.headers)
         with http.until_disconnect():
             if request.target.startswith(GRAPH_PREFIX):

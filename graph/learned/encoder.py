@@ -86,7 +86,7 @@ class Encoder:
 
 def _need_libraries() -> None:
     if not all(importlib.util.find_spec(name) for name in ("onnxruntime", "tokenizers", "huggingface_hub")):
-        raise SluicewayError("A sentence encoder needs an extra: pip install 'sluiceway[encoder]'.")
+        raise SluicewayError("A sentence encoder needs more libraries. Install the `encoder` extra.")
 
 
 def _cause(error: Exception) -> str:

@@ -175,7 +175,7 @@ async def test_aborted_streams_leave_nothing_behind(site, upstream):
 
     await site.assert_books_balance()
     await eventually(lambda: in_use()[0] <= sockets and in_use()[1] <= tasks)
-    assert (upstream.open_requests, site.gateway.spending.traffic["acme"].in_flight) == (0, 0)
+    assert (upstream.open_requests, site.gateway.limiter.traffic["acme"].in_flight) == (0, 0)
     assert len(await site.calls("call_id")) == 201
 
 

@@ -47,7 +47,10 @@ async def _serve(config: Path, listener: socket.socket) -> None:
     stop = stop_signal()
     async with open_gateway(config) as gateway, serving(gateway, listener):
         tune_process()
-        tenants = len(gateway.authority.policies.by_tenant)
+        policies = [each.policy for each in gateway.authority.policies.by_tenant.values()]
+        if any(each.pii.capture != "none" or each.pii.upstream != "allow" for each in policies):
+            gateway.redactor.warm_up()
+        tenants = len(policies)
         click.echo(
             f"Serving {tenants} tenant{'s' * (tenants != 1)}. OPENAI_BASE_URL={gateway.local_url}/v1",
             err=True,
