@@ -68,7 +68,7 @@ def read_trajectory(
     duck: "DuckDBPyConnection", run_id: str, tenant: str | None, most: int | None = None
 ) -> Trajectory:
     """With `most`, only so many of the first calls and steps. `duck` stays narrowed to the run."""
-    narrow_to_runs(duck, [run_id], TABLES)
+    narrow_to_runs(duck, [run_id], TABLES, whole_calls=True)
     tenant = tenant or _owner(duck, run_id)
 
     def rows(table: str, kept: str = "") -> Rows:

@@ -1,9 +1,13 @@
 """Keeping and using the summaries of views/4_console.sql, which stand in for indexes in the DuckDB file."""
 
+import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
+
+from sluiceway.store.schema import sql_files
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -34,22 +38,32 @@ def hourly_ledger(duck: "DuckDBPyConnection") -> str:
     return f"(FROM ledger_hours UNION ALL FROM ledger_hours_of({summarised_before(duck):d}, {END}))"
 
 
-def narrow_to_runs(duck: "DuckDBPyConnection", run_ids: Iterable[str], tables: Sequence[str]) -> None:
+def narrow_to_runs(
+    duck: "DuckDBPyConnection", run_ids: Iterable[str], tables: Sequence[str], *, whole_calls: bool = False
+) -> None:
     """From now on, this connection sees only these runs in `tables`, and so in the views over them.
 
-    That holds any tenant's runs with these ids, so a query still has to name its tenant.
+    That holds any tenant's runs with these ids, so a query still has to name its tenant. Without
+    `whole_calls`, the ledger keeps only the model and what the `runs` view reads.
     """
     _want(duck, run_ids)
     places = "SELECT first_seq, last_seq FROM run_places WHERE key IN (SELECT run_key(id) FROM wanted_ids)"
     stretches = _stretches(duck, places)
     for table in tables:
-        _shadow(duck, table, "run_id", stretches)
+        columns = _run_columns() if table == "ledger" and not whole_calls else "*"
+        _shadow(duck, table, columns, "run_id", stretches)
 
 
 def narrow_to_messages(duck: "DuckDBPyConnection", digests: Iterable[str]) -> None:
     _want(duck, digests)
     places = "SELECT seq, seq FROM message_places WHERE key IN (SELECT message_key(id) FROM wanted_ids)"
-    _shadow(duck, "messages", "digest", _stretches(duck, places))
+    _shadow(duck, "messages", "*", "digest", _stretches(duck, places))
+
+
+@functools.cache
+def _run_columns() -> str:
+    words = set(re.findall(r"[a-z_]+", sql_files("views")["2_runs.sql"]))
+    return f"COLUMNS('^(model|{'|'.join(sorted(words))})$')"
 
 
 def _want(duck: "DuckDBPyConnection", ids: Iterable[str]) -> None:
@@ -72,7 +86,11 @@ def _stretches(duck: "DuckDBPyConnection", places: str) -> list[tuple[int, int]]
     return stretches if len(stretches) <= MOST_STRETCHES else [(stretches[0][0], END)]
 
 
-def _shadow(duck: "DuckDBPyConnection", table: str, column: str, stretches: list[tuple[int, int]]) -> None:
+def _shadow(
+    duck: "DuckDBPyConnection", table: str, columns: str, key: str, stretches: list[tuple[int, int]]
+) -> None:
     # DuckDB skips blocks by one range in each scan, and a temporary table hides a stored one of its name.
     scans = " UNION ALL ".join(f"FROM {table} WHERE seq BETWEEN {low} AND {high}" for low, high in stretches)
-    duck.execute(f"CREATE TEMP TABLE {table} AS FROM ({scans}) WHERE {column} IN (FROM wanted_ids)")
+    duck.execute(
+        f"CREATE TEMP TABLE {table} AS SELECT {columns} FROM ({scans}) WHERE {key} IN (FROM wanted_ids)"
+    )

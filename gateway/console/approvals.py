@@ -1,17 +1,23 @@
 """The inbox of paused runs."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from litestar import Response, get, post
 from litestar.di import NamedDependency
 
+from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.gateway.console.pages import page, redirect
 from sluiceway.gateway.console.visits import Visit
 from sluiceway.graph import runs
 from sluiceway.graph.views import InboxItem
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.base import Json
+from sluiceway.store.summaries import narrow_to_runs
+from sluiceway.store.warehouse import WarehouseBusy
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 SHOWN = 50
 VERDICTS = {"approved": True, "rejected": False, "answered": None}
@@ -26,7 +32,9 @@ class Pending(NamedTuple):
 
 @get("/approvals")
 async def show_inbox(visit: NamedDependency[Visit]) -> Response[str]:
-    return await page(visit, "approvals.html", approvals=await pending(visit, visit.tenant))
+    waiting = await pending(visit, visit.tenant)
+    inputs = await _inputs(visit, [(each.item.tenant, each.run_id) for each in waiting])
+    return await page(visit, "approvals.html", approvals=waiting, inputs=inputs)
 
 
 @post("/approvals")
@@ -56,3 +64,16 @@ async def pending(visit: Visit, tenant: str | None) -> list[Pending]:
         for item, row in zip(items, rows, strict=True)
         if row
     ]
+
+
+async def _inputs(visit: Visit, waiting: list[RunKey]) -> dict[RunKey, str]:
+    """What each run was asked for. Somebody's open DuckDB shell must not keep people from deciding."""
+
+    def read(duck: "DuckDBPyConnection") -> dict[RunKey, str]:
+        narrow_to_runs(duck, [run_id for _, run_id in waiting], ("snapshots",))
+        return masked_texts(duck, waiting)
+
+    try:
+        return await visit.gateway.store.warehouse.query(read) if waiting else {}
+    except WarehouseBusy:
+        return {}

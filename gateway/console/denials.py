@@ -56,9 +56,8 @@ def _read(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Denia
     )
     if not rules:
         return None
-    axis = charts.axis_for(
-        visit.period, min(row["first"] for row in rules), max(row["last"] for row in rules)
-    )
+    first, last = min(row["first"] for row in rules), max(row["last"] for row in rules)
+    axis = charts.axis_for(visit.period, first, last, finest=60 * charts.SECOND)
     cells = select(f"{axis.place_sql('happened_at')}, {_RULE}, count(*)", "GROUP BY ALL").fetchall()
     chart = charts.stacked(axis, [row["name"] for row in rules], cells, "{:,}".format, whole=True)
     entries = as_dicts(select("*", f"AND seq < {before or 2**62} ORDER BY seq DESC LIMIT {PAGE_ROWS + 1}"))

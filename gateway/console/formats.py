@@ -28,7 +28,7 @@ def compact(number: float) -> str:
 
 
 def milliseconds(length: float) -> str:
-    return f"{length:.1f} ms" if 0 < length < 10 else wording.duration(length / 1000)
+    return f"{length:.1f} ms" if 0 < length < 9.95 else wording.duration(length / 1000)
 
 
 def moment(when: datetime) -> str:

@@ -23,9 +23,10 @@ from sluiceway.store.warehouse import where
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-PARTS_READ = 12
+PARTS_READ = 8
 """Unless all are asked for, only the labelled runs in so many of the file's latest parts are scored."""
 EXAMPLES = 10
+VERSIONS = 100
 
 
 class Scored(NamedTuple):
@@ -38,6 +39,8 @@ class Scored(NamedTuple):
     matrix: Confusion
     levels: int
     examples: list[dict[str, Any]]
+    versions: list[tuple[str, str]]
+    """The graphs and versions of the labelled runs, to choose from."""
 
 
 @get("/routing")
@@ -49,8 +52,13 @@ async def show_routing(visit: NamedDependency[Visit]) -> Response[str]:
 
 def _score(duck: "DuckDBPyConnection", visit: Visit, level: int) -> Scored | None:
     since = _narrow_to_labelled(duck, visit)
-    graph, period = visit.query.get("graph"), visit.period
-    selection = Selection(tenant=visit.tenant, graph=graph, since=since or period.since, until=period.before)
+    selection = Selection(
+        tenant=visit.tenant,
+        graph=visit.query.get("graph"),
+        version=visit.query.get("version"),
+        since=since or visit.period.since,
+        until=visit.period.before,
+    )
     Matcher("people", []).apply(duck, selection)
     outcomes = judge(duck, PLAIN)
     scored = {at: each for at, each in enumerate(outcomes) if each.expected is not None and not each.running}
@@ -71,6 +79,11 @@ def _score(duck: "DuckDBPyConnection", visit: Visit, level: int) -> Scored | Non
         matrix=most_confused_part(scores.confusion(counts, level, MATRIX_NAMES)),
         levels=max((len(route) for routes in counts for route in routes), default=1),
         examples=_examples(duck, shown),
+        versions=duck.execute(
+            f"""SELECT DISTINCT graph, version FROM run_updates
+            WHERE graph IS NOT NULL AND tenant = coalesce(?, tenant) ORDER BY ALL LIMIT {VERSIONS}""",
+            [visit.tenant],
+        ).fetchall(),
     )
 
 

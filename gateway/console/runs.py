@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 STATUSES = get_args(RunStatus)
 PAGE_RUNS = 50
-RECORDS_READ = 1000
+RECORDS_READ = 4000
+RUNS_READ = 80
 PARTS_READ = 6
 """A page ends early where its runs lie further apart in the file, which keeps every page quick."""
 TABLES = ("ledger", "run_updates", "snapshots")
@@ -55,13 +56,7 @@ def _with_id(duck: "DuckDBPyConnection", visit: Visit, run_id: str) -> Listing:
 def _latest(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Listing:
     """Runs are in the order of their last matching record, so each is on exactly one page."""
     records, values = _matching_records(duck, visit)
-    found = duck.execute(
-        f"""SELECT run_id, seq, part_of(seq) FROM ({records}) WHERE seq < ?
-        ORDER BY seq DESC LIMIT {RECORDS_READ}""",
-        [*values, before or 2**62],
-    ).fetchall()
-    parts = sorted({part for *_, part in found})[-PARTS_READ:]
-    read = [record for record in found if record[2] in parts]
+    read, has_more = _last_records(duck, records, values, before)
     if not read:
         return Listing([], None)
     narrow_to_runs(duck, {run_id for run_id, *_ in read}, TABLES)
@@ -80,8 +75,30 @@ def _latest(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Lis
     )
     if len(rows) > PAGE_RUNS:
         return Listing(_described(duck, rows[:PAGE_RUNS]), rows[PAGE_RUNS - 1]["place"])
-    has_more = len(read) < len(found) or len(found) == RECORDS_READ
     return Listing(_described(duck, rows), read[-1][1] if has_more else None)
+
+
+def _last_records(
+    duck: "DuckDBPyConnection", records: str, values: list[object], before: int | None
+) -> tuple[list[tuple[str, int]], bool]:
+    """The run ids and numbers of a page's records, latest first, and whether more lie before them."""
+    [(end, window)] = duck.execute("SELECT seq + 1, start_of(1) FROM loading").fetchall()
+    end = min(end, before or end)
+    read: list[tuple[str, int]] = []
+    runs, parts = set[tuple[str, str]](), set[int]()
+    while end > 0:
+        for tenant, run_id, seq, part in duck.execute(
+            f"""SELECT *, part_of(seq) FROM ({records}) WHERE seq >= {end - window} AND seq < {end}
+            ORDER BY seq DESC LIMIT {RECORDS_READ + 1}""",
+            values,
+        ).fetchall():
+            runs.add((tenant, run_id))
+            parts.add(part)
+            if len(read) == RECORDS_READ or len(runs) > RUNS_READ or len(parts) > PARTS_READ:
+                return read, True
+            read.append((run_id, seq))
+        end, window = end - window, window * 4
+    return read, False
 
 
 def _matching_records(duck: "DuckDBPyConnection", visit: Visit) -> tuple[str, list[object]]:

@@ -37,7 +37,7 @@ class Visit:
         self.viewer = viewer
         self.query: dict[str, str] = {name: value for name, value in request.query_params.items() if value}
         self.tenant = viewer.within(self.query.get("tenant"))
-        self.period = period_of(*map(self.query.get, ("period", "from", "to")), now=now())
+        self.period = period_of(self.query.get("period"), self.query.get("from"), self.query.get("to"), now())
 
     @property
     def tags(self) -> dict[str, str]:
@@ -49,15 +49,15 @@ class Visit:
             raise bad_request(f"`{name}` must be a whole number.")
         return int(given) if given else None
 
-    def here(self, **changes: object) -> str:
+    def here(self, /, **changes: object) -> str:
         """This page from its top, with some filters changed. None removes one."""
         return link(self.request.url.path.removeprefix(ROOT), **self.kept(**changes))
 
-    def kept(self, **changes: object) -> dict[str, object]:
+    def kept(self, /, **changes: object) -> dict[str, object]:
         filters = self.query | {"before": None, "done": None} | changes
         return {name: value for name, value in filters.items() if value is not None}
 
-    def to(self, path: str, **more: object) -> str:
+    def to(self, path: str, /, **more: object) -> str:
         """Another section, for the same tenant and period."""
         return link(path, **{name: self.query.get(name) for name in SCOPE} | more)
 

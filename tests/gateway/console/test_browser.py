@@ -1,0 +1,133 @@
+import re
+from pathlib import Path
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.environment import program
+from tests.support.site import ADMIN_TOKEN
+
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture
+async def browse(desk):
+    """Opens the console in a fresh profile. A script's error, a blocked style or an outside request fails."""
+    problems = []
+
+    async def open_page(address="/console", **options):
+        page = await browser.new_page(base_url=desk.url, **options)
+        page.on("pageerror", problems.append)
+        page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
+        page.on("request", lambda sent: sent.url.startswith(desk.url) or problems.append(sent.url))
+        await page.goto(address)
+        return page
+
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
+        yield open_page
+        await browser.close()
+    assert problems == []
+
+
+async def sign_in(page, credential):
+    await page.get_by_label("Admin token or tenant key").fill(credential)
+    await page.get_by_role("button", name="Sign in").click()
+    await expect(page.get_by_role("heading", name="Costs")).to_be_visible()
+
+
+async def follow(page, name):
+    await page.get_by_role("link", name=name, exact=True).click()
+
+
+async def test_from_a_tenant_to_a_run_a_label_and_a_refund_which_another_tenant_never_sees(desk, browse):
+    parcel = await desk.run("订单A1002我想退货，请联系ada@example.com")
+    refund = await desk.run("Please refund order A1001.")
+    await desk.run("Where is my globe?", "globex")
+
+    page = await browse()
+    await sign_in(page, ADMIN_TOKEN)
+    assert await page.evaluate("document.cookie") == ""
+    await expect(page.get_by_role("row", name="acme")).to_contain_text("$0.000560")
+    await follow(page, "acme")
+    await follow(page, "shipping")
+    await expect(page.get_by_role("heading", name="by route")).to_be_visible()
+    await page.get_by_text("Export CSV").click()
+    async with page.expect_download() as download:
+        await page.get_by_role("link", name="Chargeback").click()
+    [_, row] = Path(await (await download.value).path()).read_text("utf-8-sig").splitlines()
+    assert row.endswith(",acme,shipping,shipping,small-1,1,100,0,20,0.00014,0,0")
+    await page.get_by_role("table").get_by_role("link", name="shipping", exact=True).click()
+    await page.get_by_role("link", name="订单A1002我想退货").click()
+    await expect(page.get_by_role("heading", level=1)).to_contain_text(parcel["id"])
+    await page.locator("summary", has_text="small-1").nth(1).click()
+    await expect(page.get_by_text("Answer briefly.")).to_be_visible()
+    assert "ada@example.com" not in await page.content()
+
+    await page.get_by_label("Expected hop 1").fill("refunds")
+    await page.get_by_role("button", name="Save label").click()
+    await expect(page.get_by_text("not as labelled")).to_be_visible()
+    assert await desk.sql("SELECT run_id, expected FROM labels") == [
+        {"run_id": parcel["id"], "expected": ["refunds"]}
+    ]
+    run_address = page.url
+    await follow(page, "Routing")
+    await expect(page.get_by_title("Expected refunds, chose shipping")).to_have_text("1")
+
+    other = await browse()
+    await sign_in(other, "globex-lead")
+    for section, shows in {
+        "Runs": "Where is my globe?",
+        "Approvals": "Nothing is waiting",
+        "Routing": "No labelled runs",
+        "Costs": "$0.000420",
+    }.items():
+        await follow(other, section)
+        await expect(other.get_by_role("main")).to_contain_text(shows)
+        assert not re.search("acme|A100", await other.content())
+    assert (await other.goto(run_address)).status == 404
+
+    await page.get_by_role("link", name="Approvals").click()
+    await expect(page.get_by_role("article")).to_contain_text("Please refund order A1001.")
+    await page.get_by_role("button", name="Approve").click()
+    await expect(page.get_by_role("status")).to_contain_text("Approved")
+    ended = (await desk.request("GET", f"/v1/runs/{refund['id']}?wait=true")).json
+    assert (ended["status"], ended["route"]) == ("done", ["refunds"])
+    assert await desk.sql("SELECT key FROM audit WHERE action = 'approved'") == [{"key": "admin"}]
+
+    await page.get_by_role("button", name="Sign out").click()
+    await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+    assert (await page.goto("/console")).status == 401
+
+
+async def test_the_keyboard_alone_labels_a_run_and_a_phone_needs_no_sideways_scrolling(desk, browse):
+    await desk.run("refund " + "很长的名字" * 40, run="r" * 200)
+    await desk.chat(body={"model": "m" * 200}, key="globex-key")
+    await desk.run("Where is A1?", run="latest")
+    page = await browse(f"/console/login?token={ADMIN_TOKEN}")
+    assert page.url == f"{desk.url}/console"
+
+    async def press(*keys, opens):
+        for key in keys:
+            await page.keyboard.press(key)
+        await page.wait_for_url(re.compile(opens))
+
+    await press("g", "r", opens="/runs$")
+    await press("j", "j", "k", "Enter", opens="id=latest$")
+    await page.keyboard.press("e")
+    await expect(page.get_by_text("Answer briefly.")).to_be_visible()
+    await press(*"lgr", "Tab", "j", "Enter", opens="done=labelled")
+    assert await desk.sql("SELECT expected FROM labels") == [{"expected": ["gr", "j"]}]
+
+    await page.set_viewport_size({"width": 375, "height": 700})
+    for address in "", "/runs", f"/run?tenant=acme&id={'r' * 200}", "/approvals", "/routing", "/denials":
+        await page.goto(f"/console{address}")
+        assert await page.evaluate("document.documentElement.scrollWidth") == 375, address
