@@ -160,7 +160,8 @@ class Attempt:
 
     async def _refused(self, refusal: Refusal) -> Failure | None:
         if isinstance(refusal, UpstreamFailure) and not self._relay.has_started:
-            self._worked = False
+            # One that timed out, or broke off a reply, has probably been billed all the same.
+            self._worked = refusal.status == 504 or 200 <= self.call.status < 300
             await self._settle_as(refusal.status, refusal.code)
             return Failure(self.call.call_id, refusal.status, {}, refusal=refusal)
         await self._settle_as(refusal.status, refusal.code)
@@ -198,6 +199,7 @@ class Attempt:
             return
         call.status, call.error, call.duration_ms = status, error, _milliseconds_since(self._began)
         if self._relay.first_event_at:
+            reader.usage_is_partial |= not reader.is_whole()
             call.first_token_ms = round((self._relay.first_event_at - self._began) * 1000, 3)
         spend.charge(call, self._to, job.size, reader if self._worked else None)
         call.history_tokens = round(call.input_tokens * job.history_share)

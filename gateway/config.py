@@ -43,6 +43,8 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             raise ValueError(
                 "`base_url` must start with http:// or https://, as in https://api.openai.com/v1."
             )
+        if "${" not in self.base_url and parts.port == 0:  # reading it refuses what is no port at all
+            raise ValueError("`base_url` cannot use port 0.")
         if parts.username:
             raise ValueError("`base_url` cannot hold a credential. Use `api_key` or `headers`.")
         secrets = [self.api_key or "", *self.tenant_keys.values(), *self.headers.values()]

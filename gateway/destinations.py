@@ -31,6 +31,11 @@ class Destination:
         upstream = self.upstream
         return upstream.provider or _provider_at(upstream.base_url) or ("azure" if self._is_azure else None)
 
+    @property
+    def id_space(self) -> str:
+        """An id means something only at the host that issued it."""
+        return "provider " + urlsplit(self.upstream.base_url).netloc.lower()
+
     def tariff(self, tier: str | None) -> Tariff | None:
         return find_tariff(self.settings.price, self.provider, self.model, tier)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from typing import Protocol
 
@@ -125,13 +126,13 @@ class Relay:
                     502, "upstream_error", "The upstream reported an error during its reply."
                 )
             return event.raw
-        value = decode_object(event.data)
-        if value is None:
-            if event.data.strip() != b"[DONE]":
-                self.reader.read_other(event.data)
-                return event.raw
+        if event.data.startswith(b"[DONE]"):
             self.reader.ended = True
             return self._events.flush() + event.raw if self._events else event.raw
+        value = decode_object(event.data)
+        if value is None:
+            self.reader.read_other(event.data)
+            return event.raw
         if not self.reader.read_event(value):
             return b""
         if self.reader.rewrite(value):
@@ -140,8 +141,13 @@ class Relay:
 
 
 def decode_object(data: bytes) -> Object | None:
+    """Whatever a client could read must be read here too, or a tool call would pass unchecked."""
     try:
-        value = msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:
+            value = msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):  # such as a -Infinity log probability
+            lenient = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=lambda _: None)
+            value = json.loads(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -89,9 +89,9 @@ class Spending:
         elif reader.usage and not reader.usage_is_partial:
             usage, call.usage_source = reader.usage, "reported"
         else:
-            written = self.counter.count(Contents({"output": reader.messages()}).texts())
-            usage = reader.usage or Usage(input=size.input_tokens)
-            usage.output, call.usage_source = max(usage.output, written), "estimated"
+            usage, call.usage_source = self._estimate(reader, size.input_tokens), "estimated"
+        if demand and reader:
+            usage.tool_uses = demand.certain_tool_uses | usage.tool_uses
         tariff = _tariff_used(to, demand, reader) if demand else Tariff({}, {})
         _apply_usage(call, usage, tariff)
         if tariff is None and usage.input:
@@ -107,12 +107,22 @@ class Spending:
             await write_audit(self._store, self._authority.entry(caller, "hold_exceeded", subject, "budget"))
 
     async def settle_background(self, caller: Caller, call_id: str, to: Destination, reader: Reader) -> None:
-        """Charge a background response when a retrieval first shows its usage. Later ones find it closed."""
-        if reader.usage and (entry := await self.ledger.find_open(caller.tenant, call_id)):
+        """Charge a background response when it is first seen to have ended. Later looks find it closed."""
+        if reader.ended and (entry := await self.ledger.find_open(caller.tenant, call_id)):
             call = entry.call
-            call.status, call.error, call.usage_source = 200, None, "reported"
-            _apply_usage(call, reader.usage, _tariff_used(to, Demand(), reader))
+            call.status, call.error, call.usage_source = (
+                200,
+                None,
+                "reported" if reader.usage else "estimated",
+            )
+            usage = reader.usage or self._estimate(reader, call.input_tokens)
+            _apply_usage(call, usage, _tariff_used(to, Demand(), reader))
             await self.settle(caller, entry)
+
+    def _estimate(self, reader: Reader, input_tokens: int) -> Usage:
+        usage = reader.usage or Usage(input=input_tokens)
+        usage.output = max(usage.output, self.counter.count(Contents({"output": reader.messages()}).texts()))
+        return usage
 
 
 def _apply_usage(call: Call, usage: Usage, tariff: Tariff | None) -> None:
@@ -173,7 +183,7 @@ def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quo
     fixed = per_output_token = ZERO
     for model in (None, *demand.other_models):
         tariff = to.tariff(demand.tier) if model is None else to.listed_tariff(demand.tier, model)
-        if tariff is None:
+        if tariff is None or not _covers(tariff, demand):
             raise _unpriced(
                 f"`{alias}`" + (" on this service tier" if demand.tier else "")
                 if model is None
@@ -204,9 +214,14 @@ def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tari
         tariff = to.tariff(tier)
         if is_alternative or (tariff is None and to.provider):  # an Azure deployment's name tells nothing
             tariff = to.listed_tariff(tier, model) or tariff
-        if tariff:
+        if tariff and _covers(tariff, demand):
             return tariff
     return None
+
+
+def _covers(tariff: Tariff, demand: Demand) -> bool:
+    """A price of input alone does for embeddings, and must not make a chat's output free."""
+    return demand.output_limit == 0 or "output" in tariff.per_million or "input" not in tariff.per_million
 
 
 def _unpriced(what: str) -> Refusal:

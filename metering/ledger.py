@@ -107,8 +107,8 @@ class Ledger:
         """Charge the calls that a dead process left open, and those past their deadline. Returns how many."""
         db = self._store.db
         while self._unsettled:
-            await db.write(self._unsettled[-1])
-            self._unsettled.pop()
+            await db.write(self._unsettled[0])
+            del self._unsettled[0]
         owners = await db.read(
             lambda tx: tx.all("SELECT DISTINCT process FROM open_calls WHERE process <> ''")
         )
@@ -145,8 +145,10 @@ class Ledger:
             is_new_call = int(call.attempt == 1)
             tx.many(_ADD, [(call.tenant, *counter, 0, hold.amount, is_new_call, at) for counter in held_on])
         entry.held_on, entry.hold = held_on, hold
-        if hold.amount:
-            call.cost_usd, call.output_tokens = dollars(hold.amount), hold.output_limit or quote.output_tokens
+        if hold.amount:  # on a copy: a caller who left meanwhile has already filled in the real one
+            output_tokens = hold.output_limit or quote.output_tokens
+            held = msgspec.structs.replace(call, cost_usd=dollars(hold.amount), output_tokens=output_tokens)
+            entry = msgspec.structs.replace(entry, call=held)
         deadline = at + LONGEST_CALL_SECONDS + 60
         row = (call.call_id, call.tenant, self._store.process.id, deadline, msgspec.json.encode(entry))
         tx.run("INSERT INTO open_calls VALUES (?, ?, ?, ?, ?)", *row)

@@ -25,7 +25,7 @@ class Claims(NamedTuple):
     foreign: set[str]
     """Those of another tenant or end user. Any id in neither has no known owner."""
     shared: set[str]
-    """Own ids that another tenant has too, because two upstreams issued the same one."""
+    """Own ids that another tenant has too, because the same one was issued twice."""
 
 
 class Ownership:
@@ -42,20 +42,6 @@ class Ownership:
         keys = await self._store.keyring.of(caller.tenant)
         by_digest = await self._by_digest(space, ids)
         await self._store.db.write(lambda tx: _claim(tx, caller, keys, by_digest, detail))
-
-    async def claim_new(self, caller: Caller, space: str, ids: Sequence[str]) -> set[str]:
-        """Claim ids that the caller made up, unless somebody was faster. Returns those that are taken."""
-        keys = await self._store.keyring.of(caller.tenant)
-        by_digest = await self._by_digest(space, ids)
-
-        def claim(tx: Tx) -> set[str]:
-            tx.lock(f"owners {space}")
-            taken = _look_up(tx, caller, keys, by_digest).foreign
-            if not taken:
-                _claim(tx, caller, keys, by_digest, None)
-            return taken
-
-        return await self._store.db.write(claim)
 
     async def _by_digest(self, space: str, ids: Sequence[str]) -> dict[str, str]:
         # Under the gateway's key, so that one tenant's claim is found when another presents the id.

@@ -101,16 +101,9 @@ class PolicyFolder:
         bases = _Bases(path for path in stamps if _is_base(path))
         last_good = {each.path: each for each in self.policies.by_tenant.values() if each.path in stamps}
         policies = Policies(last_good.values())
-        problems = {}
-        for path in (path for path in stale if not _is_base(path)):
-            if previous := last_good.get(path):
-                policies.remove(previous)
-            try:
-                policies.add(_load(path, bases, policies))
-            except SluicewayError as error:
-                problems[path] = str(error)
-                if previous:
-                    policies.add(previous)
+        files = [path for path in stale if not _is_base(path)]
+        # Twice, because a key may have moved into a file from one that comes after it.
+        problems = _replace(policies, list(_replace(policies, files, last_good, bases)), last_good, bases)
         self.policies, self.problems, self._read = policies, problems, stamps
 
     def document(self, path: Path) -> Document:
@@ -137,6 +130,23 @@ class _Bases:
                             del self._documents[each]
                             raise base.mistake((own,), "this belongs in a tenant's own file.")
                 yield self._documents[each]
+
+
+def _replace(
+    policies: Policies, paths: list[Path], last_good: dict[Path, LoadedPolicy], bases: _Bases
+) -> dict[Path, str]:
+    """Put each file's policy in place of its last good one. Returns the problems of those that were not."""
+    problems = {}
+    for path in paths:
+        if previous := last_good.get(path):
+            policies.remove(previous)
+        try:
+            policies.add(_load(path, bases, policies))
+        except SluicewayError as error:
+            problems[path] = str(error)
+            if previous:
+                policies.add(previous)
+    return problems
 
 
 def _extended(path: Path, bases: _Bases) -> tuple[Document, str]:

@@ -137,6 +137,8 @@ def _entries(node: MappingNode) -> dict[str, tuple[Node, Node]]:
 
 
 def _merged(base: Node, over: Node) -> Node:
+    if isinstance(base, MappingNode) and _is_null(over):  # a heading whose lines are commented out
+        return base
     if not (isinstance(base, MappingNode) and isinstance(over, MappingNode)):
         return over
     entries = _entries(base)

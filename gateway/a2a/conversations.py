@@ -85,7 +85,7 @@ class Conversations:
         return msgspec.structs.replace(caller, thread=conversation.thread), conversation
 
     async def claim(self, caller: Caller, agent: str, conversation: Conversation, progress: Progress) -> None:
-        detail = _detail(conversation)
+        detail = conversation
         if progress.task_id:
             await self._ownership.claim(caller, _tasks(agent), [progress.task_id], detail)
         if progress.context_id and progress.context_id not in conversation.chosen:
@@ -96,7 +96,7 @@ class Conversations:
     ) -> None:
         claims = await self._ownership.look_up(caller, _tasks(agent), [task_id])
         if not (claims.own or claims.foreign):
-            await self._ownership.claim(caller, _tasks(agent), [task_id], _detail(conversation))
+            await self._ownership.claim(caller, _tasks(agent), [task_id], conversation)
 
     async def _own(self, caller: Caller, space: str, ids: Sequence[str]) -> dict[str, Conversation]:
         if not ids:
@@ -104,11 +104,6 @@ class Conversations:
         claims = await self._ownership.look_up(caller, space, ids)
         own = claims.own.keys() - claims.shared
         return {each: msgspec.convert(claims.own[each], Conversation) for each in own}
-
-
-def _detail(conversation: Conversation) -> Json:
-    # An id that an agent has given to two tenants is refused to both, since no upstream has this name.
-    return msgspec.to_builtins(conversation) | {"upstream": ""}
 
 
 def _tasks(agent: str) -> str:

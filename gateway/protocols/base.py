@@ -19,7 +19,6 @@ from sluiceway.store.sealing import TenantKeys
 
 Object = dict[str, Json]
 
-PROVIDER_IDS = "provider"
 DEEPEST_JSON = 100
 
 
@@ -29,9 +28,8 @@ class Reference(NamedTuple):
     kind: str
     """What to call it in a refusal."""
     id: str
-    space: str = PROVIDER_IDS
-    may_be_new: bool = False
-    """The caller may make this id up. It is theirs from then on."""
+    space: str = ""
+    """For an agent's id, where it is unique. A provider's is unique at its upstream."""
 
 
 class Demand(msgspec.Struct, kw_only=True):
@@ -42,6 +40,8 @@ class Demand(msgspec.Struct, kw_only=True):
     tier: str | None = None
     hosted_tools: list[str] = []
     tool_use_limit: int | None = None
+    certain_tool_uses: dict[str, int] = {}
+    """Uses that happen on every such request, and that its reply does not list."""
     other_models: list[str] = []
     """Models that the upstream may use instead."""
     hidden_tokens: int = 0

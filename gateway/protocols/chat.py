@@ -210,6 +210,8 @@ class Chat(_WithStreamUsage):
     def demand(self) -> Demand:
         demand = super().demand()
         demand.hidden_tokens += TOKENS_PER_MESSAGE * len(self.body["messages"]) + 3
+        if "web_search" in demand.hosted_tools:
+            demand.tool_use_limit, demand.certain_tool_uses = 1, {"web_search": 1}
         demand.audio = "audio" in self.body
         return demand
 

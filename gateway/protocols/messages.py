@@ -47,8 +47,10 @@ def anthropic_error(refusal: Refusal) -> Object:
 
 
 class MessagesReader(Reader):
-    def __init__(self) -> None:
+    def __init__(self, built_in_tools: dict[str, str]) -> None:
+        """A policy names a built-in tool by its type, and a reply by its name."""
         super().__init__()
+        self._built_in_tools = built_in_tools
         self._counts: Object = {}
         self._blocks: dict[Json, Object] = {}
         self._fragments: defaultdict[Hashable, list[str]] = defaultdict(list)
@@ -114,7 +116,8 @@ class MessagesReader(Reader):
     def _read_block(self, index: int, block: Object) -> None:
         self._blocks[index] = block
         if block.get("type") == "tool_use":
-            self.tools_called.append(string(block, "name") or "")
+            name = string(block, "name") or ""
+            self.tools_called.append(self._built_in_tools.get(name, name))
         if (string(block, "type") or "").endswith("code_execution_tool_result"):  # files that the model made
             self.issued += resources(block)
 
@@ -172,7 +175,7 @@ class Messages(ModelRequest):
         demand.hidden_tokens += BUILT_IN_TOOL_TOKENS * len(built_in)
         demand.long_cache_write = _asks_for_long_cache(self.body)
         limits = [tool.get("max_uses") for tool in self.body.get("tools") or () if _searches(tool)]
-        if limits and all(isinstance(limit, int) for limit in limits):
+        if limits and all(isinstance(limit, int) and limit > 0 for limit in limits):
             demand.tool_use_limit = sum(limits)
         return demand
 
@@ -188,7 +191,10 @@ class Messages(ModelRequest):
             self.body["metadata"]["user_id"] = keys.digest("cache key", user)
 
     def reader(self) -> Reader:
-        return MessagesReader()
+        kinds = ((string(tool, "name"), string(tool, "type")) for tool in self.body.get("tools") or ())
+        return MessagesReader(
+            {name: hosted_tool_name(kind) for name, kind in kinds if name and kind and kind != "custom"}
+        )
 
     def error_event(self, refusal: Refusal) -> bytes:
         return json_event(anthropic_error(refusal), "error")

@@ -54,6 +54,7 @@ class ResponsesReader(Reader):
             self._read_item(item)
         self.model, self.tier = string(body, "model"), string(body, "service_tier")
         self.failed |= bool(body.get("error"))
+        self.ended |= body.get("status") in ("completed", "incomplete", "failed", "cancelled")
         self.unfinished = bool(body.get("background")) and body.get("status") in ("queued", "in_progress")
         self.usage = None if self.unfinished else openai_usage(body.get("usage")) or self.usage
         if self.usage:
@@ -174,7 +175,7 @@ class Responses(ModelRequest):
 
     def demand(self) -> Demand:
         demand = super().demand()
-        demand.tool_use_limit = self.body.get("max_tool_calls")
+        demand.tool_use_limit = max(self.body.get("max_tool_calls") or 0, 0) or None
         demand.hidden_tokens += 4 * len(self.messages()) + 3
         return demand
 

@@ -4,6 +4,7 @@ The rule is the same for every API, and fails closed: a value is user data unles
 to hold protocol structure or binary data. So a field that a provider adds tomorrow is masked too.
 """
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from sluiceway.store.records.base import Json
 STRUCTURE = frozenset(
     """model models role type id call_id tool_call_id tool_use_id item_id file_id file_ids container_id
     vector_store_ids previous_response_id comparison_response_id conversation approval_request_id status
-    object index detail format media_type service_tier tool_choice stream stream_options cache_control
+    object index detail media_type service_tier tool_choice stream stream_options cache_control
     include seed logit_bias logprobs n max_tokens max_completion_tokens max_output_tokens temperature top_p
     encoding_format encrypted_content encrypted_index signature extra_content""".split()  # noqa: SIM905
 )
@@ -25,15 +26,21 @@ NESTING = frozenset(
     """messages message content input output system prompt instructions tools functions tool_calls function
     function_call custom prediction summary source image_url input_audio audio file text response_format
     json_schema reasoning reasoning_details thinking output_config results action annotations citations
-    web_search_options""".split()  # noqa: SIM905
+    web_search_options format""".split()  # noqa: SIM905
 )
 """Where more protocol structure may sit inside."""
 
 SCHEMAS = frozenset({"parameters", "input_schema", "schema", "output_schema"})
 SCHEMA_STRUCTURE = frozenset({"type", "required", "$ref", "$schema", "format", "pattern"})
 JSON_TEXT = frozenset({"arguments", "partial_json"})
+URLS = frozenset({"url", "image_url", "file_url"})
+LONGEST_URL = 4096
 IMAGES = frozenset({"image_url", "input_image", "image", "computer_screenshot"})
 FILES = frozenset({"file", "input_file", "document", "input_audio", "video_url"})
+
+_IDENTIFIER = re.compile(r"[\w./:+=-]*")
+_BASE64 = re.compile(r"data:[^,]{0,100};base64,|[A-Za-z0-9+/=\r\n]{200}|[A-Za-z0-9+/=\r\n]*$")
+_SIGNED_QUERY = re.compile(r"\?(?:.*&)?(?:x-amz-signature|x-goog-signature|signature|sig)=.*", re.IGNORECASE)
 
 
 class Slot(NamedTuple):
@@ -41,11 +48,19 @@ class Slot(NamedTuple):
     key: str | int
     keyed: bool = False
     """The key may say what the value is (`customer_phone`), so the detector sees both."""
+    signed_query: str = ""
+    """The end of a URL, which the provider needs exactly in order to fetch it."""
 
     def get(self) -> Json:
-        return {self.key: self.holder[self.key]} if self.keyed else self.holder[self.key]
+        value = self.holder[self.key]
+        if self.signed_query:
+            return value.removesuffix(self.signed_query)
+        return {self.key: value} if self.keyed else value
 
     def set(self, value: Json) -> None:
+        if self.signed_query:
+            self.holder[self.key] = value + self.signed_query
+            return
         if not self.keyed:
             is_masked_name = self.key == "name" and isinstance(value, str) and value != self.holder["name"]
             # OpenAI rejects a name that holds a placeholder's brackets.
@@ -78,30 +93,34 @@ class Contents:
             self.images += kind in IMAGES
             self.files += kind in FILES
         for key, value in holder.items():
-            if key in STRUCTURE or value is None or isinstance(value, bool) or _is_binary(holder, key, value):
+            if value is None or isinstance(value, bool) or _is_structure(holder, key, value):
                 continue
             if key in SCHEMAS:
                 self._read.append(value)
                 self._walk_schema(holder, key)
-            elif key == "name":
-                if "role" in holder and holder["role"] not in ("tool", "function"):  # else a tool's
-                    self._add(Slot(holder, key))
+            elif key in URLS and isinstance(value, str):
+                signed = _SIGNED_QUERY.match(value, max(value.find("?"), 0), LONGEST_URL)
+                self._add(
+                    Slot(holder, key, signed_query=signed[0] if signed and value.endswith(signed[0]) else "")
+                )
             elif key in NESTING and not (key == "input" and kind is not None):  # a tool call's input is data
-                self._walk(holder, key)
+                self._walk(holder, key, holds_parts=key in ("content", "output"))
             else:
-                self._add(Slot(holder, key, keyed=key not in JSON_TEXT))
+                self._add(
+                    Slot(holder, key, keyed=key not in JSON_TEXT and (key != "name" or "role" not in holder))
+                )
 
-    def _walk(self, holder: Json, key: str | int) -> None:
+    def _walk(self, holder: Json, key: str | int, holds_parts: bool) -> None:
         value = holder[key]
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (not holds_parts or "type" in value or "role" in value):
             self._walk_object(value)
         elif isinstance(value, list):
             if value and all(isinstance(each, int) for each in value):
                 self.token_ids += len(value)
                 return
             for position in range(len(value)):
-                self._walk(value, position)
-        elif value:
+                self._walk(value, position, holds_parts)
+        elif value:  # text, or a tool's result sent as a bare object
             self._add(Slot(holder, key))
 
     def _add(self, slot: Slot) -> None:
@@ -119,16 +138,20 @@ class Contents:
                     self._walk_schema(value, inner)
 
 
-def _is_binary(holder: dict[str, Json], key: str, value: Json) -> bool:
+def _is_structure(holder: dict[str, Json], key: str, value: Json) -> bool:
     if not isinstance(value, str):
-        return False
+        return key in STRUCTURE
+    if key in STRUCTURE:
+        return key == "model" or bool(_IDENTIFIER.fullmatch(value))
+    if key == "name":  # a tool's, as against a speaker's
+        return holder.get("role", "tool") in ("tool", "function") and bool(_IDENTIFIER.fullmatch(value))
     if key == "data":
         return (
             holder.get("type") in ("base64", "redacted_thinking", "reasoning.encrypted") or "format" in holder
         )
     if key == "file_data" or (key == "result" and holder.get("type") == "image_generation_call"):
-        return True
-    return key in ("url", "image_url", "file_url") and value.startswith("data:") and ";base64," in value[:100]
+        return bool(_BASE64.match(value))
+    return key in URLS and value.startswith("data:") and bool(_BASE64.match(value))
 
 
 def restore(value: Json, restorer: Restorer, wants_json: bool, key: str = "") -> Json:

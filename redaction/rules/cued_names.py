@@ -10,6 +10,7 @@ NOT_NAMES = (
     "|saved|under|shown|showing|called|going|being|supposed|changed|back|today|tomorrow|sorry|sir|madam"
     "|all|team|customer|user|support|none|null|string|str|unknown|required|agent|assistant|bot|service"
     "|manager|inc|ltd|llc|phone|email|address|ok|okay"
+    "|asap|later|tonight|anytime|whenever|soon|monday|tuesday|wednesday|thursday|friday|saturday|sunday"
 )
 _REST = rf"(?:[^\W\d_{HAN}]|-(?=\p{{L}})|['’](?=\p{{L}}{{2}})){{0,30}}+"
 _NAME_NEXT = rf"(?!(?i:{NOT_NAMES})(?![\w-]))"
@@ -82,7 +83,7 @@ _FOREIGN = rf"[{HAN}]{{1,6}}(?:·[{HAN}]{{1,6}}){{1,2}}"
 _CLAUSE_ENDS = rf"(?![{HAN}])"
 _ROLE = (
     "姓名|名字|收件人|收货人|寄件人|发件人|联系人|持卡人|开户人|申请人|投保人|负责人|收款人|乘客|患者|户名"
-    "|聯絡人|聯繫人"
+    "|聯絡人|聯繫人|收件信息|收货信息"
 )
 _COMMON_WORDS = (
     r"(?!高[级兴峰]|金[额牌卡]|[黄白]金|方[式便法]|管理|程序|文件|安[全卓装]|常[用客]|关[于闭]|成[功员都]"
@@ -107,4 +108,16 @@ CHINESE = Rule(
     clues=(f"[我他她名字]叫|{_ROLE}|我是|本人|客户|先生|女士|小姐",),
 )
 
-RULES = (STATED, INTRODUCED, CHINESE)
+_MOBILE = r"[ ，,]{0,2}1[3-9][0-9][ -]?[0-9]{4}[ -]?[0-9]{4}"
+BEFORE_MOBILE = Rule(  # the shipping form: a name, a mobile number and an address, with no labels
+    "PERSON",
+    rf"(?:^|[^{HAN}]){SURNAME}[{HAN}]{{1,2}}{_MOBILE}",
+    (rf"(?<![{HAN}]){_COMMON_WORDS}{_CHINESE}(?={_MOBILE}(?![0-9]))",),
+    reach=24,
+    clues=(f"[{HAN}]{_MOBILE}",),
+)
+SURNAME_FIRST = Rule(
+    "PERSON", f"我姓{SURNAME}", (rf"我姓{SURNAME}[，, ]{{0,2}}名?叫\K{_CHINESE}",), reach=16, clues=("我姓",)
+)
+
+RULES = (STATED, INTRODUCED, CHINESE, BEFORE_MOBILE, SURNAME_FIRST)

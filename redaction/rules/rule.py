@@ -33,8 +33,8 @@ WORD = r"(?<![A-Za-z])"
 ASSIGN = r"""["']?\*{0,2} ?[:=：]\*{0,2} {0,3}["']?"""
 """What stands between a label and its value in a form, a log line, YAML or a fragment of JSON."""
 NOT_A_REFERENCE = (
-    r"(?<!(?i:(?:order|invoice|tracking|ticket|transaction|reference|serial)[ _]?(?:#|no\.?|number|id)"
-    r"(?: is)?|order|invoice"
+    r"(?<!(?i:(?:order|invoice|tracking|ticket|transaction|reference|serial|imei)[ _]?(?:#|no\.?|number|id)"
+    r"(?: is)?|order|invoice|imei(?: is)?"
     rf"""|单号|订单|流水号|编号|货号|单号码)[是为 :：#="'{BREAK}]{{0,4}})"""
 )
 

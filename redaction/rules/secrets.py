@@ -44,13 +44,14 @@ CREDENTIALS = Rule(
 _PASSWORD = "password|passwd|passphrase|passcode|pwd|密码|口令"
 _TOKEN = "api[ _-]?key|(?:access|secret|private|app)[ _-]?key|secret|token|密钥|令牌"
 _SAID = "(?: is:? |[是为][:： ]?| ?)"
-_VALUE = r"[!#-%(-+\--:<-~]"  # printable ASCII, but for what ends a value: spaces, quotes and & , ;
+# Printable ASCII, but for what ends a value: spaces, quotes, `,` and `;`, and a URL's next parameter.
+_VALUE = r"(?:[!#-%(-+\--:<-~]|&(?![\w.-]{1,30}=))"
 LABELLED = Rule(
     "SECRET",
     rf"(?i)(?:{_PASSWORD})(?:{ASSIGN}[!-~]{{3}}|{_SAID}[!-~]{{0,40}}\d)"
     rf"|(?:{_TOKEN})(?:{ASSIGN}| |[是为][:： ]?| is:? )(?:[A-Za-z_-]{{0,40}}\d|[A-Za-z0-9_+/-]{{16}})"
     rf"|(?:密钥|令牌)[!-~]{{8}}"
-    r"|(?:cvv|cvc)2?\W{1,4}(?:is )?\d{3}",
+    r"|(?:(?:cvv|cvc)2?|\bpin(?: code| number)?)\W{1,4}(?:is )?\d{3}",
     (
         rf"""(?i:{_PASSWORD}){ASSIGN}\K(?:(?<=["'])[^"'\n\0]{{3,64}}(?=["'])|{_VALUE}{{3,}}+)""",
         rf"(?i:{_PASSWORD}){_SAID}\K(?<![A-Za-z])(?={_VALUE}{{0,40}}[0-9]){_VALUE}{{4,}}(?<![.?])",
@@ -58,10 +59,11 @@ LABELLED = Rule(
         rf"(?=[A-Za-z_-]{{0,40}}[0-9]|(?<=[:=] ?.?)[A-Za-z0-9_+/-]{{16}})"
         rf"(?![0-9.]++(?![A-Za-z_-]))[A-Za-z0-9_.+/=-]{{8,}}(?<!\.)",
         r"(?i:cvv|cvc)2?\W{1,4}(?:is )?\K[0-9]{3,4}(?![0-9])",
+        rf"{WORD}(?i:pin(?: code| number)?)\W{{1,4}}(?:is )?\K[0-9]{{4,8}}(?![0-9])",
     ),
     check=lambda text: text.lower() not in _NOT_VALUES and not _CODE.fullmatch(text),
     reach=100,
-    clues=(f"(?i){_PASSWORD}|{_TOKEN}|cvv|cvc",),
+    clues=(f"(?i){_PASSWORD}|{_TOKEN}|cvv|cvc|pin",),
 )
 
 RULES = (PREFIXED, PRIVATE_KEY, CREDENTIALS, LABELLED)

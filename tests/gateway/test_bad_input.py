@@ -102,7 +102,7 @@ async def test_an_oversized_body_is_refused_before_it_is_sent(site):
     reader, writer = await asyncio.open_connection(*site.url.removeprefix("http://").split(":"))
 
     writer.write(
-        f"POST {CHAT} HTTP/1.1\r\nhost: x\r\nx-api-key: acme-key\r\ncontent-length: {2**25 + 1}\r\n\r\n".encode()
+        f"POST {CHAT} HTTP/1.1\r\nx-api-key: acme-key\r\ncontent-length: {2**25 + 1}\r\n\r\n".encode()
     )
 
     assert b" 413 " in await reader.readline()

@@ -1,7 +1,9 @@
 """Budgets that hold. The model `fast` costs $1 per million tokens in and $2 out."""
 
 import asyncio
+import contextlib
 import json
+import sqlite3
 from collections import Counter
 from decimal import Decimal
 
@@ -342,3 +344,29 @@ async def test_calls_at_once_are_limited_until_one_ends(site, upstream):
         task.cancel()
     await site.assert_books_balance()
     assert (await site.chat()).status == 200
+
+
+async def test_a_negative_tool_limit_does_not_shrink_the_hold(site):
+    site.policy("acme", budget={"day": "0.001"})
+    await site.start()
+    request = {"model": "fast", "input": "word " * 5000, "tools": [{"type": "mcp"}], "max_tool_calls": -1000}
+
+    assert (await site.request("POST", "/v1/responses", request)).status == 429
+
+
+async def test_a_caller_who_leaves_before_its_hold_is_taken_pays_nothing(site, upstream):
+    site.policy("acme", budget={"day": 1})
+    await site.start()
+    await site.chat(key="globex-key")
+    await site.request("GET", "/v1/state/a")  # the tenant's key now exists, so the hold is the first write
+
+    with contextlib.closing(sqlite3.connect(site.data / "sluiceway.sqlite", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        call = asyncio.create_task(site.chat())
+        await eventually(lambda: site.gateway.limiter.traffic["acme"].in_flight)
+        call.cancel()
+        await asyncio.sleep(0.3)
+
+    rows = await eventually(lambda: site.sql("SELECT status, cost_usd FROM calls WHERE tenant = 'acme'"))
+    assert (rows, len(upstream.requests)) == ([{"status": 499, "cost_usd": 0}], 1)
+    await site.assert_books_balance()

@@ -26,21 +26,32 @@ BODIES = {
     "/v1/chat/completions": {
         "messages": [
             {"role": "system", "content": TEXT},
-            {"role": "user", "name": PHONE, "content": [
-                {"type": "text", "text": TEXT},
-                {"type": "image_url", "image_url": {"url": URL}},
-                {"type": "file", "file": {"filename": f"{EMAIL}.pdf", "file_data": "AAAA"}},
-            ]},
-            {"role": "assistant", "refusal": TEXT, "reasoning_content": TEXT,
-             "function_call": {"name": "f", "arguments": SOURCE},
-             "tool_calls": [
-                {"id": "a", "type": "function", "function": {"name": "f", "arguments": SOURCE}},
-                {"id": "b", "type": "custom", "custom": {"name": "g", "input": TEXT}},
-            ]},
+            {
+                "role": "user",
+                "name": PHONE,
+                "content": [
+                    {"type": "text", "text": TEXT},
+                    {"type": "image_url", "image_url": {"url": URL}},
+                    {"type": "file", "file": {"filename": f"{EMAIL}.pdf", "file_data": "AAAA"}},
+                ],
+            },
+            {
+                "role": "assistant",
+                "refusal": TEXT,
+                "reasoning_content": TEXT,
+                "function_call": {"name": "f", "arguments": SOURCE},
+                "tool_calls": [
+                    {"id": "a", "type": "function", "function": {"name": "f", "arguments": SOURCE}},
+                    {"id": "b", "type": "custom", "custom": {"name": "g", "input": TEXT}},
+                ],
+            },
             {"role": "tool", "tool_call_id": "a", "content": SOURCE},
         ],
         "tools": [{"type": "function", "function": {"name": "f", "description": TEXT, "parameters": SCHEMA}}],
-        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "description": TEXT, "schema": SCHEMA}},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "s", "description": TEXT, "schema": SCHEMA},
+        },
         "prediction": {"type": "content", "content": TEXT},
         "web_search_options": {"user_location": {"type": "approximate", "approximate": {"city": TEXT}}},
     },
@@ -48,7 +59,10 @@ BODIES = {
         "instructions": TEXT,
         "prompt": {"variables": DATA},
         "input": [
-            {"role": "user", "content": [{"type": "input_text", "text": TEXT}, {"type": "input_image", "image_url": URL}]},
+            {
+                "role": "user",
+                "content": [{"type": "input_text", "text": TEXT}, {"type": "input_image", "image_url": URL}],
+            },
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": TEXT}]},
             {"type": "function_call", "call_id": "a", "name": "f", "arguments": SOURCE},
             {"type": "function_call_output", "call_id": "a", "output": SOURCE},
@@ -64,20 +78,35 @@ BODIES = {
         "system": [{"type": "text", "text": TEXT}],
         "stop_sequences": [EMAIL],
         "messages": [
-            {"role": "user", "content": [
-                {"type": "document", "title": TEXT, "source": {"type": "text", "media_type": "text/plain", "data": TEXT}},
-            ]},
-            {"role": "assistant", "content": [
-                {"type": "thinking", "thinking": TEXT, "signature": "s"},
-                {"type": "tool_use", "id": "a", "name": "f", "input": DATA | {"id": EMAIL, "name": NAME}},
-            ]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": TEXT}]}]},
+            {
+                "role": "user",
+                "content": [
+                    {
+                        "type": "document",
+                        "title": TEXT,
+                        "source": {"type": "text", "media_type": "text/plain", "data": TEXT},
+                    },
+                ],
+            },
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": TEXT, "signature": "s"},
+                    {"type": "tool_use", "id": "a", "name": "f", "input": DATA | {"id": EMAIL, "name": NAME}},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": TEXT}]}
+                ],
+            },
         ],
         "tools": [{"name": "f", "description": TEXT, "input_schema": SCHEMA}],
     },
     "/v1/completions": {"prompt": [TEXT], "suffix": TEXT},
     "/v1/embeddings": {"input": [TEXT]},
-}  # fmt: skip
+}
 TAGS = {"agent": EMAIL, "route": PHONE, "run": CARD, "user": EMAIL}
 FAILURES = [
     json_reply({"error": {"message": TEXT}}, 400),

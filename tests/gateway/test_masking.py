@@ -275,3 +275,32 @@ async def test_a_failing_detector_refuses_the_call_and_stores_nothing_raw(
     )
     assert await site.sql("FROM messages") == []
     assert (files_holding(site.data, ANN), ANN in caplog.text) == ([], False)
+
+
+async def test_data_under_a_key_that_usually_holds_structure_is_masked(reversible, upstream):
+    result = {"id": "13812345678", "name": ANN, "detail": "call 13812345678"}
+    schema = {"type": "json_schema", "name": "reply", "schema": {"description": ANN}}
+    items = [
+        {"type": "function_call_output", "output": result},
+        {
+            "type": "function_call_output",
+            "output": [{"type": "customer", "name": ANN, "status": f"mail {ANN}"}],
+        },
+        {"role": "user", "content": [{"type": "input_file", "file_data": f"Write to {ANN}"}]},
+    ]
+
+    await reversible.request(
+        "POST", "/v1/responses", {"model": "fast", "input": items, "text": {"format": schema}}
+    )
+
+    sent = upstream.requests[0].raw.decode()
+    assert ANN not in sent and "13812345678" not in sent
+
+
+async def test_a_signed_url_keeps_its_signature(reversible, upstream):
+    query = "?X-Amz-Credential=AKIAIOSFODNN7EXAMPLE%2F1&X-Amz-Signature=ab12"
+    image = {"type": "image_url", "image_url": {"url": f"https://files.test/a.png{query}"}}
+
+    await reversible.chat([image, {"type": "text", "text": ANN}])
+
+    assert upstream.requests[0].body["messages"][0]["content"][0] == image

@@ -235,3 +235,53 @@ async def test_counts_that_make_no_sense_are_estimated(site, upstream, nonsense)
 
     assert json.dumps(nonsense) in reply.raw.decode()
     assert [row["usage_source"] for row in await site.calls()] == ["estimated"]
+
+
+async def test_a_cancelled_background_response_frees_its_hold_and_its_items_are_the_callers(site, upstream):
+    site.policy("acme", budget={"day": 1})
+    await site.start()
+    queued = {"id": "resp_bg", "background": True, "status": "queued"}
+    output = [{"id": "msg_late", "type": "message", "content": [{"type": "output_text", "text": "So far"}]}]
+    upstream.script(json_reply(queued), json_reply(queued | {"status": "cancelled", "output": output}))
+
+    await site.request("POST", "/v1/responses", {"model": "fast", "input": "Hi", "background": True})
+    await site.request("POST", "/v1/responses/resp_bg/cancel")
+
+    await site.assert_books_balance()
+    assert await site.sql("SELECT usage_source, output_tokens FROM calls WHERE input_tokens > 0") == [
+        {"usage_source": "estimated", "output_tokens": 2}
+    ]
+    assert (await site.request("POST", "/v1/responses", {"model": "fast", "input": output})).status == 200
+
+
+async def test_work_that_was_cut_short_is_estimated(site, upstream):
+    site.configure(upstreams={"main": site.config["upstreams"]["main"] | {"timeout": 0.5}})
+    await site.start()
+    running_total = chunk({"content": "a"}, usage={"prompt_tokens": 9, "completion_tokens": 0})
+    cut_body = Raw([b'{"choices": ['], content_type="application/json", cut=True)
+    upstream.script(Say(delay=5), cut_body, Raw([running_total, chunk({"content": " word" * 60})]))
+
+    for stream in (False, False, True):
+        await site.chat(body={"stream": stream})
+
+    rows = await site.calls()
+    assert [(row["usage_source"], row["cost_usd"] > 0) for row in rows] == [("estimated", True)] * 3
+    assert (rows[2]["input_tokens"], rows[2]["output_tokens"] >= 60) == (9, True)
+
+
+async def test_a_price_of_input_alone_does_not_make_output_free(site):
+    site.configure(models={"fast": {"upstream": "main", "price": {"input": 1}}})
+    await site.start()
+
+    await site.chat()
+    await site.request("POST", "/v1/embeddings", {"model": "fast", "input": "Hi"})
+
+    assert [row["cost_usd"] for row in await site.calls()] == [None, Decimal("0.0001")]
+
+
+async def test_a_chats_search_is_charged(site):
+    await site.start()
+
+    await site.chat(body={"model": "gpt-4o", "web_search_options": {}})
+
+    assert await site.calls("cost_usd") == [{"cost_usd": Decimal("0.00045") + Decimal("0.01")}]

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.support.site import EVERYTHING, HELLO, eventually, key_entry
-from tests.support.upstream import DONE, Raw, Say, chunk
+from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
 
 def tool(name):
@@ -203,3 +203,24 @@ async def test_the_config_is_reloaded_too(site, upstream, caplog):
     await eventually(lambda: "The last good config stays in force." in caplog.text)
 
     assert await is_renamed()
+
+
+async def test_a_denied_call_in_json_that_only_clients_accept_is_still_stopped(site, upstream):
+    site.policy("acme", allow={"models": ["fast"], "tools": []})
+    await site.start()
+    denied = chunk({"tool_calls": [tool("refund")]}, logprob=float("-inf"))
+    upstream.script(Raw([denied, DONE]), json_reply({"choices": [], "logprob": float("-inf")}))
+
+    assert (await site.chat(body={"stream": True})).status == 403
+    assert b"-Infinity" in (await site.chat()).raw
+
+
+async def test_a_built_in_tool_is_allowed_by_its_type_and_called_by_its_name(site, upstream):
+    site.policy("acme", allow={"models": ["fast"], "tools": ["text_editor"]})
+    await site.start()
+    upstream.script(Say(tools=[("str_replace_based_edit_tool", {})]))
+    tools = [{"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"}]
+
+    reply = await site.request("POST", "/v1/messages", {"model": "fast", "messages": HELLO, "tools": tools})
+
+    assert reply.status == 200

@@ -129,7 +129,9 @@ async def test_an_unknown_id_needs_a_grant_or_an_upstream_of_ones_own(site, upst
 
 async def test_an_id_from_ones_own_upstream_opens_nothing_on_the_shared_one(site, upstream):
     site.configure(
-        upstreams={"private": {"base_url": upstream.url, "tenant": "globex"}},
+        upstreams={
+            "private": {"base_url": upstream.url.replace("127.0.0.1", "localhost"), "tenant": "globex"}
+        },
         models={"mine": {"upstream": "private"}},
     )
     await site.start()
@@ -163,3 +165,34 @@ async def test_cache_keys_are_stable_within_a_tenant_and_differ_between_them(sit
     first, again, other = ([each.body[field] for field in fields] for each in upstream.requests)
     assert first == again
     assert not {"same", *first} & set(other)
+
+
+def second_provider(site):
+    """The same server under another host name, which makes it another provider."""
+    other = {"base_url": site.upstream.url.replace("127.0.0.1", "localhost"), "retries": 0}
+    site.configure(upstreams={"other": other}, models={"spare": {"upstream": "other"}})
+
+
+async def test_another_providers_reply_neither_gains_nor_takes_away_a_file(site, upstream):
+    second_provider(site)
+    site.policy("globex", allow=EVERYTHING | {"ids": ["cfile_1"]})
+    await site.start()
+    cited = {"annotations": [{"type": "container_file_citation", "file_id": "cfile_1"}]}
+    upstream.script(json_reply({"id": "resp_1", "output": [{"content": [cited]}]}))
+    await site.request("POST", RESPONSES, {"model": "spare"})
+
+    file = part({"type": "file", "file": {"file_id": "cfile_1"}})
+    assert [(await site.chat(body=file, key=key)).status for key in ("acme-key", "globex-key")] == [404, 200]
+
+
+async def test_a_fallbacks_response_is_continued_there_and_its_items_can_go_anywhere(site, upstream):
+    second_provider(site)
+    site.configure(models={"fast": {"upstream": "main", "fallbacks": ["spare"]}})
+    await site.start()
+    upstream.script(json_reply({"error": {}}, 503))
+    made = (await site.request("POST", RESPONSES, {"model": "fast", "input": "Hi"})).json
+
+    await site.request("POST", RESPONSES, {"model": "fast", "previous_response_id": made["id"]})
+    await site.request("POST", RESPONSES, {"model": "fast", "input": made["output"]})
+
+    assert [row["upstream"] for row in await site.calls()] == ["main", "other", "other", "main"]

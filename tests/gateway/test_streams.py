@@ -121,7 +121,7 @@ async def test_a_caller_who_does_not_read_holds_the_upstream_back(site, upstream
     sent, event = [0], chunk({"content": "x" * 100_000})
 
     def flood():
-        for sent[0] in range(2000):  # noqa: B020
+        for sent[0] in range(2000):
             yield event
 
     async def has_stalled():

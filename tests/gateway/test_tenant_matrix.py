@@ -1,4 +1,4 @@
-"""Every route, tried by a second tenant with the first one's ids. A new route fails here until it has a row."""
+"""Every route, tried by a second tenant with the first one's ids. A new route needs a row here."""
 
 import contextlib
 import re
@@ -57,13 +57,21 @@ def rows(it):
         "POST /v1/chat/completions": [("/v1/chat/completions", file("file", file={"file_id": it.item}))],
         "POST /v1/messages": [("/v1/messages", file("document", source={"file_id": it.item}))],
         "POST /v1/responses": [
-            *(("/v1/responses", {"model": model, "input": "Hi", "previous_response_id": made})
-              for model in ("fast", "graph/support") for made in (it.response, it.graph_response)),
+            *(
+                ("/v1/responses", {"model": model, "input": "Hi", "previous_response_id": made})
+                for model in ("fast", "graph/support")
+                for made in (it.response, it.graph_response)
+            ),
             ("/v1/responses", {"model": "fast", "input": [{"id": it.item}]}),
         ],
-        **{f"{method} /v1/responses/{{response_id:str}}": [(f"/v1/responses/{it.response}", None)] for method in ("GET", "DELETE", "POST")},
+        **{
+            f"{method} /v1/responses/{{response_id:str}}": [(f"/v1/responses/{it.response}", None)]
+            for method in ("GET", "DELETE", "POST")
+        },
         "POST /v1/responses/{response_id:str}/cancel": [(f"/v1/responses/{it.response}/cancel", None)],
-        "GET /v1/runs/{rest:path}": [(f"/v1/runs/{it.run}{query}", None) for query in ("", "?wait=true", "?stream=true")],
+        "GET /v1/runs/{rest:path}": [
+            (f"/v1/runs/{it.run}{query}", None) for query in ("", "?wait=true", "?stream=true")
+        ],
         "POST /v1/runs/{rest:path}": [
             (f"/v1/runs/{it.run}/approvals/{it.approval}", {"approve": True}),
             (f"/v1/runs/{it.run}/cancel", None),
@@ -73,29 +81,49 @@ def rows(it):
         "DELETE /v1/state/{address:path}": [(f"/v1/state/orders/{it.key}", None)],
         "GET /v1/whoami": [(f"/v1/whoami?tenant={it.tenant}", None)],
         "GET /metrics": [("/metrics", None)],
-        "GET /a2a/{rest:path}": [(f"/a2a/{agent}/tasks{tail}", None) for agent, task in tasks for tail in ("", f"/{task}")],
+        "GET /a2a/{rest:path}": [
+            (f"/a2a/{agent}/tasks{tail}", None) for agent, task in tasks for tail in ("", f"/{task}")
+        ],
         "POST /a2a/{rest:path}": [
-            *(rpc(agent, method, id=task) for agent, task in tasks for method in ("GetTask", "CancelTask", "SubscribeToTask")),
+            *(
+                rpc(agent, method, id=task)
+                for agent, task in tasks
+                for method in ("GetTask", "CancelTask", "SubscribeToTask")
+            ),
             *(rpc(agent, "SendMessage", message=message | {"taskId": task}) for agent, task in tasks),
         ],
         "DELETE /a2a/{rest:path}": [(f"/a2a/help/tasks/{it.task}/pushNotificationConfigs/c", None)],
-        "POST /v1/langgraph/find": [("/v1/langgraph/find", packed(thread | each)) for each in ({}, {"thread": None})],
+        "POST /v1/langgraph/find": [
+            ("/v1/langgraph/find", packed(thread | each)) for each in ({}, {"thread": None})
+        ],
         "POST /v1/langgraph/store": [
             ("/v1/langgraph/store", packed([item | {"type": "GetItem"}])),
-            ("/v1/langgraph/store", packed([{"type": "SearchItems", "prefix": ["notes"], "filter": {}, "limit": 9, "offset": 0}])),
+            (
+                "/v1/langgraph/store",
+                packed([{"type": "SearchItems", "prefix": ["notes"], "filter": {}, "limit": 9, "offset": 0}]),
+            ),
             ("/v1/langgraph/store", packed([item | {"type": "PutItem", "value": None}])),
         ],
-        **{f"GET /console{page}": pages(f"/console{page}") for page in ("", "/costs.csv", "/runs", "/approvals", "/routing", "/denials")},
+        **{
+            f"GET /console{page}": pages(f"/console{page}")
+            for page in ("", "/costs.csv", "/runs", "/approvals", "/routing", "/denials")
+        },
         "GET /console/run": [(path, None) for path in in_console],
-        "POST /console/run": [(path, urlencode({"expected": "x", "csrf": it.csrf}).encode()) for path in in_console],
-        "POST /console/approvals": [("/console/approvals", urlencode(each | {"csrf": it.csrf}).encode()) for each in verdicts],
+        "POST /console/run": [
+            (path, urlencode({"expected": "x", "csrf": it.csrf}).encode()) for path in in_console
+        ],
+        "POST /console/approvals": [
+            ("/console/approvals", urlencode(each | {"csrf": it.csrf}).encode()) for each in verdicts
+        ],
         # These make something of the second tenant's own under the same name, so they come last.
         "POST /v1/langgraph/put": [("/v1/langgraph/put", checkpoint(it.thread, b"intruder"))],
-        "POST /v1/langgraph/writes": [("/v1/langgraph/writes", packed(thread | {"subgraph": "", "checkpoint": "1", "writes": [write]}))],
+        "POST /v1/langgraph/writes": [
+            ("/v1/langgraph/writes", packed(thread | {"subgraph": "", "checkpoint": "1", "writes": [write]}))
+        ],
         "POST /v1/langgraph/delete": [("/v1/langgraph/delete", packed(thread))],
         "PUT /v1/state/{address:path}": [(f"/v1/state/orders/{it.key}", "intruder")],
         "POST /v1/runs": [("/v1/runs", {"graph": "support", "input": "Hi", "thread": it.thread})],
-    }  # fmt: skip
+    }
 
 
 def checkpoint(thread, content):

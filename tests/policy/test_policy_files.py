@@ -184,3 +184,21 @@ def test_a_star_in_a_webhooks_host_stays_in_the_host(tmp_path):
     ]
 
     assert [decide(policy, (), "webhooks", url).allowed for url in urls] == [True, False, False, False]
+
+
+def test_a_heading_with_nothing_under_it_keeps_the_defaults(tmp_path):
+    defaults = "pii: {upstream: block}\nbudget: {day: 5}"
+    policy = load(tmp_path, _defaults=defaults, acme="tenant: acme\npii:\nbudget:\n  # day: 9\n")["acme"]
+
+    assert (policy.pii.upstream, policy.budget.day) == ("block", 5)
+
+
+def test_a_key_can_move_between_two_files_in_one_save(tmp_path):
+    load(tmp_path, acme="tenant: acme", globex=CLEAN.replace("acme", "globex"))
+    folder = PolicyFolder(tmp_path)
+    folder.load()
+
+    load(tmp_path, acme=CLEAN, globex="tenant: globex")
+    folder.reload(), folder.reload()
+
+    assert (folder.problems, folder.policies.by_digest[DIGEST][0].tenant) == ({}, "acme")

@@ -61,6 +61,9 @@ FOUND = {
     "IP": ["来自«203.0.113.7»的请求", "«10.1.2.3»:8080.", "«2001:db8::8a2e:370:7334»", "[«fe80::1»]:80"],
     "SSN": ["«123-45-6789»", "社保号«536-90-4399»。", "SSN: «536904399»", "«536 90 4399»"],
     "SECRET": [
+        "password: «p@ss&word#1»",
+        "?password=«hunter22»&next=1",
+        "my PIN is «4821»",
         "key «sk-proj-abcdEFGH1234ijklMNOP5678».",
         "«sk-0123456789abcdef0123456789abcdef»",
         "AWS_SECRET_ACCESS_KEY=«wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY»",
@@ -92,6 +95,8 @@ FOUND = {
         "«阳光小区3栋2单元501»",
     ],
     "PERSON": [
+        "收件信息：«王芳»",
+        "我姓刘，叫«刘建国»",
         "My name is «Ana de Souza» and I want a refund",
         "my name is «john smith» and i need help",
         "Hi, I'm «Sarah» and this is «Tom» speaking",
@@ -234,3 +239,9 @@ def test_a_pattern_that_would_backtrack_for_ever_is_linear():
 def test_a_mistake_in_the_settings_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_unlabelled_shipping_form_loses_its_name_and_a_day_is_no_name():
+    shipping = "张伟 13912345678 广东省深圳市南山区科技园路1号"
+    assert {span.type for span in DEFAULT.find(shipping)} == {"PERSON", "PHONE", "ADDRESS"}
+    assert DEFAULT.find("Call me Monday or call me ASAP about firmware 1.0.0.12, IMEI 490154203237518") == []
