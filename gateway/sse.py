@@ -4,13 +4,14 @@ import re
 from typing import NamedTuple
 
 LARGEST_EVENT = 64 * 2**20
+LARGEST_STREAM = 512 * 2**20
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class EventTooLarge(ValueError):
-    pass
+    """One event is past its limit, or all of them are: a reader keeps their text until the call ends."""
 
 
 class Event(NamedTuple):
@@ -34,9 +35,13 @@ def encode_event(data: bytes, name: str | None = None) -> bytes:
 class EventParser:
     def __init__(self) -> None:
         self._pending = bytearray()
+        self._size = 0
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that this chunk completes. Their `raw` bytes, joined, are the stream itself."""
+        self._size += len(chunk)
+        if self._size > LARGEST_STREAM:
+            raise EventTooLarge
         if not self._pending and chunk.find(b"\n\n") == len(chunk) - 2 >= 0 and b"\r" not in chunk:
             return [_event(chunk)]  # by far the commonest case: one whole event
         searched = max(len(self._pending) - 3, 0)

@@ -9,6 +9,7 @@ import re
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -23,6 +24,8 @@ CONNECT_SECONDS = 10
 FIRST_BACKOFF_SECONDS = 0.25
 LONGEST_RETRY_WAIT = 10
 LARGEST_REPLY = 128 * 2**20
+LARGEST_EXPANSION = 100
+FREE_EXPANSION_BYTES = 2**20
 REDACTED = b"[redacted]"
 
 
@@ -43,11 +46,15 @@ class Upstreams:
     async def send(
         self, request: Outgoing, name: str, timeout: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving the block closes the connection, unless the reply was read to its end."""
+        """Leaving the block closes the connection, unless the reply was read to its end.
+
+        A plain reply must be whole within `timeout`. A stream may be silent for that long at a time.
+        """
         url, proxy = _address(request.url)
+        is_stream = False
         try:
             async with (
-                asyncio.timeout(LONGEST_CALL_SECONDS) as deadline,
+                asyncio.timeout(min(timeout, LONGEST_CALL_SECONDS)) as deadline,
                 self._session.request(
                     request.method,
                     url,
@@ -62,11 +69,23 @@ class Upstreams:
                     raise UpstreamFailure(
                         502, "upstream_redirect", f"`{name}` answered with a redirect. Check its URL."
                     )
+                if not 200 <= response.status < 600:
+                    raise UpstreamFailure(502, "upstream_broken", f"`{name}` answered with no valid status.")
+                is_stream = response.status < 300 and "event-stream" in response.headers.get(
+                    "content-type", ""
+                )
+                if is_stream:
+                    began = (deadline.when() or 0) - min(timeout, LONGEST_CALL_SECONDS)
+                    deadline.reschedule(began + LONGEST_CALL_SECONDS)
+                else:  # what the block does with a whole reply is not the upstream's time
+                    response.content.on_eof(lambda: _lift(deadline))
+                if "content-encoding" in response.headers:
+                    response.content = cast(aiohttp.StreamReader, _Expanding(response.content, name))
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise UpstreamFailure(502, "upstream_unreachable", f"`{name}` could not be reached.") from error
         except TimeoutError as error:
-            seconds = LONGEST_CALL_SECONDS if deadline.expired() else timeout
+            seconds = LONGEST_CALL_SECONDS if is_stream and deadline.expired() else timeout
             raise UpstreamFailure(
                 504, "upstream_timeout", f"`{name}` did not answer within {seconds:g} s."
             ) from error
@@ -75,6 +94,30 @@ class Upstreams:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+class _Expanding:
+    """A body that came compressed although none was asked for. A few kilobytes of it can hold gigabytes."""
+
+    def __init__(self, content: aiohttp.StreamReader, name: str) -> None:
+        self._content = content
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._content, name)
+
+    async def readany(self) -> bytes:
+        await asyncio.sleep(0)  # expanding waits for no socket, so nothing else would get a turn
+        content = self._content
+        if content.total_bytes > FREE_EXPANSION_BYTES + LARGEST_EXPANSION * content.total_raw_bytes:
+            message = f"The reply of `{self._name}` expands to over {LARGEST_EXPANSION} times its size."
+            raise UpstreamFailure(502, "upstream_broken", message)
+        return await content.readany()
+
+
+def _lift(deadline: asyncio.Timeout) -> None:
+    with contextlib.suppress(RuntimeError):  # it has passed, or its block has been left
+        deadline.reschedule(None)
 
 
 async def read_whole(response: aiohttp.ClientResponse) -> bytes:
@@ -96,7 +139,7 @@ def is_passing(status: int, headers: Mapping[str, str]) -> bool:
 def retry_wait(headers: Mapping[str, str], retries_made: int) -> float | None:
     """Seconds to wait before a retry, or None if the upstream asks for longer than a caller should wait."""
     wait = FIRST_BACKOFF_SECONDS * 2**retries_made * random.uniform(0.75, 1)
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
         if "retry-after-ms" in headers:
             wait = float(headers["retry-after-ms"]) / 1000
         elif (asked := headers.get("retry-after")) and asked[0].isdigit():

@@ -143,7 +143,13 @@ class Keyring:
     def _secrets(self) -> list[str]:
         if secret := os.environ.get(SECRET_VARIABLE):
             return [secret]
-        return [path.read_text().strip() for path in (self._file, self._next_file) if path.exists()]
+        try:
+            found = [
+                path.read_text(errors="replace") for path in (self._file, self._next_file) if path.exists()
+            ]
+        except OSError as error:
+            raise SluicewayError(f"Cannot read the secret {error.filename}: {error.strerror}.") from error
+        return [text.strip() for text in found if text.strip()]
 
 
 def _make_key(tx: Tx, master: TenantKeys, tenant: str) -> bytes:
@@ -160,7 +166,19 @@ def _wrapper(secret: str, installation: str) -> TenantKeys:
 
 
 def _write_private(path: Path, text: str) -> None:
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    """Whole or not at all: half a secret, left by a crash or a full disk, would be taken for the secret."""
+    draft = path.with_name(f"{path.name}.draft")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise SluicewayError(f"Cannot write the secret {path}: {error.strerror}.") from error

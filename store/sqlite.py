@@ -7,6 +7,7 @@ Whatever waits for the disk or for another process (syncs, scans, a busy lock) w
 import asyncio
 import contextlib
 import logging
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ COLUMN_TYPES = {"bytes": "BLOB", "serial": "INTEGER PRIMARY KEY AUTOINCREMENT", 
 SYNC_SECONDS = 0.5
 BUSY_SECONDS = 15
 LONG_WAL_PAGES = 8000
+KEPT_WAL_BYTES = 64 * 2**20
 
 Job = tuple[Callable[[Tx], Any], "asyncio.Future[Any]"]
 
@@ -57,6 +59,7 @@ class Sqlite:
         self._queue: list[Job] = []
         self._busy_since: float | None = None
         self._unsynced = False
+        self._sync_problem: str | None = None
         path.touch(mode=0o600)
         with self._available():
             self._writer = self._connect()
@@ -64,6 +67,7 @@ class Sqlite:
             for pragma in (
                 "synchronous=NORMAL",
                 "wal_autocheckpoint=0",
+                f"journal_size_limit={KEPT_WAL_BYTES}",
                 "temp_store=MEMORY",
                 "foreign_keys=ON",
                 "secure_delete=ON",
@@ -208,9 +212,20 @@ class Sqlite:
 
     def _sync(self) -> None:
         try:
-            _, pages, _ = self._syncer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-            if pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
+            is_busy, pages, copied = self._syncer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            if is_busy or copied < pages:  # a checkpoint that a reader holds back syncs nothing
+                self._sync_log()
+            elif pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
                 self._syncer.execute("PRAGMA busy_timeout=20")
                 self._syncer.execute("PRAGMA wal_checkpoint(RESTART)")
-        except sqlite3.DatabaseError as error:
-            log.error("Cannot sync %s: %s", self._path, error)
+        except (sqlite3.DatabaseError, OSError) as error:
+            if self._sync_problem != str(error):
+                log.error("Cannot sync %s: %s", self._path, error)
+            self._sync_problem, self._unsynced = str(error), True
+        else:
+            self._sync_problem = None
+
+    def _sync_log(self) -> None:
+        # Closing a file drops this process's locks on it, but SQLite holds none on the log.
+        with Path(f"{self._path.resolve()}-wal").open("rb") as wal:
+            os.fsync(wal.fileno())

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from sluiceway.store import warehouse_tables as tables
 from sluiceway.store.database import Database, Row, T
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.records.kinds import KINDS
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -26,11 +27,16 @@ PAGE_ROWS = 20_000
 LOCK_SECONDS = 5.0
 
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_DAMAGE = ("not a valid DuckDB", "Corrupt database", "Could not read enough bytes", "replaying WAL")
 _one_at_a_time = threading.Lock()  # DuckDB will not open a file in two modes within one process
 
 
 class WarehouseBusy(SluicewayError):
     """Another program holds the DuckDB file."""
+
+
+class WarehouseDamaged(SluicewayError):
+    """The file was cut short or overwritten, as by a full disk while it was being made."""
 
 
 class Warehouse:
@@ -39,6 +45,7 @@ class Warehouse:
         self._db = db
         self._installation = installation
         self._loading = asyncio.Lock()
+        self._reading = asyncio.Lock()
         self._loaded: int | None = None
 
     async def query(self, work: Callable[["DuckDBPyConnection"], T]) -> T:
@@ -47,13 +54,15 @@ class Warehouse:
         try:
             await self.load(LOCK_SECONDS)
         except SluicewayError as error:
+            if (
+                self._loaded is None
+                and not isinstance(error, WarehouseBusy)
+                and not await self._position(LOCK_SECONDS)
+            ):
+                raise  # there is no older copy to read either
             behind = error
-
-        def read() -> T:
-            with self._open(read_only=True, patience=LOCK_SECONDS) as duck:
-                return work(duck)
-
-        result = await asyncio.to_thread(read)
+        async with self._reading:  # a query that waited in a thread would keep it from SQLite's syncs
+            result = await asyncio.to_thread(self._read, work, LOCK_SECONDS)
         if behind:
             log.warning("The latest records may be missing. %s", behind)
         return result
@@ -64,21 +73,12 @@ class Warehouse:
     async def load(self, patience: float = LOCK_SECONDS) -> None:
         """Copy every committed record that the file lacks."""
         async with self._loading:
-            newest = await self._newest()
-            if not self.path.exists():
-                self._loaded = None
-            if newest == self._loaded:
-                return
-            loaded = (
-                await asyncio.to_thread(self._position, patience) if self._loaded is None else self._loaded
-            )
-            if loaded is not None and loaded > await self._newest():  # the database is an older backup
-                loaded = None
-            while loaded != newest and (loaded or 0) <= newest:
-                page = await self._page(loaded or 0, newest)
-                reaches = page[-1][0] if len(page) == PAGE_ROWS else newest
-                loaded = await asyncio.to_thread(self._copy, page, loaded, reaches, patience)
-            self._loaded = loaded
+            try:
+                await self._load(patience)
+            except WarehouseDamaged:
+                log.warning("%s is damaged, and is being rebuilt.", self.path)
+                self.path.unlink(missing_ok=True)
+                await self._load(patience)
 
     async def backlog(self) -> tuple[int, float]:
         """How many records this process has yet to load, and the age in seconds of the oldest."""
@@ -86,6 +86,21 @@ class Warehouse:
         sql = f"SELECT at, {count} FROM records WHERE seq > ? ORDER BY seq LIMIT 1"
         row = await self._db.read(lambda tx: tx.one(sql, self._loaded or 0))
         return (row[1], time.time() - row[0]) if row else (0, 0.0)
+
+    async def _load(self, patience: float) -> None:
+        newest = await self._newest()
+        if not self.path.exists():
+            self._loaded = None
+        if newest == self._loaded:
+            return
+        loaded = await self._position(patience) if self._loaded is None else self._loaded
+        if loaded is not None and loaded > await self._newest():  # the database is an older backup
+            loaded = None
+        while loaded != newest and (loaded or 0) <= newest:
+            page = await self._page(loaded or 0, newest)
+            reaches = page[-1][0] if len(page) == PAGE_ROWS else newest
+            loaded = await asyncio.to_thread(self._copy, page, loaded, reaches, patience)
+        self._loaded = loaded
 
     async def _newest(self) -> int:
         # Between writes, no record with a lower number can still be waiting to commit.
@@ -96,11 +111,28 @@ class Warehouse:
         sql = "SELECT seq, kind, at, body FROM records WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
         return await self._db.scan(lambda tx: tx.all(sql, after, newest, PAGE_ROWS))
 
-    def _position(self, patience: float) -> int | None:
+    async def _position(self, patience: float) -> int | None:
+        """Where the file stands, unless its last record is not the database's.
+
+        A restored backup gives new records the numbers of those that it lost.
+        """
+
+        async def look(work: Callable[["DuckDBPyConnection"], T]) -> T:
+            return await asyncio.to_thread(self._read, work, patience)
+
         if not self.path.exists():
             return None
+        position = await look(lambda duck: tables.position(duck, self._installation))
+        sql = "SELECT kind, seq, at FROM records WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
+        last = await self._db.read(lambda tx: tx.one(sql, position)) if position else None
+        if last is None or all(kind.table != last[0] for kind in KINDS):
+            return position
+        same = f"FROM {last[0]} WHERE seq = {last[1]:d} AND epoch_us(recorded_at) = {int(last[2] * 1e6)}"
+        return position if await look(lambda duck: duck.execute(f"SELECT 1 {same}").fetchall()) else None
+
+    def _read(self, work: Callable[["DuckDBPyConnection"], T], patience: float) -> T:
         with self._open(read_only=True, patience=patience) as duck:
-            return tables.position(duck, self._installation)
+            return work(duck)
 
     def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
         """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""
@@ -137,9 +169,8 @@ class Warehouse:
                     duck = duckdb.connect(self.path, read_only=read_only, config=config)
                     break
                 except duckdb.Error as error:
-                    if "lock" not in str(error):
-                        cause = str(error).splitlines()[0]
-                        raise SluicewayError(f"{cause} (Delete {self.path} to have it rebuilt.)") from error
+                    if "Could not set lock" not in str(error):
+                        raise self._failure(error) from error
                     if time.monotonic() > deadline:
                         raise WarehouseBusy(f"Another program has {self.path} open. Close it.") from error
                     time.sleep(0.03)
@@ -150,7 +181,17 @@ class Warehouse:
                 try:
                     yield duck
                 except duckdb.IOException as error:
-                    raise SluicewayError(f"{self.path}: {str(error).splitlines()[0]}") from error
+                    raise self._failure(error) from error
+                except (duckdb.TransactionException, duckdb.FatalException, OSError) as error:
+                    if read_only:
+                        raise
+                    raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> SluicewayError:
+        cause = str(error).splitlines()[0]
+        if any(sign in cause for sign in _DAMAGE):
+            return WarehouseDamaged(f"{cause} (Delete {self.path} to have it rebuilt.)")
+        return SluicewayError(f"{self.path}: {cause}")
 
 
 def as_dicts(result: "DuckDBPyConnection") -> list[dict[str, Any]]:

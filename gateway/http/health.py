@@ -1,7 +1,11 @@
 """The probes. They are open, so they name no cause."""
 
+import time
+
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
+
+UNREADY_SECONDS = 2
 
 
 @route("/healthz", "GET", "HEAD")
@@ -11,12 +15,13 @@ async def healthz(http: Http) -> None:
 
 @route("/readyz", "GET", "HEAD")
 async def readyz(http: Http) -> None:
-    """Ready means that the ledger can be written. Any other failing chore is only listed."""
-    problems = http.gateway.upkeep.problems
-    is_ready = "ledger" not in problems
-    await http.reply(
-        {"status": "ok" if is_ready else "unavailable", "failing": sorted(problems)}, 200 if is_ready else 503
-    )
+    """Ready means that a new call would be taken and recorded. Any other failing chore is only listed."""
+    failing = set(http.gateway.upkeep.problems)
+    # A nearly full disk can have room for the chore's heartbeat and none for a call.
+    if time.monotonic() - http.condition.store_failed_at < UNREADY_SECONDS:
+        failing.add("ledger")
+    status = "draining" if http.condition.is_draining else "unavailable" if "ledger" in failing else "ok"
+    await http.reply({"status": status, "failing": sorted(failing)}, 200 if status == "ok" else 503)
 
 
 ROUTES = [healthz, readyz]

@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import socket
 import stat
+import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sluiceway.gateway.gateway import Gateway
 from sluiceway.gateway.http.app import create_app
-from sluiceway.gateway.http.wire import LARGEST_HEADERS
+from sluiceway.gateway.http.connections import Connection
+from sluiceway.gateway.http.wire import Condition
 from sluiceway.store.errors import SluicewayError
 
 DRAIN_SECONDS = 25
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
+UNSENT_BYTES = 128 * 1024
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,6 +36,8 @@ def listen(host: str, port: int) -> socket.socket:
             ) from None
         raise SluicewayError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+    # With megabytes queued in the kernel, a caller who reads slowly would look like one who has stopped.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener
 
 
@@ -53,14 +58,16 @@ def listen_on_path(path: Path) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[None]:
-    """Serve until the block ends, and then let the streams in flight finish."""
+    """Serve until the block ends, and then let the work in flight finish."""
     if listener.family != socket.AF_UNIX:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         gateway.local_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    app = create_app(gateway)
+    app.state.condition = condition = Condition()
     config = uvicorn.Config(
-        create_app(gateway),
-        http=_BoundedHeaders,
+        app,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -69,7 +76,6 @@ async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[No
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
@@ -80,37 +86,29 @@ async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[No
             task.result()
         yield
     finally:
-        server.should_exit = True
+        # The port stays open meanwhile, because agents in mid-task call back with their run tokens.
+        condition.is_draining, deadline = True, time.monotonic() + DRAIN_SECONDS
+        try:
+            while server.server_state.tasks and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+        finally:
+            config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)
+            server.should_exit = True
         await task
         if server.server_state.tasks:  # cancelled at the deadline, and settling
             await asyncio.wait(server.server_state.tasks, timeout=2)
 
 
 class _Server(uvicorn.Server):
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.drop_if_stalled(now)
+        return await super().on_tick(counter)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would raise the signal again as it stops, before the gateway has flushed."""
         yield
-
-
-class _BoundedHeaders(HttpToolsProtocol):
-    """httptools buffers a header of any length."""
-
-    _head_bytes: int | None = 0
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None and self._head_bytes > 16 * LARGEST_HEADERS:
-            self.transport.write(b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n")
-            self.transport.close()
-            return
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -27,11 +29,21 @@ Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
 
+@dataclass(slots=True)
+class Condition:
+    """What one server knows of its own fitness for new calls."""
+
+    is_draining: bool = False
+    store_failed_at: float = -math.inf
+
+
 class Http:
     """One request, and the sink for its reply."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.gateway: Gateway = scope["app"].state.gateway
+        state = scope["app"].state
+        self.gateway: Gateway = state["gateway"]
+        self.condition: Condition = state["condition"]
         self.method: str = scope["method"]
         self.query: str = scope["query_string"].decode("latin-1")
         self.headers = {
@@ -59,6 +71,8 @@ class Http:
         is_trusted = self.gateway.default_credential and "origin" not in headers
         if is_trusted and not (credential or "").startswith(TOKEN_PREFIX):
             credential = self.gateway.default_credential
+        if self.condition.is_draining and not (credential or "").startswith(TOKEN_PREFIX):
+            raise _shutting_down()
         self.caller = await self.gateway.authority.identify(credential, tags_in(headers))
         current_caller.set(self.caller)
         self.reply_headers["x-sluiceway-run"] = self.caller.run_id
@@ -146,8 +160,12 @@ def serves(handler: Handler) -> Callable[[Scope, Receive, Send], Awaitable[None]
         current_caller.set(None)  # a connection's next request may inherit the last one's context
         try:
             await handler(http)
-        except Exception as error:
-            refusal = as_refusal(error)
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and not http.condition.is_draining:
+                raise
+            refusal = as_refusal(error) if isinstance(error, Exception) else _shutting_down()
+            if refusal.code == "store_unavailable":
+                http.condition.store_failed_at = time.monotonic()
             for observe in http.gateway.refusal_observers:
                 observe(http.caller, refusal)
             if http.has_started:
@@ -180,6 +198,8 @@ def refusal_headers(refusal: Refusal) -> dict[str, str]:
         headers["retry-after"] = str(math.ceil(refusal.retry_after))
     elif refusal.status in (409, 429):
         headers["x-should-retry"] = "false"
+    if refusal.code == "shutting_down":  # so that the retry can reach another replica
+        headers["connection"] = "close"
     if refusal.status == 401:
         headers["www-authenticate"] = "Bearer"
     return headers
@@ -199,6 +219,10 @@ def tags_in(headers: Mapping[str, str]) -> Tags:
         traceparent=headers.get("traceparent"),
         tracestate=headers.get("tracestate"),
     )
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "The gateway is shutting down. Try again.", retry_after=1)
 
 
 def _tag(value: str | None) -> str | None:

@@ -1,0 +1,35 @@
+import asyncio
+import random
+
+import pytest
+
+from tests.support.faults import outcomes
+from tests.support.upstream import Say
+
+CALLERS = 16
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.on_request)])
+@pytest.mark.timeout(900)
+async def test_every_answered_call_is_in_the_ledger_once_after_kills_under_load(site, upstream, kills):
+    chance = random.Random(kills)
+    upstream.answer = lambda _: Say("It is on its way.", delay=chance.uniform(0, 0.02))
+    site.limits["gateway.upkeep.LOAD_SECONDS"] = 0.05  # so that kills fall inside DuckDB's loads too
+    await site.spawn()
+    async with site.traffic(CALLERS):
+        for _ in range(kills):
+            await site.answers_more(50)
+            await asyncio.sleep(chance.uniform(0, kills / 10))
+            await site.kill()
+            await site.spawn()
+        await site.answers_more(50)
+
+    ledger = await site.reconcile(unsent=kills * CALLERS)
+    abandoned = [row for row in ledger if row["error"] == "abandoned"]
+    assert set(outcomes(ledger)) == {(200, None), (500, "abandoned")}
+    assert all(row["cost_usd"] > 0 and row["usage_source"] == "estimated" for row in abandoned)
+    assert len(ledger) - len(site.answered) <= kills * CALLERS
+    print(
+        f"{kills} kills: {len(site.answered)} answered, {len(upstream.requests)} reached the upstream,"
+        f" {len(ledger)} in the ledger, {len(abandoned)} of them abandoned"
+    )
