@@ -80,6 +80,7 @@ async def test_runs_are_listed_and_one_is_shown_masked(used):
     ]
     assert (ambiguous.code, "acme, globex" in ambiguous.err) == (2, True)
     assert "Mail [EMAIL_" in shown.out and "[bold]" in shown.out and "for 客服" in shown.out
+    assert (await used.cli("runs", "--tenant", "globex", "--json", "show", "r1")).json["tenant"] == "globex"
     assert "ann@" not in shown.out and "\x1b" not in shown.out
 
 

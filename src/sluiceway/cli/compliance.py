@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.options import ROW_COUNT, config_option, hand_over_to_subcommand, json_option
 from sluiceway.cli.output import print_json, print_table
 from sluiceway.cli.periods import since_option, until_option
 from sluiceway.gateway.config import load_config
@@ -31,7 +31,7 @@ AUDIT_COLUMNS = "number, happened_at, tenant, action, subject, rule, policy_vers
 @click.option("--action", help="Such as denied, would_deny or erased.")
 @since_option
 @until_option
-@click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
+@click.option("--limit", type=ROW_COUNT, default=100, show_default=True)
 @json_option
 def audit(
     config: Path,
@@ -42,7 +42,7 @@ def audit(
     **equal: str | None,
 ) -> None:
     """List the latest entries of the audit log, or verify its chain."""
-    if click.get_current_context().invoked_subcommand:
+    if hand_over_to_subcommand():
         return
     conditions = {f"{name} = ?": value for name, value in equal.items()}
     filters, values = where(conditions | {"happened_at >= ?": since, "happened_at < ?": before})

@@ -25,3 +25,13 @@ config_option = click.option(
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+ROW_COUNT = click.IntRange(1, 10**9)
+
+
+def hand_over_to_subcommand() -> bool:
+    """For a group that is a command too. Its options also count when they stand before the subcommand."""
+    context = click.get_current_context()
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {k: v for k, v in context.params.items() if v}}
+    return bool(context.invoked_subcommand)

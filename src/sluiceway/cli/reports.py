@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.options import ROW_COUNT, config_option, hand_over_to_subcommand, json_option
 from sluiceway.cli.output import cell, console, print_json, print_table
 from sluiceway.cli.periods import since_option, until_option
 from sluiceway.cli.run_tree import print_trajectory
@@ -62,7 +62,7 @@ def print_costs(rows: list[dict[str, Any]], title: str | None = None) -> None:
 @click.option("--status", type=click.Choice(["running", "waiting", "done", "failed", "cancelled"]))
 @since_option
 @until_option
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--limit", type=ROW_COUNT, default=50, show_default=True)
 @json_option
 def runs(
     config: Path,
@@ -73,7 +73,7 @@ def runs(
     **equal: str | None,
 ) -> None:
     """List the latest runs, or show one."""
-    if click.get_current_context().invoked_subcommand:
+    if hand_over_to_subcommand():
         return
     conditions = {f"{name} = ?": value for name, value in equal.items()}
     filters, values = where(conditions | {"started_at >= ?": since, "started_at < ?": before})
