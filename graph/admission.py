@@ -35,6 +35,8 @@ class Application:
     retry: bool
     version: Version | None
     route_only: bool
+    restores: bool = False
+    """The tenant's PII mode is `reversible`."""
 
     def admit(self, tx: Tx) -> RunRow:
         caller, keys = self.caller, self.keys
@@ -110,11 +112,11 @@ class Application:
     def _acting(self, last: RunRow | None) -> Caller:
         """Every run of a thread is its first end user's, so that erasing them takes the whole thread."""
         caller = self.caller
-        if last and last.user_id != (caller.user_id or ""):
-            if not (last.user_id and caller.may_see(last.user_id)):
+        if last:
+            starter = last.open_start(self.keys).caller
+            if not caller.may_follow(starter, self.restores) or (caller.user_id and not starter.user_id):
                 raise not_found("thread")
-            user = last.open_start(self.keys).caller.user
-            caller = msgspec.structs.replace(caller, user=user, user_id=last.user_id)
+            caller = msgspec.structs.replace(caller, user=starter.user, user_id=starter.user_id)
         return msgspec.structs.replace(
             caller,
             run_proven=True,

@@ -82,7 +82,7 @@ class Agent(Worker):
                 ]
                 # Side effects happen in the order that the model gave.
                 ordered = any(call.name in tools and tools[call.name].side_effect for call in calls)
-                results = await together(jobs, 1 if ordered else 16)
+                results = [await job() for job in jobs] if ordered else await together(jobs)
                 messages += map(FunctionCall.answered, calls, results)
             elif self.output is str:
                 return text_of(reply)

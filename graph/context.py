@@ -30,7 +30,7 @@ class Context:
     """
 
     def __init__(self, frame: Frame, node: str, place: str, timeout: float | None) -> None:
-        self._frame = frame.but(anchor=Anchor(f"{place}/"))
+        self._frame = frame.but(anchors=(*frame.anchors, Anchor(f"{place}/")))
         self._node = node
         self._place = place
         self._timeout = timeout

@@ -33,6 +33,7 @@ from sluiceway.store.records.base import Json
 T = TypeVar("T")
 Work = Callable[[], Awaitable[Any]]
 
+LONGEST_PAUSE_SECONDS = 3650 * 86_400
 UNKNOWN_OUTCOME = (
     "`{}` was begun, and may or may not have happened. If it did, answer with its result."
     " If it did not, approve to run it again, or reject to give it up."
@@ -46,9 +47,16 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """Call an async function on the event loop, and any other off it."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+    call = functools.partial(contextvars.copy_context().run, _in_thread, function, args, kwargs)
     result = await asyncio.get_running_loop().run_in_executor(_threads, call)
     return await result if inspect.isawaitable(result) else result
+
+
+def _in_thread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:  # a future cannot carry it, and would never finish
+        raise RuntimeError("The function raised StopIteration.") from error
 
 
 async def once(
@@ -78,7 +86,7 @@ async def once(
 
 async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, arguments: Json) -> Any:
     """Like `once`, but the intent is journaled first. An intent with no result waits for a person."""
-    run, journal, anchor = frame.run, frame.run.journal, frame.anchor
+    run, journal = frame.run, frame.run.journal
     if run.start.route_only:
         raise Routed
     if frame.racing:
@@ -86,7 +94,10 @@ async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, argume
 
     async def attempt() -> Any:
         # A function that comes back with other arguments must not pay a second time unasked.
-        begun = journal.begun(anchor.key, name) - (anchor.reached - {frame.key}) if anchor else None
+        # Nor may a model or an error edge simply try again what may have happened.
+        begun = journal.is_in_doubt(name, arguments) or any(
+            journal.begun(anchor.key, name) - (anchor.reached - {frame.key}) for anchor in frame.anchors
+        )
         number = 0
         while True:
             key = f"{frame.key}!{number}"
@@ -105,7 +116,7 @@ async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, argume
                     answer = wait_for(frame.but(key=key), "unknown_outcome", name, problem, arguments)
             number += 1
 
-    if anchor:
+    for anchor in frame.anchors:
         anchor.reached.add(frame.key)
     try:
         result = await once(frame, attempt, kind, name=name, arguments=arguments)
@@ -120,6 +131,10 @@ def wait_for(
     frame: Frame, kind: PauseKind, node: str, prompt: str, details: Json = None, seconds: float | None = None
 ) -> Answer:
     """What a person decided about exactly these details. Until one has, the run pauses."""
+    if not isinstance(prompt, str):
+        raise GraphError(f"`{node}` must ask in text. Pass anything else as the details.")
+    if not (seconds is None or (isinstance(seconds, int | float) and 0 < seconds <= LONGEST_PAUSE_SECONDS)):
+        raise GraphError(f"In `{node}`, `seconds` must be a number above 0, and at most ten years.")
     details = plain(details)
     bound_to = None if kind == "unknown_outcome" else (prompt, details)
     key = f"{frame.key}?@{fingerprint(bound_to)}#1"
@@ -200,7 +215,8 @@ def foremost(stops: Sequence[BaseException], *, pause_first: bool) -> BaseExcept
     others = [each for each in stops if not isinstance(each, Pause)]
     if interrupts := [each for each in others if isinstance(each, Interrupt)]:
         return interrupts[0]
-    if pauses and (pause_first or not others):
+    in_doubt = any(request.kind == "unknown_outcome" for pause in pauses for request in pause.requests)
+    if pauses and (pause_first or in_doubt or not others):
         return Pause([request for pause in pauses for request in pause.requests])
     return others[0]
 

@@ -106,7 +106,7 @@ class Frame:
     """The conversation that is in sight here. None stands for the thread's."""
     hint: tuple[tuple[str, ...], float | None] | None = None
     """The rest of a route that a learned router was sure of, and its confidence."""
-    anchor: Anchor | None = None
+    anchors: tuple[Anchor, ...] = ()
     racing: bool = False
     visits: dict[str, int] = field(default_factory=dict)
     children: int = 0
@@ -125,7 +125,7 @@ class Frame:
             self.final,
             self.earlier,
             self.hint,
-            self.anchor,
+            self.anchors,
             self.racing,
         )
 

@@ -19,6 +19,7 @@ from sluiceway.store.records.base import Json, Record, append
 from sluiceway.store.sealing import TenantKeys
 
 NULL = msgspec.Raw(b"null")
+UNANSWERED = ("upstream_timeout", "upstream_broken")
 RETRY_SECONDS = (0.1, 0.4, 1, 2, 4, 8)
 
 Kind = Literal["step", "branch", "decision", "winner", "call", "intent", "answer"]
@@ -80,6 +81,18 @@ class Journal:
     def begun(self, inside: str, name: str | None = None) -> set[str]:
         """The places at which side effects, or those of one name, have been begun."""
         return {key for key, each in self._begun.items() if name in (None, each) and key.startswith(inside)}
+
+    def is_in_doubt(self, name: str, arguments: Json) -> bool:
+        """Whether the last such call ended with no word of its outcome. An agent's task may be reworded."""
+        calls = (
+            each for each in reversed(self.entries.values()) if each.kind == "call" and each.name == name
+        )
+        for call in calls:
+            if call.failure and call.failure.attributes.get("code") in UNANSWERED:
+                return True
+            if call.arguments == arguments:
+                return any("Timeout" in kind for kind in (call.failure.kinds if call.failure else ()))
+        return False
 
     def route(self) -> list[Hop]:
         decisions = sorted((each for each in self.entries.values() if each.hop), key=lambda each: each.order)

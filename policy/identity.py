@@ -63,6 +63,17 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """
         return not user_id or user_id == self.user_id or (self.user_id is None and not self.run_proven)
 
+    def may_follow(self, starter: "Caller", restores: bool) -> bool:
+        """Whether a graph run or a thread that `starter` began is open to this caller of the same tenant.
+
+        A run's output holds real values, so where the policy `restores` them it stays with its own key.
+        """
+        if not self.may_see(starter.user_id):
+            return False
+        if self.run_proven:  # a token: its own run, or one that the same agent began for the same key
+            return self.run_id == starter.run_id or (self.key, self.agents) == (starter.key, starter.agents)
+        return self.approver or self.key == starter.key or not (self.agents or (restores and starter.key))
+
 
 current_caller: ContextVar[Caller | None] = ContextVar("current_caller", default=None)
 """Whom the running task is serving. It labels log lines, and decides nothing."""

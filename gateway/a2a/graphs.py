@@ -22,6 +22,7 @@ from sluiceway.gateway.served.replies import Spoken
 from sluiceway.gateway.served.streams import EventStream
 from sluiceway.graph import runs
 from sluiceway.graph.admission import thread_digest
+from sluiceway.graph.codec import fingerprint
 from sluiceway.graph.views import Decided, Event, RunView, Started
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal
@@ -82,9 +83,11 @@ class GraphAgent:
         if waiting:
             work, thread = self._decision(waiting, given), waiting.thread
         else:
-            thread = thread or str(uuid.uuid4())
+            once = await self._repeat_key(thread, given)
+            thread = thread or str(uuid.UUID(once) if once else uuid.uuid4())
             inside = msgspec.structs.replace(caller, hops=(*caller.hops, self._graph))
-            work = functools.partial(self._runtime.run, inside, self._graph, given, thread=thread)
+            run = functools.partial(self._runtime.run, inside, self._graph, given)
+            work = functools.partial(run, thread=thread, idempotency_key=once)
         if request.operation is Operation.STREAM:
             return await self._stream(work, thread)
         settings = request.params.get("configuration")
@@ -94,6 +97,15 @@ class GraphAgent:
         name_run(self._http, view)
         task = graph_tasks.task_of(view, self._dialect, self._asked)
         return await self._reply(self._dialect.event("task", task))
+
+    async def _repeat_key(self, thread: str | None, given: Json) -> str | None:
+        """The same for a message that is sent again. Some clients give every message one id."""
+        named = self._http.headers.get("idempotency-key") or self._request.message.get("messageId")
+        caller, keys = self._caller, await self._http.gateway.store.keyring.of(self._caller.tenant)
+        who = caller.key, caller.agents, caller.user_id, caller.run_id if caller.run_proven else None
+        return (
+            keys.digest("message", fingerprint((who, self._graph, named, thread, given))) if named else None
+        )
 
     def _decision(self, view: RunView, given: Json) -> Work:
         decide = functools.partial(self._runtime.decide, self._caller, view.id)

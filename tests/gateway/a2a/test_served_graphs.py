@@ -142,3 +142,13 @@ async def test_an_agent_calls_a_graph_within_its_run_and_cannot_come_back_to_it(
         Say(tools=[("help", {"task": "Go"})]), lambda got: Say(got.body["messages"][-1]["content"])
     )
     assert "cycle: loop → help → loop" in answer_of(task_of(await town.send("loop")))
+
+
+async def test_a_message_sent_again_joins_its_task(town, site, upstream):
+    members = {"refunds": {"description": "Money back", "model": "fast"}}
+    site.configure(graphs={"desk": {"supervisor": {"model": "fast", "members": members}}})
+    await site.start()
+
+    ids = [task_of(await town.send("desk", fields={"messageId": each}))["id"] for each in ("a", "a", "b")]
+
+    assert (ids[0] == ids[1] != ids[2], len(upstream.requests)) == (True, 2)
