@@ -85,7 +85,8 @@ async def test_runs_are_listed_and_one_is_shown_masked(used):
 
 
 async def test_sql_prints_every_row_exactly_and_cannot_write(used):
-    query = "SELECT 1 AS a, 2 AS a, now() AS at, INTERVAL 1 DAY AS wait, sum(cost_usd) AS cost FROM calls, range(1500) GROUP BY range"
+    query = "SELECT 1 AS a, 2 AS a, now() AS at, INTERVAL 1 DAY AS wait, sum(cost_usd) AS cost"
+    query += " FROM calls, range(1500) GROUP BY range"
     rows = json.loads((await used.cli("sql", query, "--json")).out, parse_float=str)
 
     assert (len(rows), len(rows[0]), rows[0]["cost"]) == (1500, 5, "0.000420000000")
