@@ -7,9 +7,9 @@ It stores how far it has loaded in the same transaction as the rows, so each is 
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,9 @@ LOCK_SECONDS = 5.0
 
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _DAMAGE = ("not a valid DuckDB", "Corrupt database", "Could not read enough bytes", "replaying WAL")
-_one_at_a_time = threading.Lock()  # DuckDB will not open a file in two modes within one process
+# DuckDB will not open a file in two modes within one process. With one thread, waiting queries also keep
+# none from SQLite's syncs, and the allocator holds the memory of a load once rather than once per thread.
+_duckdb_thread = ThreadPoolExecutor(1, "sluiceway-duckdb")
 
 
 class WarehouseBusy(SluicewayError):
@@ -45,7 +47,6 @@ class Warehouse:
         self._db = db
         self._installation = installation
         self._loading = asyncio.Lock()
-        self._reading = asyncio.Lock()
         self._loaded: int | None = None
 
     async def query(self, work: Callable[["DuckDBPyConnection"], T]) -> T:
@@ -61,8 +62,7 @@ class Warehouse:
             ):
                 raise  # there is no older copy to read either
             behind = error
-        async with self._reading:  # a query that waited in a thread would keep it from SQLite's syncs
-            result = await asyncio.to_thread(self._read, work, LOCK_SECONDS)
+        result = await self._read(work, LOCK_SECONDS)
         if behind:
             log.warning("The latest records may be missing. %s", behind)
         return result
@@ -99,7 +99,7 @@ class Warehouse:
         while loaded != newest and (loaded or 0) <= newest:
             page = await self._page(loaded or 0, newest)
             reaches = page[-1][0] if len(page) == PAGE_ROWS else newest
-            loaded = await asyncio.to_thread(self._copy, page, loaded, reaches, patience)
+            loaded = await _in_turn(self._copy, page, loaded, reaches, patience)
         self._loaded = loaded
 
     async def _newest(self) -> int:
@@ -116,23 +116,23 @@ class Warehouse:
 
         A restored backup gives new records the numbers of those that it lost.
         """
-
-        async def look(work: Callable[["DuckDBPyConnection"], T]) -> T:
-            return await asyncio.to_thread(self._read, work, patience)
-
         if not self.path.exists():
             return None
-        position = await look(lambda duck: tables.position(duck, self._installation))
+        position = await self._read(lambda duck: tables.position(duck, self._installation), patience)
         sql = "SELECT kind, seq, at FROM records WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
         last = await self._db.read(lambda tx: tx.one(sql, position)) if position else None
         if last is None or all(kind.table != last[0] for kind in KINDS):
             return position
         same = f"FROM {last[0]} WHERE seq = {last[1]:d} AND epoch_us(recorded_at) = {int(last[2] * 1e6)}"
-        return position if await look(lambda duck: duck.execute(f"SELECT 1 {same}").fetchall()) else None
+        found = await self._read(lambda duck: duck.execute(f"SELECT 1 {same}").fetchall(), patience)
+        return position if found else None
 
-    def _read(self, work: Callable[["DuckDBPyConnection"], T], patience: float) -> T:
-        with self._open(read_only=True, patience=patience) as duck:
-            return work(duck)
+    async def _read(self, work: Callable[["DuckDBPyConnection"], T], patience: float) -> T:
+        def read() -> T:
+            with self._open(read_only=True, patience=patience) as duck:
+                return work(duck)
+
+        return await _in_turn(read)
 
     def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
         """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""
@@ -163,35 +163,38 @@ class Warehouse:
 
         config = _OFFLINE | ({"enable_external_access": False} if read_only else {"threads": 1})
         deadline = time.monotonic() + patience
-        with _one_at_a_time:
-            while True:
-                try:
-                    duck = duckdb.connect(self.path, read_only=read_only, config=config)
-                    break
-                except duckdb.Error as error:
-                    if "Could not set lock" not in str(error):
-                        raise self._failure(error) from error
-                    if time.monotonic() > deadline:
-                        raise WarehouseBusy(f"Another program has {self.path} open. Close it.") from error
-                    time.sleep(0.03)
-            with duck:
-                duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        while True:
+            try:
+                duck = duckdb.connect(self.path, read_only=read_only, config=config)
+                break
+            except duckdb.Error as error:
+                if "Could not set lock" not in str(error):
+                    raise self._failure(error) from error
+                if time.monotonic() > deadline:
+                    raise WarehouseBusy(f"Another program has {self.path} open. Close it.") from error
+                time.sleep(0.03)
+        with duck:
+            duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            if read_only:
+                duck.execute("SET lock_configuration = true")
+            try:
+                yield duck
+            except duckdb.IOException as error:
+                raise self._failure(error) from error
+            except (duckdb.TransactionException, duckdb.FatalException, OSError) as error:
                 if read_only:
-                    duck.execute("SET lock_configuration = true")
-                try:
-                    yield duck
-                except duckdb.IOException as error:
-                    raise self._failure(error) from error
-                except (duckdb.TransactionException, duckdb.FatalException, OSError) as error:
-                    if read_only:
-                        raise
-                    raise self._failure(error) from error
+                    raise
+                raise self._failure(error) from error
 
     def _failure(self, error: Exception) -> SluicewayError:
         cause = str(error).splitlines()[0]
         if any(sign in cause for sign in _DAMAGE):
             return WarehouseDamaged(f"{cause} (Delete {self.path} to have it rebuilt.)")
         return SluicewayError(f"{self.path}: {cause}")
+
+
+async def _in_turn(work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_duckdb_thread, work, *arguments)
 
 
 def as_dicts(result: "DuckDBPyConnection") -> list[dict[str, Any]]:
