@@ -48,7 +48,7 @@ class Database(Protocol):
         """Run a short look-up at a moment when no write is half done."""
 
     async def scrub(self, *, thoroughly: bool = True) -> None:
-        """Remove what deleted rows left in the files. Done thoroughly, it rewrites them while writers wait."""
+        """Remove what deleted rows left in the files. Thoroughly means rewriting them while writers wait."""
 
     async def close(self) -> None: ...
 

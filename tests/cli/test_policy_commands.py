@@ -59,7 +59,8 @@ def test_expectations_gate(narrowed):
     assert run(narrowed, "test").exit_code == 2
 
     file.write_text(
-        "- {tenant: acme, model: gpt-4o, expect: allow}\n- {tenant: acme, agent: billing, model: gpt-4o, expect: deny}"
+        "- {tenant: acme, model: gpt-4o, expect: allow}\n"
+        "- {tenant: acme, agent: billing, model: gpt-4o, expect: deny}"
     )
     assert (run(narrowed, "test").exit_code, run(narrowed, "check").exit_code) == (0, 0)
 
