@@ -12,6 +12,7 @@ from sluiceway.gateway.inference.joiner import Joiner
 from sluiceway.gateway.limiting import Limiter
 from sluiceway.gateway.models import PipelineModels
 from sluiceway.gateway.pipeline import Pipeline
+from sluiceway.gateway.replicas import joining
 from sluiceway.gateway.spending import Spending
 from sluiceway.gateway.telemetry import Telemetry
 from sluiceway.gateway.upkeep import Upkeep
@@ -56,7 +57,7 @@ class Gateway:
         self.upstreams = Upstreams()
         services = Services(self.access, self.spending, self.upstreams, self.redactor)
         self.joiner = Joiner(store, self.authority, self.redactor)
-        self.limiter = Limiter(self.authority)
+        self.limiter = Limiter(self.authority, store if config.database else None)
         self.pipeline = Pipeline(self.authority, services, self.joiner, self.limiter)
         self.models = PipelineModels(lambda: self.config, self.pipeline)
         self.agents = PipelineAgents(self)
@@ -90,16 +91,25 @@ async def open_gateway(config_path: Path, *, resume_runs: bool = True) -> AsyncI
 async def open_configured(
     config: Config, config_path: Path | None, policies: PolicyFolder | Policies, *, resume_runs: bool = True
 ) -> AsyncIterator[Gateway]:
+    joining.check_settings(config)
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(Path(config.data), config.database))
+        await joining.check_folder(config, store)
         gateway = Gateway(config, config_path, store, policies)
+        stack.push_async_callback(gateway.limiter.close)
         stack.push_async_callback(gateway.upstreams.close)
         await stack.enter_async_context(gateway.telemetry.running())
         await gateway.redactor.start()
         stack.push_async_callback(gateway.redactor.close)
         gateway.configure(config)
+        temporal = None
+        if config.temporal and resume_runs:
+            temporal = joining.link_to_temporal(config.temporal, store, gateway.runtime)
+            stack.push_async_callback(temporal.close)
         stack.push_async_callback(gateway.runtime.close, RUN_GRACE_SECONDS)
-        await stack.enter_async_context(gateway.upkeep.running(resume_runs))
+        await stack.enter_async_context(
+            gateway.upkeep.running(resume_runs, temporal.keep_connected if temporal else None)
+        )
         if config.tiktoken:
             gateway.spending.counter.load_in_background()
         yield gateway

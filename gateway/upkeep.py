@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 0.5
 LOAD_SECONDS = 5
+TEMPORAL_SECONDS = 2
 RETENTION_SECONDS = 3600
 NEEDS_RESTART = ("data", "database", "temporal", "policies", "names", "tiktoken")
 
@@ -40,7 +41,9 @@ class Upkeep:
         self._audited: object = None
 
     @contextlib.asynccontextmanager
-    async def running(self, resume_runs: bool) -> AsyncIterator[None]:
+    async def running(
+        self, resume_runs: bool, temporal: Callable[[], Awaitable[object]] | None
+    ) -> AsyncIterator[None]:
         self._last_purge = await last_purge(self._store.db)
         await self._keep_books()
         await self._audit_policies()
@@ -53,6 +56,9 @@ class Upkeep:
         }
         if resume_runs:
             chores["runs"] = (1, self._gateway.runtime.housekeep)
+        if temporal:
+            chores["temporal"] = (TEMPORAL_SECONDS, temporal)
+            await self._attempt("temporal", temporal)  # so that the first runs are watched over too
         tasks = [asyncio.create_task(self._repeat(name, *chore)) for name, chore in chores.items()]
         try:
             yield
@@ -74,19 +80,22 @@ class Upkeep:
             await self._store.warehouse.load()
 
     async def _repeat(self, name: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
-        """A problem is logged when it appears and when it clears, not on every round."""
         await asyncio.sleep(0 if name in ("runs", "retention") else seconds)
         while True:
-            try:
-                await chore()
-            except Exception as error:
-                if self.problems.get(name) != str(error):
-                    log.error("%s: %s", name, error, exc_info=not isinstance(error, SluicewayError))
-                self.problems[name] = str(error)
-            else:
-                if self.problems.pop(name, None):
-                    log.warning("%s: in order again.", name)
+            await self._attempt(name, chore)
             await asyncio.sleep(seconds)
+
+    async def _attempt(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+        """A problem is logged when it appears and when it clears, not on every round."""
+        try:
+            await chore()
+        except Exception as error:
+            if self.problems.get(name) != str(error):
+                log.error("%s: %s", name, error, exc_info=not isinstance(error, SluicewayError))
+            self.problems[name] = str(error)
+        else:
+            if self.problems.pop(name, None):
+                log.warning("%s: in order again.", name)
 
     async def _keep_books(self) -> None:
         await self._store.process.beat()

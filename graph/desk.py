@@ -1,5 +1,6 @@
 """Where people's decisions come in: approving, rejecting, answering and cancelling, each audited."""
 
+import logging
 import time
 
 import msgspec
@@ -15,11 +16,13 @@ from sluiceway.graph.views import InboxItem, PauseKind
 from sluiceway.policy.audit import chain
 from sluiceway.policy.identity import Caller
 from sluiceway.store.database import Tx, marks
-from sluiceway.store.errors import Refusal, bad_request, not_found
+from sluiceway.store.errors import Refusal, StoreUnavailable, bad_request, not_found
 from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.sealing import GATEWAY
 
 EXPIRED_AT_ONCE = 200
+
+log = logging.getLogger(__name__)
 
 
 class Desk:
@@ -29,8 +32,9 @@ class Desk:
         self._redactor = services.redactor
 
     async def decide(
-        self, caller: Caller, run: RunRow, approval: str, approve: bool | None, value: Json
+        self, caller: Caller, run: RunRow, approval: str, approve: bool | None, value: Json, owner: str
     ) -> RunRow:
+        """A run that was waiting goes to `owner`."""
         keys = await self._store.keyring.of(run.tenant)
         row = await self._store.db.read(lambda tx: approvals.find(tx, run, approval))
         if row is None:
@@ -39,19 +43,19 @@ class Desk:
         if kind != "question" and not caller.approver:
             refusal = Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
             await self._authority.refuse(_in(run, caller), refusal, approval, observable=False)
-        return await self._settle(caller, run, approval, _answer(kind, approve, value))
+        return await self._settle(caller, run, approval, _answer(kind, approve, value), owner)
 
-    async def expire_due(self, graphs: list[str]) -> None:
-        where = (
-            f"status = 'pending' AND expires_at <= ? AND graph IN ({marks(graphs)}) LIMIT {EXPIRED_AT_ONCE}"
+    async def expire_due(self, graphs: list[str], overdue_by: float, owner: str) -> None:
+        await self._expire(time.time() - overdue_by, owner, f"graph IN ({marks(graphs)})", *graphs)
+
+    async def expire_due_of(self, tenant: str, run: str, owner: str) -> None:
+        await self._expire(time.time(), owner, "tenant = ? AND run = ?", tenant, run)
+
+    async def next_expiry(self, run: RunRow) -> float | None:
+        rows = await self._store.db.read(lambda tx: approvals.of_run(tx, run))
+        return min(
+            (row.expires_at for row in rows if row.status == "pending" and row.expires_at), default=None
         )
-        due = await self._store.db.read(lambda tx: self._with_runs(tx, where, time.time(), *graphs))
-        for row, run in due:
-            nobody = Caller(tenant=run.tenant, key=None, run_id=run.run_id)
-            try:
-                await self._settle(nobody, run, row.id, Answer("expired"))
-            except Refusal:
-                continue  # somebody was just in time
 
     async def cancel(self, caller: Caller, run: RunRow) -> RunRow:
         keys, audit_keys = await self._store.keyring.of(run.tenant), await self._store.keyring.of(GATEWAY)
@@ -79,9 +83,21 @@ class Desk:
         sql = "SELECT tenant, count(*) FROM graph_approvals WHERE status = 'pending' GROUP BY tenant"
         return dict(await self._store.db.read(lambda tx: tx.all(sql)))
 
-    async def _settle(self, caller: Caller, run: RunRow, approval: str, answer: Answer) -> RunRow:
+    async def _expire(self, by: float, owner: str, which: str, *parameters: object) -> None:
+        where = f"status = 'pending' AND expires_at <= ? AND {which} LIMIT {EXPIRED_AT_ONCE}"
+        for row, run in await self._store.db.read(lambda tx: self._with_runs(tx, where, by, *parameters)):
+            nobody = Caller(tenant=run.tenant, key=None, run_id=run.run_id)
+            try:
+                await self._settle(nobody, run, row.id, Answer("expired"), owner)
+            except Refusal:
+                continue  # somebody was just in time
+            except StoreUnavailable:
+                raise
+            except Exception as error:  # one bad row must not hold up the others
+                log.error("The approval %s cannot be expired: %s", row.id, type(error).__name__)
+
+    async def _settle(self, caller: Caller, run: RunRow, approval: str, answer: Answer, owner: str) -> RunRow:
         keys, audit_keys = await self._store.keyring.of(run.tenant), await self._store.keyring.of(GATEWAY)
-        me = self._store.process.id
 
         def decide(tx: Tx) -> RunRow:
             now, row = runs.locked(tx, run), approvals.find(tx, run, approval)
@@ -97,7 +113,9 @@ class Desk:
             approvals.settle(tx, keys, now, row, answer)
             chain(tx, audit_keys, self._authority.entry(_in(run, caller), answer.verdict, approval))
             return (
-                runs.move(tx, keys, now, "running", owner=me, reason=None) if now.status == "waiting" else now
+                runs.move(tx, keys, now, "running", owner=owner, reason=None)
+                if now.status == "waiting"
+                else now
             )
 
         return await self._store.db.write(decide)

@@ -13,6 +13,7 @@ from sluiceway.graph.errors import Halt
 from sluiceway.graph.frame import Services
 from sluiceway.graph.passes import make_pass
 from sluiceway.graph.runs import FINISHED, RunRow
+from sluiceway.graph.scheduling import NOBODY, Notify
 from sluiceway.graph.views import Event, Listener, Started
 from sluiceway.store.errors import StoreUnavailable, not_found
 
@@ -58,6 +59,8 @@ class Followers:
 class Driver:
     def __init__(self, services: Services, catalog: Catalog, on_pause: Callable[[], None]) -> None:
         self.closing = False
+        self.notify: Notify | None = None
+        """Set where an outside scheduler watches over the runs."""
         self._services = services
         self._catalog = catalog
         self._on_pause = on_pause
@@ -67,16 +70,33 @@ class Driver:
         self._followers: dict[RunKey, list[Follower]] = {}
         self._broken: set[RunKey] = set()
 
-    def launch(self, row: RunRow) -> "asyncio.Task[Exception | None] | None":
+    def launch(self, row: RunRow, *, quietly: bool = False) -> "asyncio.Task[Exception | None] | None":
         """Advance a run in a task of its own, unless one here already does."""
         key = row.tenant, row.id
         if key not in self._tasks and not self.closing:
             self._tasks[key] = asyncio.create_task(self._drive(row), name=f"run {row.id}")
             self._tasks[key].add_done_callback(lambda _: self._ended(key))
+            if self.notify and not quietly:
+                self.notify(*key)
         return self._tasks.get(key)
 
-    def is_idle(self, key: RunKey) -> bool:
-        return key not in self._tasks and key not in self._broken
+    def hand_out(self, row: RunRow) -> None:
+        """Give a run that no live process has to the scheduler, or failing that advance it here."""
+        if not (self.notify and self.notify(row.tenant, row.id)):
+            self.launch(row)
+
+    def set_going(self, row: RunRow) -> None:
+        """See to a running run, unless it is another process's."""
+        if row.status == "running" and row.owner == self._me:
+            self.launch(row)
+        elif row.status == "running" and row.owner == NOBODY:
+            self.hand_out(row)
+
+    def has(self, key: RunKey) -> bool:
+        return key in self._tasks
+
+    def is_broken(self, key: RunKey) -> bool:
+        return key in self._broken
 
     async def stop(self, key: RunKey) -> None:
         if task := self._tasks.get(key):
@@ -108,8 +128,8 @@ class Driver:
 
     async def resume_next(self, ended: RunRow) -> None:
         head = await self._db.read(lambda tx: runs.head_of_thread(tx, ended)) if ended.thread else None
-        if head and head.status == "running" and head.owner == self._me:
-            self.launch(head)
+        if head:
+            self.set_going(head)
 
     async def close(self, grace: float) -> None:
         """What has not come to rest by then is left as it is, for the next process to take over."""

@@ -1,5 +1,6 @@
 """The runtime's one door: starting, following, deciding on and cancelling runs."""
 
+import asyncio
 from datetime import datetime
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from sluiceway.graph.frame import Message, Services
 from sluiceway.graph.parts import Worker
 from sluiceway.graph.replay import Replay, replay
 from sluiceway.graph.runs import RunRow
+from sluiceway.graph.scheduling import NOBODY, Notify, Standing
 from sluiceway.graph.spec import GraphSpec
+from sluiceway.graph.takeover import Takeover
 from sluiceway.graph.views import InboxItem, Listener, RunView
 from sluiceway.graph.webhooks import Webhooks
 from sluiceway.policy.authority import Authority
@@ -42,6 +45,7 @@ class Runtime:
         self._webhooks = Webhooks(store, self._catalog)
         self._driver = Driver(self._services, self._catalog, self._webhooks.nudge)
         self._desk = Desk(self._services)
+        self._takeover = Takeover(store, self._catalog, self._driver, self._desk)
 
     def configure(self, specs: dict[str, GraphSpec], folder: Path) -> None:
         """Load the config's graphs. If one is bad, this raises and nothing changes."""
@@ -50,6 +54,10 @@ class Runtime:
     def add(self, name: str, graph: Worker) -> None:
         """Offer a graph of this program's own, beside the config's."""
         self._catalog.add(name, graph)
+
+    def schedule_with(self, notify: Notify) -> None:
+        """Have an outside scheduler hand runs out and watch over them, by `offer` and `advance_own`."""
+        self._driver.notify = notify
 
     def names(self) -> list[str]:
         return list(self._catalog.listings)
@@ -92,7 +100,7 @@ class Runtime:
         application = Application(
             caller=caller,
             keys=await self._store.keyring.of(caller.tenant),
-            owner=self._store.process.id,
+            owner=self._owner(wait),
             graph=graph,
             listing=listing,
             input=_storable(input, "input"),
@@ -102,6 +110,7 @@ class Runtime:
             retry=retry,
             version=listing.named(version) if version else None,
             route_only=route_only,
+            restores=self._restores(caller),
         )
         return await self._carry_on(await self._store.db.write(application.admit), listen, wait)
 
@@ -129,7 +138,8 @@ class Runtime:
             self._catalog.worker_of(row, row.open_start(await self._store.keyring.of(row.tenant)))
         if not approval_id.isprintable():
             raise not_found("approval")
-        row = await self._desk.decide(caller, row, approval_id, approve, _storable(answer, "answer"))
+        value = _storable(answer, "answer")
+        row = await self._desk.decide(caller, row, approval_id, approve, value, self._owner(wait))
         return await self._carry_on(row, listen, wait)
 
     async def cancel(self, caller: Caller, run_id: str) -> RunView:
@@ -137,6 +147,8 @@ class Runtime:
         if row.status == "cancelled":
             await self._driver.stop((row.tenant, row.id))
             await self._driver.resume_next(row)
+            if self._driver.notify:
+                self._driver.notify(row.tenant, row.id)
         return await self._view(row)
 
     async def waiting_on_thread(self, caller: Caller, graph: str, thread: str) -> RunView | None:
@@ -145,7 +157,7 @@ class Runtime:
         )
         where = "thread = ? AND status = 'waiting'"
         row = await self._store.db.read(lambda tx: runs.first(tx, caller.tenant, where, digest))
-        if row and (row.user_id or not caller.user_id) and self._may_see(caller, row):
+        if row and (row.user_id or not caller.user_id) and await self._may_see(caller, row):
             return await self._view(row)
         return None
 
@@ -163,30 +175,31 @@ class Runtime:
         return await replay(self._services, row, self._catalog.listing(row.graph).named(version))
 
     async def advance(self, tenant: str, run_id: str) -> RunView:
-        """Take a run from whoever owns it, and bring it to rest here. This is for an outside scheduler."""
+        """Take a run from whoever owns it, and bring it to rest here."""
         row = await self._row(tenant, run_id)
         if row.status == "running":
             self._driver.launch(row)
         return await self._carry_on(row, None, True)
 
+    async def offer(self, tenant: str, run_id: str, lost: str | None) -> Standing:
+        """Expire what is due, and take the run if nobody has it, or the process that the scheduler `lost`."""
+        return await self._takeover.offer(tenant, run_id, lost)
+
+    async def advance_own(self, tenant: str, run_id: str) -> Standing:
+        """Like `advance`, but only for as long as the run is this process's."""
+        return await self._takeover.advance_own(tenant, run_id)
+
+    async def resume_abandoned(self, silence: float) -> list[tuple[str, RunView]]:
+        """Bring to rest here, with their tenants, the runs of processes that stay silent for that long."""
+        rows = await self._takeover.abandoned(silence)
+        views = await asyncio.gather(*(self.advance(row.tenant, row.id) for row in rows))
+        return [(row.tenant, view) for row, view in zip(rows, views, strict=True)]
+
     async def housekeep(self) -> None:
         """Expire approvals, send notices, and take over the runs that dead processes left unfinished."""
-        if not (graphs := self.names()):
-            return
-        await self._desk.expire_due(graphs)
-        self._webhooks.nudge()
-        sql = "SELECT tenant, id, graph, owner FROM graph_runs WHERE status = 'running'"
-        running = await self._store.db.read(lambda tx: tx.all(sql))
-        idle = [row for row in running if row[2] in graphs and self._driver.is_idle(row[:2])]
-        if not idle:
-            return
-        free = {self._store.process.id} | await self._store.process.dead_among({row[3] for row in idle})
-        found = await self._store.db.read(
-            lambda tx: [runs.find(tx, *row[:2]) for row in idle if row[3] in free]
-        )
-        for row in found:
-            if row and row.status == "running" and row.owner in free:
-                self._driver.launch(row)
+        if self.names():
+            self._webhooks.nudge()
+            await self._takeover.sweep()
 
     async def expire(self, tenant: str, before: datetime) -> int:
         """Delete the runs that ended before then, whole. Returns how many."""
@@ -206,9 +219,12 @@ class Runtime:
     async def _carry_on(self, row: RunRow, listen: Listener | None, wait: bool) -> RunView:
         if wait:
             return await self._view(await self._driver.follow(row, listen))
-        if row.status == "running" and row.owner == self._store.process.id:
-            self._driver.launch(row)
+        self._driver.set_going(row)
         return await self._view(row)
+
+    def _owner(self, wait: bool) -> str:
+        """A run that its caller waits for stays here, where its events can reach the caller."""
+        return NOBODY if self._driver.notify and not wait else self._store.process.id
 
     async def _row(self, tenant: str, run_id: str) -> RunRow:
         row = (
@@ -222,13 +238,17 @@ class Runtime:
 
     async def _find(self, caller: Caller, run_id: str) -> RunRow:
         row = await self._row(caller.tenant, run_id)
-        if not self._may_see(caller, row):
+        if not await self._may_see(caller, row):
             raise not_found("run")
         return row
 
-    def _may_see(self, caller: Caller, row: RunRow) -> bool:
+    async def _may_see(self, caller: Caller, row: RunRow) -> bool:
         barred = caller.agents and not self._authority.allows(caller, "graphs", row.graph)
-        return caller.may_see(row.user_id) and not barred
+        start = row.open_start(await self._store.keyring.of(row.tenant))
+        return not barred and caller.may_follow(start.caller, self._restores(caller))
+
+    def _restores(self, caller: Caller) -> bool:
+        return self._authority.policy(caller.tenant).pii.upstream == "reversible"
 
     async def _view(self, row: RunRow) -> RunView:
         keys = await self._store.keyring.of(row.tenant)

@@ -15,11 +15,23 @@ from sluiceway.store.errors import StoreUnavailable
 
 CONNECTIONS = 8
 CONNECT_SECONDS = 5
+STALL_SECONDS = 5
 
+# The server ends the transaction of a replica that froze in it, or its locks would stop all the others.
+_BEGIN = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s';"
 # Every write shares one lock, so whoever holds it alone knows that no write is half done.
-BEGIN_WRITE = "BEGIN; SELECT pg_advisory_xact_lock_shared(0, 0)"
-BEGIN_ALONE = "BEGIN; SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock(0, 0)"
+BEGIN_WRITE = f"{_BEGIN} SELECT pg_advisory_xact_lock_shared(0, 0)"
+BEGIN_ALONE = f"{_BEGIN} SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock(0, 0)"
 BEGIN_READ = "BEGIN READ ONLY"
+
+# A server that vanishes without closing its connections is given up within half a minute.
+_KEEPALIVE = {"keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 25_000}
+_CONNECTION_LOST = (psycopg.OperationalError, psycopg.errors.AdminShutdown, psycopg.errors.CrashShutdown)
+_AWAY = (
+    psycopg.OperationalError,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+    psycopg.errors.ReadOnlySqlTransaction,
+)
 
 
 @functools.lru_cache(maxsize=512)
@@ -36,7 +48,16 @@ class PostgresTx:
         return self._connection.execute(_statement(sql), parameters).rowcount
 
     def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        self._connection.cursor().executemany(_statement(sql), rows)
+        # Not as a pipeline, in the middle of which the server would wait for a frozen replica for ever.
+        for row in rows:
+            self._connection.execute(_statement(sql), row)
+
+    def copy(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        with self._connection.cursor().copy(
+            f"COPY {table} ({', '.join(columns)}) FROM STDIN".encode()
+        ) as copy:
+            for row in rows:
+                copy.write_row(row)
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         return self._connection.execute(_statement(sql), parameters).fetchone()
@@ -53,7 +74,7 @@ class Postgres:
         self.column_types = {"bytes": "BYTEA", "serial": "BIGSERIAL PRIMARY KEY", "sum": "NUMERIC(38)"}
         self.observers: list[Callable[[Any], None]] = []
         self._loop = asyncio.get_running_loop()
-        options: dict[str, Any] = {"autocommit": True, "connect_timeout": CONNECT_SECONDS}
+        options: dict[str, Any] = {"autocommit": True, "connect_timeout": CONNECT_SECONDS, **_KEEPALIVE}
         try:  # the pool would only report a timeout
             psycopg.connect(url, **options).close()
         except psycopg.ProgrammingError:
@@ -63,7 +84,13 @@ class Postgres:
         except psycopg.Error as error:
             raise _unavailable(error) from error
         self._pool = ConnectionPool(
-            url, min_size=1, max_size=CONNECTIONS, timeout=CONNECT_SECONDS, kwargs=options, open=True
+            url,
+            min_size=1,
+            max_size=CONNECTIONS,
+            timeout=CONNECT_SECONDS,
+            reconnect_timeout=1,  # then the next transaction tries afresh, so the waits never grow
+            kwargs=options,
+            open=True,
         )
         self._threads = ThreadPoolExecutor(CONNECTIONS, "postgres")
 
@@ -116,9 +143,9 @@ class Postgres:
                 if tx.appended:
                     self._loop.call_soon_threadsafe(announce, self, tx.appended)
                 return result
-            except psycopg.OperationalError as error:
+            except _AWAY as error:
                 deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)
-                stale = not begun and type(error) in (psycopg.OperationalError, psycopg.errors.AdminShutdown)
+                stale = not begun and type(error) in _CONNECTION_LOST
                 if not (retries_left and (deadlocked or stale)):
                     raise _unavailable(error) from error
         raise AssertionError("the last try returns or raises")

@@ -10,9 +10,17 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from sluiceway.store.database import Database
+from sluiceway.store.database import Database, Tx
 
 SILENCE_SECONDS = 30
+OUTAGE_SECONDS = 5
+GRACE_SECONDS = 10
+
+_BEAT = "INSERT INTO processes VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
+_AFTER_AN_OUTAGE = (
+    "UPDATE processes SET seen_at = ? WHERE seen_at < ?"
+    " AND NOT EXISTS (SELECT 1 FROM processes WHERE seen_at > ?)"
+)
 
 
 class Process:
@@ -26,14 +34,26 @@ class Process:
 
     async def beat(self) -> None:
         """Say that this process is alive. Whoever owns calls or runs does so every few seconds."""
-        sql = "INSERT INTO processes VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
-        await self._db.write(lambda tx: tx.run(sql, self.id, time.time()))
+
+        def beat(tx: Tx) -> None:
+            # If all were silent, the database may have been away. The others get a moment to come back.
+            now = time.time()
+            graced = now - SILENCE_SECONDS + GRACE_SECONDS
+            tx.run(_AFTER_AN_OUTAGE, graced, graced, now - OUTAGE_SECONDS)
+            tx.run(_BEAT, self.id, now)
+
+        await self._db.write(beat)
+
+    async def heartbeats(self) -> dict[str, float]:
+        return dict(await self._db.read(lambda tx: tx.all("SELECT id, seen_at FROM processes")))
 
     async def dead_among(self, owners: Iterable[str]) -> set[str]:
+        suspects = set(owners) - {self.id}
+        return await self._db.read(lambda tx: self.find_dead(tx, suspects)) if suspects else set()
+
+    def find_dead(self, tx: Tx, owners: Iterable[str]) -> set[str]:
         sql = "SELECT id FROM processes WHERE seen_at > ?"
-        beating = {
-            row[0] for row in await self._db.read(lambda tx: tx.all(sql, time.time() - SILENCE_SECONDS))
-        }
+        beating = {row[0] for row in tx.all(sql, time.time() - SILENCE_SECONDS)}
         return {owner for owner in owners if owner != self.id and not self._is_alive(owner, owner in beating)}
 
     async def forget_dead(self) -> None:
@@ -43,6 +63,11 @@ class Process:
         for owner in await self.dead_among(old):
             await self._forget(owner)
         await self._db.write(lambda tx: tx.run("DELETE FROM processes WHERE seen_at < ?", cutoff))
+
+    def neighbours(self) -> list[str]:
+        """The other live processes that use this folder."""
+        others = (path.name for path in self._locks.iterdir() if path.name != self.id)
+        return [owner for owner in others if self._is_alive(owner, beating=False)]
 
     async def close(self) -> None:
         try:

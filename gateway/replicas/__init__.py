@@ -1,0 +1,1 @@
+"""What several gateways on one PostgreSQL need: shared limits, and Temporal."""
