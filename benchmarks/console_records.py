@@ -89,7 +89,7 @@ async def write_records(data: Path, calls: int, ends: datetime) -> None:
     with duckdb.connect(store.warehouse.path, config={"threads": 1}) as duck:
         for name, value in ("ends", ends), ("runs", runs), ("gap_ms", DAYS * 86_400_000 // runs):
             duck.execute(f"SET VARIABLE {name} = ?", [value])
-        duck.execute(RUNS)
+        duck.execute(f"SET enable_progress_bar = false; {RUNS}")
         for table, rows in TABLES.items():
             duck.execute(f"INSERT INTO {table} BY NAME {rows}")
         duck.execute("UPDATE summarised SET before_seq = 0")

@@ -11,7 +11,7 @@ from sluiceway.gateway.console.pages import page, redirect
 from sluiceway.gateway.console.visits import Visit
 from sluiceway.graph import runs
 from sluiceway.graph.views import InboxItem
-from sluiceway.store.errors import bad_request
+from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.base import Json
 from sluiceway.store.summaries import narrow_to_runs
 from sluiceway.store.warehouse import WarehouseBusy
@@ -43,12 +43,16 @@ async def decide(visit: NamedDependency[Visit]) -> Response[str]:
     tenant, run_id, approval, verdict = (form.get(name, "") for name in ("tenant", "run", "id", "verdict"))
     if verdict not in VERDICTS:
         raise bad_request(f"`verdict` must be one of {', '.join(VERDICTS)}.")
+    caller = await visit.viewer.as_caller(visit.gateway, tenant)
+    if not caller.approver:  # even for a question, which is another key's to answer
+        refusal = Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
+        await visit.gateway.authority.refuse(caller, refusal, "approvals", observable=False)
     await visit.gateway.runtime.decide(
-        await visit.viewer.as_caller(visit.gateway, tenant),
+        caller,
         run_id,
         approval,
         approve=VERDICTS[verdict],
-        answer=form.get("answer") or None,
+        answer=(form.get("answer") or None) if verdict == "answered" else None,
         wait=False,
     )
     return redirect(visit.here(done=verdict))

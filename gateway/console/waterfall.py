@@ -1,5 +1,6 @@
 """Laying a run's hops out in time. Positions are percentages."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -50,11 +51,7 @@ class _Scale:
     """Time, with the stretches in which nothing ran drawn short. A day's wait would hide all the work."""
 
     def __init__(self, busy: Sequence[tuple[float, float]], end: float) -> None:
-        gaps, reached = [], 0.0
-        for start, stop in [*sorted(busy), (end, end)]:
-            if start > reached:
-                gaps.append((reached, start))
-            reached = max(reached, stop)
+        gaps = _gaps(busy, end)
         work = end - sum(stop - start for start, stop in gaps)
         self.pauses = [
             (start, stop) for start, stop in gaps if stop - start > max(work / 2, SHORTEST_PAUSE_MS)
@@ -85,7 +82,7 @@ def waterfall(hops: Sequence[Hop]) -> Waterfall:
         Pause(scale.x(start), scale.x(stop) - scale.x(start), stop - start) for start, stop in scale.pauses
     ]
     ticks = [(scale.x(time), time) for time in ((0, end) if pauses else (end * at / 4 for at in range(5)))]
-    return Waterfall(rows, len(flat) - len(rows), pauses, ticks, _stages(hops))
+    return Waterfall(rows, len(flat) - len(rows), pauses, ticks, _stages(hops, began))
 
 
 def _flatten(hops: Sequence[Hop], depth: int) -> Iterator[tuple[Hop, int]]:
@@ -104,15 +101,30 @@ def _cost(hop: Hop) -> Decimal | None:
     return sum(costs, Decimal()) if costs else None
 
 
-def _stages(hops: Sequence[Hop]) -> list[Stage]:
-    """Each stage in order of first use, with the time and cost of its outermost steps."""
-    stages: dict[str, Stage] = {}
+def _stages(hops: Sequence[Hop], began: datetime) -> list[Stage]:
+    """Each stage in order of first use. Steps that run side by side count once towards its time."""
+    steps = defaultdict[str, list[Hop]](list)
+    for hop in _staged(hops):
+        steps[hop.details["stage"]].append(hop)
+    stages = []
+    for name, own in steps.items():
+        busy = [_span(hop, began) for hop in own if hop.kind != "approval"]
+        end = max((stop for _, stop in busy), default=0)
+        idle = sum(stop - start for start, stop in _gaps(busy, end))
+        stages.append(Stage(name, end - idle, sum((_cost(hop) or 0 for hop in own), Decimal())))
+    return stages
+
+
+def _staged(hops: Sequence[Hop]) -> Iterator[Hop]:
+    """The outermost hops that are in a stage."""
     for hop in hops:
-        name = hop.details.get("stage")
-        own = (
-            [Stage(name, hop.duration_ms * (hop.kind != "approval"), _cost(hop) or Decimal())] if name else []
-        )
-        for each in own or _stages(hop.children):
-            _, duration, cost = stages.get(each.name, Stage("", 0, Decimal()))
-            stages[each.name] = Stage(each.name, duration + each.duration_ms, cost + each.cost_usd)
-    return list(stages.values())
+        yield from [hop] if hop.details.get("stage") else _staged(hop.children)
+
+
+def _gaps(busy: Sequence[tuple[float, float]], end: float) -> list[tuple[float, float]]:
+    gaps, reached = [], 0.0
+    for start, stop in [*sorted(busy), (end, end)]:
+        if start > reached:
+            gaps.append((reached, start))
+        reached = max(reached, stop)
+    return gaps

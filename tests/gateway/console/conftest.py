@@ -12,7 +12,7 @@ MEMBERS = {
     "refunds": {"description": "Money back", "model": "fast", "instruction": "Be exact.", "approval": True},
 }
 FLOWS = """
-from sluiceway import Context, Graph, Text, node
+from sluiceway import Context, Graph, Text, node, stages
 
 
 @node(writes="output")
@@ -20,7 +20,7 @@ async def ask(input: str, context: Context) -> str:
     return "Order " + await context.ask("Which order?")
 
 
-asking = Graph(Text, ask)
+asking = Graph(Text, stages(intake=ask))
 """
 
 

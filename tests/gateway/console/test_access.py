@@ -1,5 +1,3 @@
-import time
-
 import pytest
 
 from sluiceway.gateway.console import viewers
@@ -78,10 +76,11 @@ async def test_an_old_or_altered_cookie_is_no_session(desk, monkeypatch):
     altered = cookie[:60] + ("A" if cookie[60] != "A" else "B") + cookie[61:]
     for each in altered, cookie[:-30], cookie[:24], "sluiceway_console=é", "sluiceway_console=A":
         assert (await desk.visitor(cookie=each).get("/console")).status == 401
-    monkeypatch.setattr(viewers, "SESSION_SECONDS", 0.5)
-    brief = await desk.signed_in("acme-lead")
-    time.sleep(0.5)
-    assert (await brief.get("/console")).status == 401
+    monkeypatch.setattr(viewers, "SESSION_SECONDS", 0)
+    late = desk.visitor()
+    assert (await late.post("/console/login", credential="acme-lead")).status == 303
+    assert len(late.headers["cookie"]) == len(cookie)
+    assert (await late.get("/console")).status == 401
 
 
 async def test_a_change_needs_the_sessions_own_form(desk):

@@ -127,6 +127,9 @@ async def test_the_keyboard_alone_labels_a_run_and_a_phone_needs_no_sideways_scr
     await press(*"lgr", "Tab", "j", "Enter", opens="done=labelled")
     assert await desk.sql("SELECT expected FROM labels") == [{"expected": ["gr", "j"]}]
 
+    await press("/", opens="#find$")
+    await expect(page.get_by_label("Run id")).to_be_focused()
+
     await page.set_viewport_size({"width": 375, "height": 700})
     for address in "", "/runs", f"/run?tenant=acme&id={'r' * 200}", "/approvals", "/routing", "/denials":
         await page.goto(f"/console{address}")

@@ -74,6 +74,7 @@ def test_steps_and_stages_add_up_what_ran_inside_them():
     fall = waterfall(
         [
             hop("node", 0, 100, inner, stage="plan"),
+            hop("node", 10, 60, stage="plan"),
             hop("node", 100, 100, hop("node", 100, 50, hop("llm", 100, 50), stage="build")),
         ]
     )

@@ -1,10 +1,14 @@
+import asyncio
 import csv
 import io
+import sys
 from datetime import timedelta
 from decimal import Decimal
+from subprocess import PIPE
 from urllib.parse import urlencode
 
 from sluiceway.evals.routes import score_routes
+from sluiceway.store import warehouse
 from sluiceway.store.records.base import append, now
 from sluiceway.store.records.calls import Call
 from tests.support.site import ADMIN_TOKEN, eventually
@@ -149,12 +153,32 @@ async def test_a_label_keeps_its_order_and_the_scores_are_those_of_the_evals(des
 
 async def test_a_question_is_answered_from_the_inbox(desk):
     run = await desk.run("hello", graph="asking")
-    viewer = await desk.signed_in("acme-viewer")
+    viewer, lead = await desk.signed_in("acme-viewer"), await desk.signed_in("acme-lead")
     assert "Which order? question hello" in (await viewer.get("/console/approvals")).text
     question = {"tenant": "acme", "run": run["id"], "id": run["approvals"][0]["id"], "verdict": "answered"}
-    assert (await viewer.post("/console/approvals", **question)).status == 400
-    assert (await viewer.post("/console/approvals", answer="一〇四二", **question)).status == 303
+    assert (await viewer.post("/console/approvals", answer="1", **question)).status == 403
+    assert (await lead.post("/console/approvals", **question)).status == 400
+    assert (await lead.post("/console/approvals", answer="一〇四二", **question)).status == 303
     assert (await desk.request("GET", f"/v1/runs/{run['id']}?wait=true")).json["output"] == "Order 一〇四二"
+    await desk.gateway.redactor.flush()
+    text = (await viewer.get(f"/console/run?id={run['id']}")).text
+    assert "approval ask intake answered" in text
+    assert 'snapshot { "output": "Order 一〇四二" }' in text
+
+
+async def test_an_open_duckdb_shell_is_named_and_keeps_nobody_from_approving(desk, monkeypatch):
+    await desk.run("refund A1")
+    await desk.sql("FROM calls")
+    monkeypatch.setattr(warehouse, "LOCK_SECONDS", 0.1)
+    hold = "import duckdb, sys; held = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    shell = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", hold, desk.gateway.store.warehouse.path, stdin=PIPE, stdout=PIPE
+    )
+    await shell.stdout.readline()
+    costs, inbox = await desk.admin.get("/console"), await desk.admin.get("/console/approvals")
+    await shell.communicate(b"\n")
+    assert (costs.status, "Another program has" in costs.text) == (503, True)
+    assert (inbox.status, "task refund A1" in inbox.text) == (200, True)
 
 
 async def test_denials_tell_refused_from_observed_and_page_back(desk):
