@@ -1,12 +1,14 @@
 """One attempt at one destination: hold the budget, send, relay, settle, record."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import aiohttp
+import msgspec
 
 from sluiceway.gateway import spending
 from sluiceway.gateway.access import Access, Admitted
@@ -25,6 +27,8 @@ from sluiceway.redaction.scope import Scope
 from sluiceway.store.errors import Refusal, StoreUnavailable
 from sluiceway.store.records.base import Json, new_id, now
 from sluiceway.store.records.calls import Call
+
+log = logging.getLogger(__name__)
 
 CALLER_LEFT = 499
 RETURNED_HEADERS = (
@@ -45,8 +49,7 @@ class Services:
     redactor: Redactor
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(msgspec.Struct, frozen=True):
     """A request that has been authorised and masked."""
 
     caller: Caller
@@ -192,8 +195,11 @@ class Attempt:
             return
         self._is_settled = True
         job, call, reader, spend = self._job, self.call, self.reader, self._services.spending
-        if capture:
-            self._capture()
+        try:
+            if capture:
+                self._capture()
+        except Exception as failure:  # nothing that reads the reply may lose the ledger's row
+            log.error("A call's content was not captured: %s", type(failure).__name__)
         if reader.unfinished and job.size.demand:
             await spend.ledger.leave_open(self._entry)
             return

@@ -9,7 +9,7 @@ from typing import Protocol
 import aiohttp
 import msgspec
 
-from sluiceway.gateway.protocols.base import Exchange, Object, Reader
+from sluiceway.gateway.protocols.base import Exchange, Object, Reader, is_too_deep
 from sluiceway.gateway.protocols.text import restore
 from sluiceway.gateway.restoring import EventRestorer
 from sluiceway.gateway.sse import Event, EventParser
@@ -148,6 +148,16 @@ def decode_object(data: bytes) -> Object | None:
         except (msgspec.DecodeError, UnicodeDecodeError):  # such as a -Infinity log probability
             lenient = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=lambda _: None)
             value = json.loads(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
-    return value if isinstance(value, dict) else None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(value, dict):
+        return None
+    if is_too_deep(value, data):
+        raise _too_deep()
+    return value
+
+
+def _too_deep() -> UpstreamFailure:
+    return UpstreamFailure(502, "upstream_broken", "The upstream's reply is nested too deeply.")

@@ -1,7 +1,7 @@
 """What the pipeline needs to know about a request and its reply, whatever the protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -222,22 +222,30 @@ def parse_object(raw: bytes) -> Object:
         raise _too_deep() from None
     if not isinstance(body, dict):
         raise bad_request("The body must be a JSON object.")
-    level: list[Json] = [body] if raw.count(b"{") + raw.count(b"[") > DEEPEST_JSON else []
+    if is_too_deep(body, raw):
+        raise _too_deep()
+    return body
+
+
+def is_too_deep(body: Object, raw: bytes) -> bool:
+    if len(raw) <= 2 * DEEPEST_JSON or raw.count(b"{") + raw.count(b"[") <= DEEPEST_JSON:
+        return False
+    level: list[Json] = [body]
     for _ in range(DEEPEST_JSON):
         inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [value for values in inside for value in values if isinstance(value, dict | list)]
+        level = [value for values in inside for value in values if isinstance(value, (dict, list))]
         if not level:
-            return body
-    raise _too_deep()
+            return False
+    return True
 
 
 def _too_deep() -> Refusal:
     return bad_request(f"The body's JSON is nested too deeply. The limit is {DEEPEST_JSON} levels.")
 
 
-def objects(value: Json) -> Iterator[Object]:
+def objects(value: Json) -> list[Object]:
     """The objects in what should be a list of them. Replies are read leniently, and relayed as they are."""
-    return (each for each in value if isinstance(each, dict)) if isinstance(value, list) else iter(())
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def field(value: Json, *path: str) -> Json:
@@ -247,5 +255,6 @@ def field(value: Json, *path: str) -> Json:
 
 
 def string(value: Json, *path: str) -> str | None:
-    found = field(value, *path)
-    return found if isinstance(found, str) and found else None
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if value and isinstance(value, str) else None
