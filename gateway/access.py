@@ -15,6 +15,7 @@ from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 from sluiceway.store.records.calls import Call
 
+REMEMBERED_NAMES = 1000
 UNKNOWN_HISTORY_TOKENS = 32_000
 """Held for a conversation, a prompt or a response whose size the gateway has not seen."""
 
@@ -38,6 +39,8 @@ class Access:
         self._config = config
         self._authority = authority
         self._ownership = ownership
+        self._resolved: dict[str, Destination | None] = {}
+        self._resolved_in: Config | None = None
 
     async def admit(self, caller: Caller, exchange: Exchange) -> Admitted:
         admitted = Admitted(await self._destinations(caller, exchange))
@@ -88,13 +91,22 @@ class Access:
             return [exchange.destination()]
         if not exchange.target:  # a stored response, whose id decides among these
             return sorted(self._upstreams(caller), key=lambda to: not to.belongs_to(caller.tenant))
-        first = resolve(self._config(), exchange.target)
+        first = self._resolve(exchange.target)
         if first is None or not first.serves(caller.tenant):
             label = await self._authority.label(caller.tenant, exchange.target)
             hint = suggestion(exchange.target, self.usable_models(caller))
             raise Refusal(404, "model_not_found", f"The model `{label}` does not exist. {hint}")
         await self._authority.require(caller, "models", exchange.target)
-        return [first, *self.usable(caller, first.settings.fallbacks)]
+        fallbacks = first.settings.fallbacks
+        return [first, *self.usable(caller, fallbacks)] if fallbacks else [first]
+
+    def _resolve(self, name: str) -> Destination | None:
+        config = self._config()
+        if config is not self._resolved_in or len(self._resolved) > REMEMBERED_NAMES:
+            self._resolved, self._resolved_in = {}, config
+        if name not in self._resolved:
+            self._resolved[name] = resolve(config, name)
+        return self._resolved[name]
 
     def _upstreams(self, caller: Caller) -> list[Destination]:
         every = (bare(name, each) for name, each in self._config().upstreams.items())

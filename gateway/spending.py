@@ -1,6 +1,7 @@
 """What a call may cost, which budgets it counts against, and what it did cost."""
 
 import functools
+import itertools
 import logging
 import math
 import time
@@ -43,10 +44,13 @@ class Size:
             stored_tokens + self.contents.token_ids + (self.demand.hidden_tokens if self.demand else 0)
         )
         self._counter = counter
+        self._counted: int | None = None
 
-    @functools.cached_property
+    @property
     def input_tokens(self) -> int:
-        return self._counter.count(self.contents.texts()) + self._extra if self.demand else 0
+        if self._counted is None:
+            self._counted = self._counter.count(self.contents.texts()) + self._extra if self.demand else 0
+        return self._counted
 
     @property
     def rough_input_tokens(self) -> int:
@@ -141,7 +145,7 @@ def counters(caller: Caller, moment: datetime) -> list[Counter]:
     scopes = ["tenant", *(f"agent:{agent}" for agent in caller.agents)]
     if caller.user_id:
         scopes.append(f"user:{caller.user_id}")
-    return [(scope, period) for scope in scopes for period in periods(moment)]
+    return list(itertools.product(scopes, periods(moment)))
 
 
 def periods(moment: datetime) -> tuple[str, str]:
@@ -189,12 +193,10 @@ def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quo
                 if model is None
                 else "one of `models`"
             )
-        if any(tool not in tariff.per_tool_use for tool in demand.hosted_tools if tool != "mcp"):
-            raise _unpriced("one of this request's hosted tools")
-        per_use = max((tariff.per_tool_use.get(tool, ZERO) for tool in demand.hosted_tools), default=ZERO)
-        per_million = max(tariff.rate(unit, tokens) for unit in dearest_inputs)
+        per_use = _dearest_use(tariff, demand.hosted_tools) if demand.hosted_tools else ZERO
+        per_million = max([tariff.rate(unit, tokens) for unit in dearest_inputs])
         fixed = max(fixed, (per_million * tokens).scaleb(-6) + per_use * tool_uses + tariff.per_request)
-        output_rates = (tariff.rate(unit, tokens) for unit in ["output", *["audio_output"] * demand.audio])
+        output_rates = [tariff.rate(unit, tokens) for unit in ["output", *["audio_output"] * demand.audio]]
         per_output_token = max(per_output_token, max(output_rates).scaleb(6))
     quote = Quote(
         fixed=math.ceil(fixed.scaleb(12)),
@@ -203,6 +205,12 @@ def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quo
         may_shorten=demand.output_limit is None,
     )
     return quote, tool_uses if tool_uses and not demand.tool_use_limit else None
+
+
+def _dearest_use(tariff: Tariff, hosted_tools: list[str]) -> Decimal:
+    if any(tool not in tariff.per_tool_use for tool in hosted_tools if tool != "mcp"):
+        raise _unpriced("one of this request's hosted tools")
+    return max(tariff.per_tool_use.get(tool, ZERO) for tool in hosted_tools)
 
 
 def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tariff | None:

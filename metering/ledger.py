@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import operator
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,7 +23,7 @@ from sluiceway.metering.budgets import (
     dollars,
     picodollars,
 )
-from sluiceway.store.database import Tx
+from sluiceway.store.database import Tx, marks
 from sluiceway.store.errors import StoreUnavailable
 from sluiceway.store.records.base import append
 from sluiceway.store.records.calls import Call
@@ -33,7 +35,9 @@ LONGEST_CALL_SECONDS = 3600
 WAIT_SECONDS = 2.0
 POLL_SECONDS = 0.1
 IDLE_COUNTER_DAYS = 90
+UNUSED = Standing(0, 0, 0)
 
+_READ = "SELECT period, spent, held, calls FROM spend WHERE tenant = ? AND scope = ? AND period IN"
 _ADD = (
     "INSERT INTO spend VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, scope, period) DO UPDATE SET"
     " spent = spend.spent + excluded.spent, held = spend.held + excluded.held,"
@@ -65,12 +69,8 @@ class Ledger:
 
     async def open(self, entry: Entry, quote: Quote, caps: Sequence[Cap], *, wait: bool = True) -> None:
         """Take the hold, or raise the refusal. A call that only others' holds block waits briefly."""
-
-        def take(tx: Tx) -> None:
-            self._take(tx, entry, quote, caps)
-
         try:
-            return await self._store.db.write(take)
+            return await self._try_to_open(entry, quote, caps)
         except Crowded as crowded:
             if not wait:
                 raise
@@ -80,7 +80,7 @@ class Ledger:
             while True:
                 settled = self._settled.setdefault(entry.call.tenant, asyncio.Event())
                 try:
-                    return await self._store.db.write(take)
+                    return await self._try_to_open(entry, quote, caps)
                 except Crowded:
                     if time.monotonic() > deadline:
                         raise
@@ -133,14 +133,29 @@ class Ledger:
         cutoff = time.time() - IDLE_COUNTER_DAYS * 86_400
         await self._store.db.write(lambda tx: tx.run("DELETE FROM spend WHERE touched_at < ?", cutoff))
 
+    async def _try_to_open(self, entry: Entry, quote: Quote, caps: Sequence[Cap]) -> None:
+        may_stand = False
+
+        def take(tx: Tx) -> None:
+            nonlocal may_stand
+            self._take(tx, entry, quote, caps)
+            may_stand = True
+
+        try:
+            await self._store.db.write(take)
+        except StoreUnavailable:
+            if may_stand:  # the database went away during the commit, which may have been made
+                call = entry.call
+                call.status, call.error, call.usage_source = 503, "store_unavailable", "none"
+                call.cost_usd, call.input_tokens, call.output_tokens = Decimal(0), 0, 0
+                self._unsettled.append(lambda tx: _settle(tx, entry))
+            raise
+
     def _take(self, tx: Tx, entry: Entry, quote: Quote, caps: Sequence[Cap]) -> None:
         call, at = entry.call, time.time()
         held_on = sorted({cap.counter for cap in caps})  # one order everywhere, so that rows never deadlock
-        standings = {}
-        for counter in held_on:
-            row = tx.all(_ADD + " RETURNING spent, held, calls", call.tenant, *counter, 0, 0, 0, at)[0]
-            standings[counter] = Standing(*map(int, row))
-        hold = decide_hold(quote, [(cap, standings[cap.counter]) for cap in caps])
+        standings = _lock_and_read(tx, call.tenant, held_on)
+        hold = decide_hold(quote, [(cap, standings.get(cap.counter, UNUSED)) for cap in caps])
         if held_on:
             is_new_call = int(call.attempt == 1)
             tx.many(_ADD, [(call.tenant, *counter, 0, hold.amount, is_new_call, at) for counter in held_on])
@@ -163,6 +178,17 @@ class Ledger:
         finally:
             if settled := self._settled.pop(tenant, None):
                 settled.set()
+
+
+def _lock_and_read(tx: Tx, tenant: str, counters: Sequence[Counter]) -> dict[Counter, Standing]:
+    """Holds on one scope take turns. A settlement need not: it changes each counter in one step."""
+    standings = {}
+    for scope, same in itertools.groupby(counters, operator.itemgetter(0)):
+        periods = [period for _, period in same]
+        tx.lock(f"spend {tenant} {scope}")
+        for period, spent, held, calls in tx.all(f"{_READ} ({marks(periods)})", tenant, scope, *periods):
+            standings[scope, period] = Standing(int(spent), int(held), calls)
+    return standings
 
 
 def _settle(tx: Tx, entry: Entry) -> None:

@@ -1,5 +1,6 @@
 """Estimating tokens with tiktoken, or from byte counts until (or unless) its file has loaded."""
 
+import functools
 import logging
 import threading
 from collections.abc import Iterable
@@ -36,8 +37,9 @@ class TokenCounter:
                 count = rough_count(text)
             elif count is None and self._encoding:
                 allowance -= len(text)
-                slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
-                count = sum(len(self._encoding.encode_ordinary(each)) for each in slices)
+                count = 0
+                for start in range(0, len(text), SLICE):
+                    count += len(self._encoding.encode_ordinary(text[start : start + SLICE]))
                 if len(self._counts) >= REMEMBERED_TEXTS:
                     self._counts.clear()
                 self._counts[hash(text)] = count
@@ -46,9 +48,7 @@ class TokenCounter:
 
     def _load(self) -> None:
         try:
-            import tiktoken
-
-            self._encoding = tiktoken.get_encoding(ENCODING)
+            self._encoding = _encoding()
         except Exception as error:  # a failed download can raise nearly anything
             log.warning(
                 "tiktoken could not load %s (%s), so estimates come from byte counts."
@@ -56,6 +56,17 @@ class TokenCounter:
                 ENCODING,
                 type(error).__name__,
             )
+
+
+@functools.cache
+def _encoding() -> "Encoding":
+    """A copy of our own, without the 30 MB table that tiktoken keeps beside its Rust core for pickling."""
+    from tiktoken import Encoding
+    from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS  # type: ignore[import-untyped]
+
+    encoding = Encoding(**ENCODING_CONSTRUCTORS[ENCODING]())
+    encoding._mergeable_ranks = {}
+    return encoding
 
 
 def rough_count(text: str) -> int:

@@ -1,7 +1,7 @@
 """Identifying callers and enforcing their policy. Every refusal by a rule is audited here."""
 
+import os
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 
@@ -87,7 +87,7 @@ class Authority:
             run_named=bool(run or trace),
             user=tags.user or None,
             user_id=await find_or_add_user(self._store, tenant, tags.user) if tags.user else None,
-            trace_id=trace[1] if trace else secrets.token_hex(16),
+            trace_id=trace[1] if trace else os.urandom(16).hex(),
             span_id=trace[2] if trace else None,
             sampled=bool(int(trace[3], 16) & 1) if trace else True,
             tracestate=tags.tracestate if trace else None,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -165,13 +165,15 @@ class CaptureQueue:
             lambda tx: {key: vault.read_rows(tx, each) for key, each in scopes.items()}
         )
         pause_at = time.monotonic() + SLICE_SECONDS
+        queued = defaultdict[object, set[str]](set)
         for item in batch:
-            run = item.scope.keys.tenant, item.scope.run_id
+            scope, place = item.scope, _place(item.scope)
+            run = scope.keys.tenant, scope.run_id
             if (self.shed and self._failed_runs.get(run)) or not await self._mask(
-                item, past.get(_place(item.scope), [])
+                item, past.get(place, ()), queued[place, scope.user_id]
             ):
                 self._failed_runs.put(run, True)
-                self._shed(item.scope)
+                self._shed(scope)
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + SLICE_SECONDS
@@ -179,13 +181,13 @@ class CaptureQueue:
             if isinstance(record, Message):
                 self._stored.put((record.tenant, record.user_id, record.digest), True)
 
-    async def _mask(self, item: _Item, past: Sequence[Row]) -> bool:
+    async def _mask(self, item: _Item, past: Sequence[Row], queued: set[str]) -> bool:
         scope, memory = item.scope, self._memories.of(item.scope)
 
         def mask() -> list[Kept]:
             vault.recall(scope, memory, past)
             kept = self._masker.for_storage(scope, memory.known, item.sources, item.recurs)
-            item.vault_rows = vault.rows_to_remember(scope, memory)
+            item.vault_rows = vault.rows_to_remember(scope, memory, queued)
             return kept
 
         try:

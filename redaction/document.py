@@ -39,7 +39,7 @@ class Document:
         self._source = BREAK.join(texts)
         self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
         self._view = View(self._source)
-        self._recurring: tuple[Known | None, int, list[Span]] = None, 0, []
+        self._recurring: tuple[bytes | None, int, list[Span]] = None, 0, []
         spans = detector.find(self._view.text, wait=wait)
         if spans:
             spans = self._in_source(spans)
@@ -60,13 +60,13 @@ class Document:
         if not count:
             return self.detected
         searched, since, spans = self._recurring
-        if searched is not known:
+        if not since or searched != known.mark(since):
             since, spans = 0, self.detected
         if since < count:
             text = self._view.text
             if recurring := self._detector.maskable(text, known.find(text, since)):
                 spans = merged([*spans, *self._in_source(recurring)])
-            self._recurring = known, count, spans
+            self._recurring = known.mark(count), count, spans
         return spans
 
     def values(self, spans: list[Span]) -> Iterator[tuple[str, str]]:

@@ -1,8 +1,8 @@
 """The values that a run has shown to be PII, and where they recur without the cue that gave them away."""
 
+import hashlib
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,12 +33,17 @@ class Known:
         self.weight = 0
         self._forms: dict[str, _Form] = {}
         self._order: list[str] = []
-        self._lengths: defaultdict[str, frozenset[int]] = defaultdict(frozenset)
+        self._marks = [b""]
+        self._lengths: dict[str, tuple[int, ...]] = {}
         self._lock = threading.Lock()
 
     @property
     def count(self) -> int:
         return len(self._order)
+
+    def mark(self, count: int) -> bytes | None:
+        """Equal for two runs whose first `count` forms are the same, as when one resends the other's turns."""
+        return self._marks[count] if count < len(self._marks) else None
 
     def learn(self, value: str, kind: str) -> None:
         if value in self.values:
@@ -50,7 +55,11 @@ class Known:
                 if lower not in self._forms:
                     capitalised = kind == "PERSON" and form.isalpha() and form[0].isupper()
                     self._forms[lower] = _Form(kind, capitalised)
-                    self._lengths[_TOKEN.findall(lower[:64])[0]] |= {len(lower)}
+                    first = _TOKEN.findall(lower[:64])[0]
+                    if len(lower) not in (lengths := self._lengths.get(first, ())):
+                        self._lengths[first] = (*lengths, len(lower))
+                    step = f"{kind} {capitalised} {lower}".encode(errors="surrogatepass")
+                    self._marks.append(hashlib.blake2b(self._marks[-1] + step, digest_size=16).digest())
                     self._order.append(lower)
             self.values[value] = kind
 

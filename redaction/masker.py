@@ -28,6 +28,7 @@ from sluiceway.store.sealing import TenantKeys
 
 THREADS = 3
 CACHE_BYTES = 32 << 20
+TAGS = 4096
 INLINE_BYTES = 16 << 10
 """Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
 
@@ -68,6 +69,7 @@ class Masker:
         self.names: NameFinder | None = None
         self._detector = functools.lru_cache(maxsize=1024)(Detector)
         self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
+        self.tag = functools.lru_cache(maxsize=TAGS)(self._tag)
         self._threads = ThreadPoolExecutor(THREADS, "sluiceway-pii")
         self._loop_thread = 0
         self._hits = Counter[tuple[str, str]]()
@@ -82,6 +84,7 @@ class Masker:
 
     def forget(self) -> None:
         self._scanned.clear()
+        self.tag.cache_clear()
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """Do small work at once, and start again in a thread if it turns out to need something slow."""
@@ -93,7 +96,7 @@ class Masker:
                 pass
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
+    def _tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
         """No names model reads a label: it has no sentence around it, and it cannot wait."""
         detector = self._detector(settings)
         while detector.suspects(View(text).text) and (document := Document(text, detector)).detected:

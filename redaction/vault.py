@@ -95,12 +95,15 @@ def rows_to_restore(scope: Scope, supplied: dict[str, str], stored: Sequence[Row
     return _sealed(scope, owner_of(scope), supplied.items(), {row[:3] for row in stored})
 
 
-def rows_to_remember(scope: Scope, memory: RunMemory) -> list[Row]:
-    """New rows for the known values that the database lacks."""
+def rows_to_remember(scope: Scope, memory: RunMemory, queued: set[str] | None = None) -> list[Row]:
+    """New rows for the known values that the database lacks, less those `queued` for the same write."""
     known = memory.known.values
     if not has_past(scope) or len(known) == len(memory.kept):
         return []
     unsaved = [(value, kind) for value, kind in known.copy().items() if value not in memory.kept]
+    if queued is not None:
+        unsaved = [(value, kind) for value, kind in unsaved if value not in queued]
+        queued.update(value for value, _ in unsaved)
     spelt = [(upstream_placeholder(scope.keys, kind, value), value) for value, kind in unsaved]
     return _sealed(scope, NOBODY, spelt, set())
 

@@ -59,11 +59,14 @@ class ChatReader(Reader):
         for choice in objects(event.get("choices")):
             index, delta = _index(choice), choice.get("delta")
             self.finish_reasons[index] = choice.get("finish_reason") or self.finish_reasons.get(index)
-            if isinstance(delta, dict) and (len(delta) > 1 or "content" not in delta):
+            if isinstance(delta, dict):
+                if len(delta) == 1 and (text := delta.get("content")) and isinstance(text, str):
+                    self._texts[index, "delta", "content"].append(text)  # nearly every event
+                    continue
                 self._note_tool_calls(index, delta)
                 self._note_audio(delta)
-        for piece in self.pieces(event):
-            self._texts[piece.channel].append(piece.holder[piece.key])  # type: ignore[index]
+            for piece in _pieces(choice):
+                self._texts[piece.channel].append(piece.holder[piece.key])  # type: ignore[index]
         return not (self._hide_usage and event.get("usage") and not event.get("choices") and not self.failed)
 
     def is_whole(self) -> bool:
@@ -88,18 +91,7 @@ class ChatReader(Reader):
 
     def pieces(self, event: Object) -> Iterator[Piece]:
         for choice in objects(event.get("choices")):
-            index, delta = _index(choice), choice.get("delta")
-            if not isinstance(delta, dict):
-                if string(choice, "text"):
-                    yield Piece((index, "text"), choice, "text")
-                continue
-            for key, value in delta.items():
-                if not value or key == "role":
-                    continue
-                if isinstance(value, str):
-                    yield Piece((index, "delta", key), delta, key)
-                else:
-                    yield from _nested_pieces((index, "delta", key), value)
+            yield from _pieces(choice)
 
     def closes(self, event: Object, channel: Hashable) -> bool:
         assert isinstance(channel, tuple)
@@ -115,7 +107,7 @@ class ChatReader(Reader):
 
     def _read_totals(self, value: Object) -> None:
         # The last usage counts: some servers repeat a running total in every chunk.
-        if report := value.get("usage") or field(value.get("x_groq"), "usage"):
+        if report := value.get("usage") or ("x_groq" in value and field(value, "x_groq", "usage")):
             self.usage = openai_usage(report) or self.usage
         self.model = value.get("model") or self.model
         self.tier = value.get("service_tier") or self.tier
@@ -142,6 +134,21 @@ def _index(item: Object, otherwise: int = 0) -> int:
 
 def _numbered(items: Json) -> list[tuple[int, Object]]:
     return [(_index(item, position), item) for position, item in enumerate(objects(items))]
+
+
+def _pieces(choice: Object) -> Iterator[Piece]:
+    index, delta = _index(choice), choice.get("delta")
+    if not isinstance(delta, dict):
+        if string(choice, "text"):
+            yield Piece((index, "text"), choice, "text")
+        return
+    for key, value in delta.items():
+        if not value or key == "role":
+            continue
+        if isinstance(value, str):
+            yield Piece((index, "delta", key), delta, key)
+        else:
+            yield from _nested_pieces((index, "delta", key), value)
 
 
 def _nested_pieces(channel: Channel, value: Json) -> Iterator[Piece]:

@@ -1,6 +1,6 @@
 """What all records share, and how they are appended and purged."""
 
-import secrets
+import os
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -46,7 +46,7 @@ class Purge(Record, kw_only=True):
 
 def new_id(prefix: str) -> str:
     """A random id that sorts by time, which keeps an index's writes on one page."""
-    return f"{prefix}_{int(time.time() * 1000):011x}{secrets.token_hex(8)}"
+    return f"{prefix}_{int(time.time() * 1000):011x}{os.urandom(8).hex()}"
 
 
 def now() -> datetime:
