@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_HEADERS = 64 * 1024
 BODY_SECONDS = 120
+MOST_BRACKETS = 500_000
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
@@ -101,7 +102,11 @@ class Http:
             raise Refusal(
                 413, "too_large", f"The body is larger than the limit of {limit} bytes (`max_body`)."
             )
-        return b"".join(chunks)
+        body = b"".join(chunks)
+        # Decoded, each three-byte `{},` takes about a hundred bytes, and all other calls wait meanwhile.
+        if received > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
+            raise Refusal(413, "too_large", f"The body holds more than {MOST_BRACKETS} of `{{` and `[`.")
+        return body
 
     @contextlib.contextmanager
     def until_disconnect(self) -> Iterator[None]:

@@ -88,11 +88,12 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
     assert outcomes(await site.reconcile()) == {(200, None): 3, (499, "caller_left"): 1}
 
 
-async def test_deep_and_compressed_requests_are_refused_within_a_memory_cap(site):
+async def test_deep_wide_and_compressed_requests_are_refused_within_a_memory_cap(site):
     await site.spawn()
     start = json.dumps({"model": "fast", "messages": HELLO})[:-1].encode() + b', "metadata": '
-    nested = [start + b"[" * depth + b"]" * depth + b"}" for depth in (101, 900, 5_000_000)]
-    nested += [start + b'{"a":' * 1_000_000, b"[" * 30_000_000]
+    nested = [start + b"[" * depth + b"]" * depth + b"}" for depth in (101, 900, 400_000)]
+    nested.append(start + b'{"a":' * 400_000)
+    wide = start + b"[" + b"{}," * 10_000_000 + b"0]}"
     packed = gzip.compress(start + b'"' + b"x" * 2**25 + b'"}', 1)
 
     for path in ("/v1/chat/completions", "/v1/messages", "/v1/runs", "/v1/feedback"):
@@ -100,6 +101,7 @@ async def test_deep_and_compressed_requests_are_refused_within_a_memory_cap(site
             assert (await site.request("POST", path, body)).status == 400
         assert (await site.request("POST", path, packed, headers={"content-encoding": "gzip"})).status == 415
         assert (await site.request("POST", path, packed)).status == 400
+        assert (await site.request("POST", path, wide)).status == 413
 
     assert (await site.ask()).status == 200
     assert site.peak_megabytes() < MEMORY_CAP_MB

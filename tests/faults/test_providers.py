@@ -74,6 +74,10 @@ async def test_upstreams_that_hang_trickle_reset_or_send_garbage(site, upstream)
         "sends a page": (Raw([b"<html>Sign in</html>"], content_type="text/html"), 502),
         "sends noise": (Raw([noise], content_type=JSON), 502),
         "streams noise": (Raw([noise]), 502),
+        "nests deeply": (Raw([b'{"choices":' + b"[" * 400 + b"]" * 400 + b"}"], content_type=JSON), 502),
+        "floods a body": (Raw(itertools.repeat(b" " * 2**16), content_type=JSON), 502),
+        "floods an event": (Raw(itertools.repeat(b"x" * 2**16)), 502),
+        "floods a stream": (Raw(itertools.repeat(chunk({"content": "x " * 2**13}))), 502),
         "sends broken gzip": (compressed(noise, JSON), 502),
     }
     below_http = {
@@ -87,6 +91,8 @@ async def test_upstreams_that_hang_trickle_reset_or_send_garbage(site, upstream)
         "invents a status": ([b"HTTP/1.1 999 What\r\ncontent-length: 2\r\n\r\n{}"], 502),
         "switches protocols": ([b"HTTP/1.1 101 Switching\r\nupgrade: x\r\nconnection: upgrade\r\n\r\n"], 502),
     }
+    site.limits["gateway.upstream.LARGEST_REPLY"] = site.limits["gateway.sse.LARGEST_EVENT"] = 200_000
+    site.limits["gateway.sse.LARGEST_STREAM"] = 400_000
     upstream.answer = lambda got: over_http[got.body["messages"][0]["content"]][0]
     async with bare_server(upstream, {name: steps for name, (steps, _) in below_http.items()}) as url:
         model = site.config["models"]["fast"] | {"timeout": 2}

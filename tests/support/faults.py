@@ -47,7 +47,7 @@ class FaultSite(Site):
 
     async def ask(self, text="Hello?", *, stream=False, **options):
         reply = await self.chat(text, body={"stream": stream, "max_tokens": 50}, **options)
-        if reply.status == 200 and (not stream or reply.raw.endswith(b"data: [DONE]\n\n")):
+        if reply.status == 200 and reply.raw.endswith(b"data: [DONE]\n\n" if stream else b"}"):
             self.answered.append(reply.headers["x-sluiceway-call"])
         return reply
 
