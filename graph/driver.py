@@ -92,6 +92,10 @@ class Driver:
         elif row.status == "running" and row.owner == NOBODY:
             self.hand_out(row)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
     def has(self, key: RunKey) -> bool:
         return key in self._tasks
 

@@ -59,6 +59,11 @@ class Runtime:
         """Have an outside scheduler hand runs out and watch over them, by `offer` and `advance_own`."""
         self._driver.notify = notify
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether this process is advancing any run."""
+        return self._driver.is_busy
+
     def names(self) -> list[str]:
         return list(self._catalog.listings)
 

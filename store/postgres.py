@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psycopg
-from psycopg_pool import ConnectionPool
+from psycopg_pool import ConnectionPool, PoolTimeout
 
 from sluiceway.store.database import Row, T, Tx, announce
 from sluiceway.store.errors import StoreUnavailable
@@ -87,11 +89,13 @@ class Postgres:
             url,
             min_size=1,
             max_size=CONNECTIONS,
-            timeout=CONNECT_SECONDS,
-            reconnect_timeout=1,  # then the next transaction tries afresh, so the waits never grow
+            timeout=1,
+            reconnect_timeout=1,  # then `_connection` asks afresh, so the waits never grow
             kwargs=options,
             open=True,
         )
+        self._gave_up_at = 0.0
+        logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it would log each try of an outage
         self._threads = ThreadPoolExecutor(CONNECTIONS, "postgres")
 
     async def write(self, work: Callable[[Tx], T]) -> T:
@@ -128,14 +132,33 @@ class Postgres:
         self._pool.close()
 
     def _submit(self, begin: str, work: Callable[[Tx], T]) -> "asyncio.Future[T]":
-        return self._loop.run_in_executor(self._threads, self._transact, begin, work)
+        return self._loop.run_in_executor(self._threads, self._transact, begin, work, time.monotonic())
 
-    def _transact(self, begin: str, work: Callable[[Tx], T]) -> T:
+    @contextlib.contextmanager
+    def _connection(self, asked_at: float) -> Iterator[psycopg.Connection[Row]]:
+        """Whatever was queued while one transaction waited in vain fails with it, not after it in turn."""
+        deadline = time.monotonic() + CONNECT_SECONDS
+        while self._gave_up_at < asked_at:
+            try:
+                connection = self._pool.getconn()
+            except PoolTimeout:
+                if time.monotonic() > deadline:
+                    self._gave_up_at = time.monotonic()
+                continue
+            try:
+                with connection:
+                    yield connection
+                return
+            finally:
+                self._pool.putconn(connection)
+        raise StoreUnavailable(f"PostgreSQL has accepted no connection for {CONNECT_SECONDS} seconds.")
+
+    def _transact(self, begin: str, work: Callable[[Tx], T], asked_at: float) -> T:
         # After a server restart every pooled connection is dead, and fails before any work is done.
         for retries_left in range(CONNECTIONS, -1, -1):
             begun = False
             try:
-                with self._pool.connection() as connection:
+                with self._connection(asked_at) as connection:
                     connection.execute(begin.encode(), prepare=False)
                     begun = True
                     tx = PostgresTx(connection)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from datetime import timedelta
 
 from temporalio import activity
+from temporalio import runtime as sdk
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
@@ -21,6 +23,7 @@ from sluiceway.store.store import Store
 
 HEARTBEAT_SECONDS = 1
 MOST_RUNS = 10_000
+BUILD = "sluiceway"  # without one, the SDK hashes every loaded module, which takes seconds
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +77,13 @@ class Temporal:
         # The namespace, TLS and an API key come from Temporal's own variables.
         options = ClientConfig.load_client_connect_config(disable_file=True)
         options["target_host"] = self._address
-        client = await Client.connect(**options, identity=me)
+        client = await Client.connect(**options, identity=me, runtime=_sdk())
         # Each poll that a frozen replica leaves open swallows a task until it times out, so it has few.
         one_poll = PollerBehaviorSimpleMaximum(1)
         shared = Worker(
             client,
             task_queue=self._queue,
+            build_id=BUILD,
             workflows=[RunWorkflow],
             activities=[self._offer],
             max_cached_workflows=0,
@@ -90,6 +94,7 @@ class Temporal:
         own = Worker(
             client,
             task_queue=queue_of(me),
+            build_id=BUILD,
             activities=[self._advance],
             max_concurrent_activities=MOST_RUNS,
             max_heartbeat_throttle_interval=timedelta(seconds=2 * HEARTBEAT_SECONDS),
@@ -134,6 +139,14 @@ class Temporal:
                 return await self._runtime.advance_own(ticket.tenant, ticket.run)
             except StoreUnavailable:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+@functools.cache
+def _sdk() -> sdk.Runtime:
+    """Its errors go to the gateway's own log. It warns of each takeover, which is no fault."""
+    logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
+    errors = sdk.LoggingConfig(sdk.TelemetryFilter("ERROR", "ERROR"), sdk.LogForwardingConfig(log))
+    return sdk.Runtime(telemetry=sdk.TelemetryConfig(logging=errors))
 
 
 @contextlib.contextmanager

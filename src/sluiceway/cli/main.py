@@ -25,6 +25,9 @@ COMMANDS = {
     "audit": "compliance:audit",
     "erase": "compliance:erase",
     "secret": "compliance:secret",
+    "export": "replicas:export",
+    "move": "replicas:move",
+    "resume": "replicas:resume",
 }
 
 

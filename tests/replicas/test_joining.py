@@ -1,0 +1,77 @@
+"""Starting as a replica, and sharing a database with one that stalls."""
+
+import asyncio
+import threading
+
+import pytest
+
+from sluiceway.store import postgres
+from sluiceway.store.errors import SluicewayError, StoreUnavailable
+from sluiceway.store.store import open_store
+from tests.support.environment import free_port
+from tests.support.site import eventually
+
+TEAM = {"supervisor": {"model": "fast", "members": {"help": {"description": "Helps", "model": "fast"}}}}
+
+
+async def test_temporal_needs_a_database(site):
+    site.configure(temporal="127.0.0.1:7233")
+    with pytest.raises(SluicewayError, match="`temporal` needs `database`"):
+        await site.start()
+
+
+async def test_a_second_replica_is_told_which_secret_it_needs(replicas, monkeypatch, caplog):
+    monkeypatch.delenv("SLUICEWAY_SECRET")
+    first, second = replicas(2)
+    await first.start()
+    assert "Replicas need the same SLUICEWAY_SECRET" in caplog.text
+    with pytest.raises(SluicewayError, match=r"Replicas need the same SLUICEWAY_SECRET.*file `secret`"):
+        await second.start()
+    monkeypatch.setenv("SLUICEWAY_SECRET", "another secret than the first replica's")
+    with pytest.raises(SluicewayError, match="SLUICEWAY_SECRET is not the secret"):
+        await second.start()
+    monkeypatch.setenv("SLUICEWAY_SECRET", (first.data / "secret").read_text())
+    assert (await (await second.start()).chat()).status == 200
+
+
+async def test_with_temporal_away_a_replica_says_so_and_runs_graphs_itself(replicas):
+    (site,) = replicas(1, temporal=f"127.0.0.1:{free_port()}", graphs={"team": TEAM})
+    site.policy("acme", pii={"capture": "none"})
+    await site.start()
+    ready = await site.request("GET", "/readyz")
+    assert (ready.status, ready.json["failing"]) == (200, ["temporal"])
+    await site.request("POST", "/v1/runs", {"graph": "team", "input": "Hi", "wait": False}, run="r1")
+    assert (await site.request("GET", "/v1/runs/r1?wait=true")).json["output"] == "Hello."
+
+
+async def test_a_replica_frozen_in_a_transaction_loses_its_locks_and_its_write(
+    tmp_path, postgres_url, monkeypatch
+):
+    monkeypatch.setattr(postgres, "BEGIN_WRITE", postgres.BEGIN_WRITE.replace("'5s'", "'1s'"))
+    frozen, thaw = threading.Event(), threading.Event()
+
+    def stall(tx):
+        tx.run("UPDATE metrics_position SET seq = seq + 100")
+        frozen.set()
+        thaw.wait(20)
+
+    async with open_store(tmp_path / "a", postgres_url) as store:
+        stalled = asyncio.create_task(store.db.write(stall))
+        await eventually(frozen.is_set)
+        await store.db.write(lambda tx: tx.run("UPDATE metrics_position SET seq = seq + 1"))
+        thaw.set()
+        with pytest.raises(StoreUnavailable):
+            await stalled
+        assert await store.db.read(lambda tx: tx.all("SELECT seq FROM metrics_position")) == [(1,)]
+
+
+async def test_a_long_outage_of_the_database_is_not_taken_for_the_death_of_the_others(tmp_path, postgres_url):
+    async with open_store(tmp_path / "a", postgres_url) as a, open_store(tmp_path / "b", postgres_url) as b:
+        await asyncio.gather(a.process.beat(), b.process.beat())
+        age = "UPDATE processes SET seen_at = seen_at - 600"
+        await a.db.write(lambda tx: tx.run(age))
+        await a.process.beat()
+        assert await a.process.dead_among([b.process.id]) == set()
+        await a.db.write(lambda tx: tx.run(f"{age} WHERE id = ?", b.process.id))
+        await a.process.beat()
+        assert await a.process.dead_among([b.process.id]) == {b.process.id}

@@ -1,0 +1,43 @@
+"""When a scheduler's offer takes a run, and when it must not."""
+
+import asyncio
+
+import pytest
+
+from sluiceway import Graph, Text, node
+from sluiceway.graph.scheduling import NotHere, Standing
+from sluiceway.policy.identity import Caller
+from tests.support.site import eventually
+
+
+async def test_a_run_is_taken_only_from_a_lost_and_silent_holder_by_one_that_has_its_graph(replicas):
+    entered = []
+
+    @node(writes="output")
+    async def work(input: str) -> str:
+        entered.append(input)
+        await asyncio.sleep(60 if len(entered) == 1 else 0)
+        return "done"
+
+    sites = replicas(3)
+    for site in sites:
+        site.policy("acme", pii={"capture": "none"})
+    holder, other, without = [(await site.start()).gateway for site in sites]
+    for gateway in holder, other:
+        gateway.runtime.add("g", Graph(Text, work))
+    caller, held_by = Caller(tenant="acme", key=None, run_id="r"), holder.store.process.id
+    await holder.runtime.run(caller, "g", "a", wait=False)
+    await eventually(lambda: entered)
+
+    assert await other.runtime.offer("acme", "r", lost=held_by) == Standing(holder=held_by)
+    holder.store.process.beat = lambda: asyncio.sleep(0)
+    await asyncio.sleep(0.2)  # a beat may be on its way
+    stall = "UPDATE processes SET seen_at = seen_at - 6 WHERE id = ?"
+    await other.store.db.write(lambda tx: tx.run(stall, held_by))
+    assert await other.runtime.offer("acme", "r", lost=None) == Standing(holder=held_by)
+    with pytest.raises(NotHere):
+        await without.runtime.offer("acme", "r", lost=held_by)
+    assert await other.runtime.offer("acme", "r", lost=held_by) == Standing(holder=other.store.process.id)
+    assert await other.runtime.advance_own("acme", "r") == Standing(is_over=True)
+    assert ((await without.runtime.get(caller, "r")).output, len(entered)) == ("done", 2)
+    await holder.runtime.close(0)
