@@ -9,9 +9,11 @@ from sluiceway.gateway.protocols.base import string
 from sluiceway.policy.model import LONGEST_NAME
 
 HANDOFF = "transfer_to_"
-TASK_ARGUMENTS = ("input", "task", "query", "request", "prompt", "question", "description", "instructions")
+TASK_ARGUMENTS = ("input", "task", "task_description", "request", "prompt", "instructions")
+AGENTS_ARGUMENTS = (*TASK_ARGUMENTS, "query", "question", "description")
+"""An ordinary tool's `query` is just what some other user may type, so it counts only for an agent."""
 SHORTEST_OTHER_TASK = 24
-"""Under any other name, a shorter argument is too likely to be what some user happens to type."""
+"""Under any other name, an agent's shorter argument is too likely to be what some user happens to type."""
 TASKS_PER_CALL = 4
 
 _OFFERS = (
@@ -19,15 +21,18 @@ _OFFERS = (
     re.compile(r"Ask agent '(.{1,256}?)' for help"),  # LangGraph's supervisor and swarm
 )
 _TRANSFERRED = re.compile(r"Successfully transferred to (.{1,256})")
+_AGENT = re.compile(r"(?<!user.)agent|assistant|expert|specialist|智能体|助手|专家", re.IGNORECASE)
 _IGNORED = "Multiple handoffs detected"
 
 
 def offered_handoff(tool: Tool) -> str | None:
-    """The agent that a tool hands to. A bank's `transfer_to_account` has arguments, and is no handoff."""
+    """The agent that a tool hands to. A bank's `transfer_to_account` takes more than a task."""
     for pattern in _OFFERS:
         if match := pattern.match(tool.description):
             return match[1]
-    return None if tool.schema.get("properties") else named_by(tool.name, HANDOFF)
+    arguments = tool.schema.get("properties") or {}
+    takes_only_a_task = isinstance(arguments, dict) and arguments.keys() <= {"task", "task_description"}
+    return named_by(tool.name, HANDOFF) if takes_only_a_task else None
 
 
 def announced_handoff(result: str) -> str | None:
@@ -66,13 +71,19 @@ def delegates(tool: Tool) -> bool:
     return is_springs or is_agent(tool) or offered_handoff(tool) is not None
 
 
-def tasks_in(call: ToolCall) -> tuple[str, list[str]]:
+def tasks_in(call: ToolCall, tool: Tool | None) -> tuple[str, list[str]]:
     """If the tool is an agent: its name, and the texts that it may get as its user message."""
     arguments = call.parsed()
-    tasks = [
-        value
-        for name, value in arguments.items()
-        if isinstance(value, str) and len(value) >= (1 if name in TASK_ARGUMENTS else SHORTEST_OTHER_TASK)
-    ]
+    tasks = [value for name, value in arguments.items() if isinstance(value, str) and name in TASK_ARGUMENTS]
+    if (
+        tool
+        and not offered_handoff(tool)
+        and (delegates(tool) or _AGENT.search(f"{tool.name} {tool.description}"))
+    ):
+        tasks += [
+            value
+            for name, value in arguments.items()
+            if isinstance(value, str) and (name in AGENTS_ARGUMENTS or len(value) >= SHORTEST_OTHER_TASK)
+        ]
     name = string(arguments, "subagent_type") or call.name
-    return name[:LONGEST_NAME], list(dict.fromkeys(tasks))[:TASKS_PER_CALL]
+    return name[:LONGEST_NAME], list(dict.fromkeys(filter(None, tasks)))[:TASKS_PER_CALL]

@@ -1,5 +1,7 @@
 """One caller's view of the memory. Every key is a digest of the tenant, the API key and the end user."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from sluiceway.gateway.inference.memory import Memory
@@ -37,6 +39,9 @@ class Evidence:
         """A look that two agents share names neither."""
         for key in filter(None, look):
             self._put(key, name if self._get(key) in (None, name) else AMBIGUOUS)
+
+    def await_brief(self, brief: str) -> None:
+        self._memory.await_text(self._caller.tenant, brief)
 
     def began_a_run(self, look: Look) -> bool:
         return self._get(f"began {look.whole}") is not None
@@ -78,6 +83,7 @@ class Evidence:
             self._put(each, issue if is_clear else AMBIGUOUS)
 
     def leads(self, asked: str, said: str = "") -> Leads:
+        """`asked` is the digest of a user message."""
         leads = self._get(self._key("lead", asked, said))
         if not isinstance(leads, Leads):
             return Leads()
@@ -85,16 +91,23 @@ class Evidence:
         leads.waiting = [each for each in leads.waiting if each.is_open(moment)]
         return leads
 
-    def expect(self, lead: Lead, asked: str, said: str = "") -> None:
-        """Await a request with this user message, and perhaps with this answer after it."""
+    def expect(self, lead: Lead, asked: str) -> None:
+        """Await a request with this user message."""
+        self._add(lead, self.keys.digest("input", asked))
+        self._memory.await_text(self._caller.tenant, asked)
+
+    def expect_return(self, lead: Lead, digests: Iterable[str | None], said: str) -> None:
+        """Await this answer, after any of the user messages that have these digests."""
+        for asked in set(filter(None, digests)):
+            self._add(lead, asked, said)
+
+    def _add(self, lead: Lead, asked: str, said: str = "") -> None:
         leads = self.leads(asked, said)
         if len(leads.waiting) < MOST_LEADS:
             leads.waiting.append(lead)
         else:
             leads.crowded_until = max(leads.crowded_until, lead.until)
         self._put(self._key("lead", asked, said), leads)
-        if not said:
-            self._memory.await_text(self._caller.tenant, asked)
 
     def _key(self, *parts: str) -> str:
         return self.keys.digest("joining", _encode((self._caller.key, self._caller.user_id, parts)))

@@ -16,7 +16,7 @@ from sluiceway.gateway.inference.memory import Memory
 from sluiceway.gateway.inference.reasoning import Placement
 from sluiceway.gateway.inference.recording import Recorder
 from sluiceway.gateway.inference.runs import MOST_HOPS, Run
-from sluiceway.gateway.inference.turns import Reply, Request, plain_question, read_reply
+from sluiceway.gateway.inference.turns import Reply, Request, has_history, plain_question, read_reply
 from sluiceway.gateway.protocols.base import Exchange
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
@@ -65,7 +65,7 @@ class Joiner:
                 return caller, await self._take_hooks_word(caller, exchange)
             if not _is_tagged(caller):
                 question = plain_question(exchange.body)
-                if question is None or self.memory.may_await(caller.tenant, question):
+                if question is None or self._may_know(caller, exchange, question):
                     return await self._infer(caller, exchange)
             if RUN_HEADER in exchange.headers:
                 return caller, await self._note_tagged_run(caller, exchange)
@@ -76,6 +76,12 @@ class Joiner:
     def forget(self) -> None:
         """Drop what is held in memory, after an erasure."""
         self.memory.clear()
+
+    def _may_know(self, caller: Caller, exchange: Exchange, question: str) -> bool:
+        """A plain call may be an awaited task, or a later turn with an agent that has no tools."""
+        if self.memory.may_await(caller.tenant, question):
+            return True
+        return has_history(exchange.body) and self.memory.may_await(caller.tenant, Request(exchange).brief)
 
     async def _infer(self, caller: Caller, exchange: Exchange) -> tuple[Caller, Placing]:
         placement = Placement(await self._evidence(caller), caller, Request(exchange))
@@ -116,7 +122,8 @@ class Joiner:
             return None
         hops = [unquote(each)[:LONGEST_NAME] for each in word.split("/")[: MOST_HOPS + 1] if each]
         run, asked = await self._named_run(caller, exchange, may_begin=word.startswith(BEGINS))
-        if len(hops) > len(run.hops) or not run.is_recorded:  # parallel calls may arrive out of order
+        is_news = len(hops) >= len(run.hops) and hops != run.route  # parallel calls may arrive out of order
+        if is_news or not run.is_recorded:
             run.hops = list(enumerate(hops))
             await self._recorder.record(caller, run, hops)
         return Placing(lambda *_: self._recorder.keep_input(caller, run, asked))

@@ -46,10 +46,12 @@ class Placement:
             issue.target = conventions.offered_handoff(tool) if tool else None
             evidence.note(call.id, self._asked, issue)
             if issue.target and asked and not evidence.keeps_ids(issue):
-                self._expect("handoff", issue, issue.target, asked)
-            name, tasks = conventions.tasks_in(call)
-            for task in () if issue.target else tasks:
-                self._expect("task", issue, name, task)
+                evidence.expect(self._lead("handoff", issue, issue.target), asked)
+            name, tasks = conventions.tasks_in(call, tool)
+            kind: Literal["task", "handoff"] = "handoff" if issue.target else "task"
+            for task in tasks:
+                if not (issue.target and task == asked and not evidence.keeps_ids(issue)):  # awaited above
+                    evidence.expect(self._lead(kind, issue, issue.target or name), task)
             if tool and conventions.is_agent(tool):
                 self._hop(issue, name)
         whole = Issue(run, self.seat, call_id, run.issued)
@@ -57,7 +59,10 @@ class Placement:
             evidence.note(reply.response_id, None, whole)
         is_members_answer = self.is_joined and self.seat.path and not (self.seat.is_tool or reply.calls)
         if is_members_answer and asked and reply.text:
-            self._expect("return", whole, "", asked, reply.text)
+            # A member that was sent a task of its own may return to the task, or to the run's input.
+            evidence.expect_return(
+                self._lead("return", whole, ""), (self._asked, run.input_digest), reply.text
+            )
 
     def _by_id(self) -> tuple[Run, Seat] | None:
         turn, evidence = self._turn, self._evidence
@@ -113,11 +118,11 @@ class Placement:
 
     def _by_text(self) -> tuple[Run, Seat] | None:
         turn, evidence = self._turn, self._evidence
-        if not turn.asked or self._unjoined:
+        if not self._asked or self._unjoined:
             return None
-        leads = evidence.leads(turn.asked, turn.said) if turn.said else None
+        leads = evidence.leads(self._asked, turn.said) if turn.said else None
         if not (leads and leads.waiting):
-            leads = evidence.leads(turn.asked)
+            leads = evidence.leads(self._asked)
         fitting = [lead for lead in leads.waiting if self._fits(lead)]
         # One that is taken can only be this request again, which the official SDKs announce.
         untaken = [lead for lead in fitting if lead.taken_by is None]
@@ -169,7 +174,8 @@ class Placement:
         if seat := run.seats.get(self._look.whole) or self._unjoined:
             return run, run.seat(seat)
         delegates = any(map(conventions.delegates, self.request.tools.values()))
-        name = evidence.name_of(self._look, by_tools=delegates) if self.request.tools else None
+        is_telling = self.request.tools or (self.request.brief and self.request.continues)
+        name = evidence.name_of(self._look, by_tools=delegates) if is_telling else None
         if delegates and is_beginning:
             evidence.note_beginning(self._look)
         is_first = is_beginning and (delegates or evidence.began_a_run(self._look))
@@ -183,6 +189,8 @@ class Placement:
         within = by.path if is_tool else by.within
         above = frozenset(list(by.above)[:16]) | {by.look.whole}
         self._evidence.learn(self._look, name)
+        if self.request.brief and not self.request.tools:
+            self._evidence.await_brief(self.request.brief)
         seat = Seat(
             self._look, name, (*within[-8:], name), within, is_tool or by.is_tool, issue.call_id, above
         )
@@ -202,8 +210,6 @@ class Placement:
                 issue.by.name = FIRST_AGENT
                 self._evidence.note_beginning(issue.by.look)
 
-    def _expect(
-        self, kind: Literal["task", "handoff", "return"], issue: Issue, name: str, *texts: str
-    ) -> None:
+    def _lead(self, kind: Literal["task", "handoff", "return"], issue: Issue, name: str) -> Lead:
         until = self._evidence.clock() + LEAD_SECONDS[kind]
-        self._evidence.expect(Lead(kind, issue, name, until, self.run.calls), *texts)
+        return Lead(kind, issue, name, until, self.run.calls)

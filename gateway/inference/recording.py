@@ -11,7 +11,7 @@ from sluiceway.policy.identity import Caller
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.store.database import Tx
 from sluiceway.store.records.base import Record, append, new_id, now
-from sluiceway.store.records.runs import RunUpdate, Step
+from sluiceway.store.records.runs import RunStatus, RunUpdate, Step
 from sluiceway.store.store import Store
 
 
@@ -45,7 +45,7 @@ class Recorder:
         )
 
         def write(tx: Tx) -> RunUpdate | None:
-            first = _first_update(tx, update) if may_have_begun else None
+            first = _first_update(tx, caller, run.id) if may_have_begun else None
             update.input_digest = first.input_digest if first else run.input_digest
             if caller.run_named and is_graphs(tx, caller.tenant, run.id):
                 append(tx, records)
@@ -58,6 +58,24 @@ class Recorder:
 
         if begun := await self._store.db.write(write):
             run.input_digest, run.has_input = begun.input_digest, True
+
+    async def conclude(
+        self, caller: Caller, route: Sequence[str], asked: str | None, status: RunStatus
+    ) -> None:
+        """Give its whole route and its real input to a run that a hook's calls have begun."""
+        keys, names = await self._store.keyring.of(caller.tenant), await self.labels(caller, route)
+
+        def write(tx: Tx) -> None:
+            if (first := _first_update(tx, caller, caller.run_id)) and not is_graphs(
+                tx, caller.tenant, first.run_id
+            ):
+                digest = keys.digest("input", asked) if asked else first.input_digest
+                last = msgspec.structs.replace(
+                    first, route=names, input_digest=digest, status=status, updated_at=now()
+                )
+                append(tx, [last])
+
+        await self._store.db.write(write)
 
     async def keep_input(self, caller: Caller, run: Run, text: str | None) -> None:
         """Store `text`, masked, if it is the run's input."""
@@ -93,7 +111,7 @@ def is_graphs(tx: Tx, tenant: str, run_id: str) -> bool:
     return tx.one("SELECT 1 FROM graph_runs WHERE tenant = ? AND run_id = ?", tenant, run_id) is not None
 
 
-def _first_update(tx: Tx, update: RunUpdate) -> RunUpdate | None:
+def _first_update(tx: Tx, caller: Caller, run_id: str) -> RunUpdate | None:
     sql = "SELECT body FROM records WHERE tenant = ? AND user_id = ? AND once = ?"
-    row = tx.one(sql, update.tenant, update.user_id or "", update.once())
+    row = tx.one(sql, caller.tenant, caller.user_id or "", f"run {run_id}")
     return msgspec.json.decode(row[0], type=RunUpdate) if row else None

@@ -74,6 +74,14 @@ class Request:
         leading = objects(self._messages[:4])
         return [text_of(each.get("content")) for each in leading if each.get("role") in INSTRUCTING]
 
+    @property
+    def brief(self) -> str:
+        return "\n".join(self.instructions)
+
+    @property
+    def continues(self) -> bool:
+        return bool(self.previous_response) or has_history(self._body)
+
     @functools.cached_property
     def turn(self) -> Turn:
         turn, at_end = Turn(), True
@@ -124,6 +132,15 @@ def plain_question(body: Object) -> str | None:
         return None
     content = last.get("content")
     return content if isinstance(content, str) else None if any(_results(last)) else text_of(content)
+
+
+def has_history(body: Object) -> bool:
+    given = body.get("messages") or body.get("input")
+    return (
+        isinstance(given, list)
+        and len(given) > 2
+        and any(each.get("role") == "assistant" for each in objects(given))
+    )
 
 
 def tool_calls(item: Object) -> Iterator[ToolCall]:

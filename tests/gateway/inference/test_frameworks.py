@@ -218,3 +218,30 @@ async def test_the_commands_treat_an_inferred_run_like_any_other(site):
     assert (scores.json["scored"], scores.json["accuracy"]) == (2, 0.5)
     assert "shipping/translator" in costs.out
     assert "translator" in shown.out and "inferred" in shown.out
+
+
+@pytest.mark.parametrize("task", ["Find the invoice of March for this customer", "查发票"])
+@pytest.mark.parametrize("kept", [None, -1], ids=["whole history", "last message"])
+async def test_a_langgraph_handoff_that_sends_a_task_of_its_own(site, task, kept):
+    from langgraph.graph import END, START, MessagesState, StateGraph
+    from langgraph.types import Command, Send
+
+    def transfer_to_billing(task_description: str):
+        """Ask billing for help."""
+        return Command(
+            goto=[Send("billing", {"messages": [("user", task_description)]})], graph=Command.PARENT
+        )
+
+    async def billing(state):
+        return {"messages": (await member(model, "billing").ainvoke(state))["messages"][kept:]}
+
+    await site.start()
+    site.upstream.script(
+        Say(tools=[("transfer_to_billing", {"task_description": task})]), Say("Paid."), Say("Bye.")
+    )
+    model, builder = chat_model(site), StateGraph(MessagesState).add_node(billing)
+    builder.add_node("front", member(model, "front", transfer_to_billing), destinations=("billing", END))
+    await run_graph(builder.add_edge(START, "front").add_edge("billing", "front").compile(), "我的发票呢")
+    [run] = await recorded_runs(site)
+    assert (run["input"], run["route"]) == ("我的发票呢", ["billing"])
+    assert [each["agent"] for each in await site.calls()] == ["supervisor", "billing", "supervisor"]

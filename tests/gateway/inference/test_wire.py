@@ -317,3 +317,22 @@ def test_memory_is_bounded_and_a_flood_pushes_out_only_its_own_tenant():
         assert memory.size <= 100
     assert [memory.get("globex", str(number)) for number in range(30)] == list(range(30))
     assert (memory.get("acme", "0"), memory.get("acme", "4999")) == (None, 4999)
+
+
+@pytest.mark.parametrize("query", ["refund policy", "What is the refund policy for damaged goods?"])
+@pytest.mark.parametrize(("name", "joins"), [("search", False), ("research_agent", True)])
+async def test_a_query_is_a_task_only_for_a_tool_that_is_an_agent(site, query, name, joins):
+    await site.start()
+    run = await Talk(site, "Money back?", tools=[tool(name, "query")]).ask((name, {"query": query}))
+    assert (await Talk(site, query, "You help.", []).ask() == run) == joins
+
+
+async def test_an_agent_with_no_tools_keeps_its_name_in_the_next_turn(site):
+    await site.start()
+    talk = Talk(site, "Go")
+    await talk.hand_over()
+    first = await talk.ask()
+    talk.messages.append({"role": "user", "content": "More"})
+    assert await talk.ask() != first
+    await Talk(site, "Unrelated", "Bill.", []).ask()
+    assert [each["agent"] for each in await site.calls()] == ["supervisor", "billing", "billing", None]
