@@ -7,6 +7,7 @@ import msgspec
 
 from sluiceway.evals import scores
 from sluiceway.evals.chance import mcnemar, paired_interval
+from sluiceway.evals.label_masking import PiiRules
 from sluiceway.evals.matching import Labels, matcher
 from sluiceway.evals.recordings import masked_texts
 from sluiceway.evals.report import LabelUse, Route, Share, Spend
@@ -71,11 +72,12 @@ async def compare(
     selection: Selection = EVERY_RUN,
     *,
     rules: Rules = PLAIN,
+    pii: PiiRules | None = None,
 ) -> Comparison:
     """Each name is a batch's, or else a version's. A label on any run of an input holds for that input."""
     if before == after:
         raise SluicewayError("Name two different versions or batches.")
-    match = await matcher(store, labels, selection.tenant)
+    match = await matcher(store, labels, selection.tenant, pii)
 
     def work(duck: "DuckDBPyConnection") -> Comparison:
         use = match.apply(duck, selection, ["graph", "version", "input_digest"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from sluiceway.evals.label_files import LabelRow, read_labels
-from sluiceway.evals.report import Route
+from sluiceway.evals.report import NO_MEMBER, Route
 
 BLOCK_BYTES = 1 << 20
 
@@ -61,6 +61,8 @@ def _read_plain(path: Path) -> LabelColumns | None:
             names = [*runs, *set(tenants), *(name for route in set(routes) for name in route)]
             given = list(filter(None, names))
             if "" in names or given != list(map(str.strip, given)):
+                return None
+            if any(name.casefold() == NO_MEMBER for route in set(routes) for name in route):
                 return None
             if not all(runs) and any(row.input is None and row.run is None for row in rows):
                 return None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from sluiceway.evals.report import NO_MEMBER
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.user_files import read_text
 
@@ -179,4 +180,4 @@ def _route(line: int, value: object) -> tuple[str, ...]:
         steps = [step.strip().strip("'\"“”‘’") for step in _BETWEEN_STEPS.split(cell)]
     if not isinstance(steps, list) or not all(isinstance(step, str) and step.strip() for step in steps):
         raise _BadRow(line, f"`expected` must be a route's name or a list of names, not {value!r:.80}.")
-    return tuple(step.strip() for step in steps)
+    return tuple(step.strip() for step in steps if step.strip().casefold() != NO_MEMBER)

@@ -14,6 +14,8 @@ from sluiceway.evals.scratch import CHUNK_ROWS, Chunk, chunk
 from sluiceway.store.sealing import TenantKeys
 
 LINES_SHOWN = 10
+MOST_RESPELT = 100_000
+"""A longer file was written by a program, and each spelling costs a hash."""
 
 # In order of precedence. A digest is keyed by its tenant, so it matches no other tenant's run.
 KEYS = {
@@ -44,10 +46,11 @@ def key_tables(
                 add("by_tenant_run", [f"{len(tenant)}:{tenant}{name}" for name in names], places)
             else:
                 add("by_run", names, places)
+    spellings = _respelt if len(labels.lines) <= MOST_RESPELT else _tidied
     for each in keys:
         own, general = by_input.get(each.tenant, {}), by_input.get(None, {})
         texts, digest = general | own if general and own else general or own, each.digest
-        for index in (texts, _tidied(texts)):
+        for index in (texts, spellings(texts)):
             for names, places in _in_chunks(index):
                 add("by_input", [digest("input", name) for name in names], places)
     return {name: chunks for name, chunks in tables.items() if chunks} or {"by_run": []}, replaced
@@ -86,6 +89,19 @@ def _tidied(texts: dict[str, int]) -> dict[str, int]:
         and (tidy := normal("NFC", text.strip().replace("\xa0", " "))) != text
         and tidy not in texts
     }
+
+
+def _respelt(texts: dict[str, int]) -> dict[str, int]:
+    """A sheet keeps neither the kind of a line break nor one at the end, and a run's digest has both."""
+    tidied = _tidied(texts)
+    spellings = {
+        spelling: place
+        for text, place in (tidied | texts).items()
+        for plain in [text.replace("\r\n", "\n").rstrip("\n")]
+        for lines in (plain, plain + "\n")
+        for spelling in (lines, lines.replace("\n", "\r\n"))
+    }
+    return {text: place for text, place in (spellings | tidied).items() if text not in texts}
 
 
 def _in_chunks(index: dict[str, int]) -> Iterator[tuple[list[str], list[int]]]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from sluiceway.evals.label_columns import LabelColumns
 from sluiceway.evals.matching import matcher
-from sluiceway.evals.report import LabelUse
+from sluiceway.evals.report import NO_MEMBER, LabelUse
 from sluiceway.evals.selection import Selection
 from sluiceway.evals.verdicts import decode_route
 from sluiceway.graph import runs
@@ -17,6 +17,7 @@ from sluiceway.store.errors import bad_request, not_found
 from sluiceway.store.records.base import append, now
 from sluiceway.store.records.labels import Label
 from sluiceway.store.store import Store
+from sluiceway.store.summaries import narrow_to_runs
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -86,7 +87,7 @@ async def storable(authority: Authority, tenant: str, route: Sequence[str]) -> l
         raise bad_request(f"`expected` has more than {LONGEST_ROUTE} names.")
     if not all(0 < len(name.strip()) <= LONGEST_NAME and name.strip().isprintable() for name in route):
         raise bad_request(f"Each name in `expected` must have 1 to {LONGEST_NAME} printable characters.")
-    return [await authority.label(tenant, name.strip()) for name in route]
+    return [await authority.label(tenant, name.strip()) for name in route if name.strip() != NO_MEMBER]
 
 
 async def save_labels(store: Store, labels: Sequence[Label]) -> None:
@@ -100,18 +101,21 @@ async def _find_run(store: Store, tenant: str, given: str, masked: str) -> tuple
     where = "run_id IN (?, ?) ORDER BY started_at"
     if row := await store.db.read(lambda tx: runs.first(tx, tenant, where, given, masked)):
         return row.run_id, row.user_id or None
-    found = await store.warehouse.rows(
-        """SELECT run_id, any_value(user_id) AS user_id
-        FROM (
-            SELECT tenant, run_id, user_id FROM run_updates
-            UNION ALL SELECT tenant, run_id, user_id FROM ledger
-        )
-        WHERE tenant = ? AND run_id IN (?, ?) GROUP BY run_id""",
-        tenant,
-        given,
-        masked,
-    )
-    return (found[0]["run_id"], found[0]["user_id"]) if found else None
+
+    def look_up(duck: "DuckDBPyConnection") -> Row | None:
+        narrow_to_runs(duck, [given, masked], ("ledger", "run_updates"))
+        return duck.execute(
+            """SELECT run_id, any_value(user_id)
+            FROM (
+                SELECT tenant, run_id, user_id FROM run_updates
+                UNION ALL SELECT tenant, run_id, user_id FROM ledger
+            )
+            WHERE tenant = ? AND run_id IN (?, ?) GROUP BY run_id""",
+            [tenant, given, masked],
+        ).fetchone()
+
+    found = await store.warehouse.query(look_up)
+    return (found[0], found[1]) if found else None
 
 
 def _may_label(caller: Caller, run_id: str, user_id: str | None) -> bool:

@@ -4,13 +4,16 @@ The result is the temporary table `judged`: a row for each selected run, with `t
 JSON text (`expected` is NULL where the run has no label). A label's raw input never enters DuckDB.
 """
 
-from collections.abc import Sequence
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Literal
 
 from sluiceway.evals.label_columns import LabelColumns, columns_of
 from sluiceway.evals.label_files import LabelRow
 from sluiceway.evals.label_keys import KEYS, LINES_SHOWN, key_tables
+from sluiceway.evals.label_masking import PiiRules, mask_expected
 from sluiceway.evals.report import LabelUse
 from sluiceway.evals.scratch import Chunk, create_table, load_table, select_runs
 from sluiceway.evals.selection import Selection
@@ -32,7 +35,13 @@ _KEPT = """tenant, run_id, status::ENUM('running', 'waiting', 'done', 'failed', 
 class Matcher:
     """Made on the event loop, where tenants' keys are fetched, and then applied in the query's thread."""
 
-    def __init__(self, labels: LabelColumns | str, keys: Sequence[TenantKeys]) -> None:
+    def __init__(
+        self,
+        labels: LabelColumns | str,
+        keys: Sequence[TenantKeys],
+        mask: Callable[["DuckDBPyConnection"], None],
+    ) -> None:
+        self._mask = mask
         self._labels = labels
         self._keys = keys
 
@@ -48,17 +57,34 @@ class Matcher:
             prepared = beside.submit(key_tables, labels, self._keys, use)
             select_runs(duck, selection, ", ".join([_KEPT, *also, *passing]))
         _join_file(duck, labels, *prepared.result(), use, passing)
+        self._mask(duck)
+        if use.unmatched:
+            use.absent_tenants = _absent_tenants(duck, labels)
         return use
 
 
-async def matcher(store: Store, labels: Labels, tenant: str | None) -> Matcher:
+async def matcher(store: Store, labels: Labels, tenant: str | None, pii: PiiRules | None = None) -> Matcher:
+    loop = asyncio.get_running_loop()
+
+    @functools.cache
+    def keys_of(name: str) -> TenantKeys:
+        return asyncio.run_coroutine_threadsafe(store.keyring.of(name), loop).result()
+
+    mask = functools.partial(mask_expected, keys_of=keys_of, pii=pii or {})
     found = labels if isinstance(labels, str | LabelColumns) else columns_of(labels)
     if isinstance(found, str) or all(found.runs):
-        return Matcher(found, [])
+        return Matcher(found, [], mask)
     tenants = await store.warehouse.rows(
         "SELECT DISTINCT tenant FROM run_updates WHERE tenant = coalesce(?, tenant)", tenant
     )
-    return Matcher(found, [await store.keyring.of(row["tenant"]) for row in tenants])
+    return Matcher(found, [await store.keyring.of(row["tenant"]) for row in tenants], mask)
+
+
+def _absent_tenants(duck: "DuckDBPyConnection", labels: LabelColumns) -> dict[str, str | None]:
+    present = {tenant for (tenant,) in duck.execute("SELECT DISTINCT tenant FROM judged").fetchall()}
+    alike = {tenant.casefold(): tenant for tenant in present}
+    absent = sorted(set(filter(None, labels.tenants)) - present)
+    return {tenant: alike.get(tenant.casefold()) for tenant in absent}
 
 
 def _join_stored(duck: "DuckDBPyConnection", whose: str) -> LabelUse:

@@ -111,6 +111,8 @@ class LabelUse(msgspec.Struct, kw_only=True):
     total: int = 0
     unmatched: int = 0
     unmatched_lines: list[int] = []
+    absent_tenants: dict[str, str | None] = {}
+    """Tenants in the file that have no selected run, each with the one that differs only in letter case."""
     repeated: int = 0
     """Rows that a later row replaces, because it names the same run or input."""
     conflicting: int = 0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sluiceway.evals import scores
 from sluiceway.evals.chance import share
 from sluiceway.evals.health import health
+from sluiceway.evals.label_masking import PiiRules
 from sluiceway.evals.matching import Labels, matcher
 from sluiceway.evals.recordings import masked_texts
 from sluiceway.evals.report import ConfusedPair, Example, Group, LabelUse, Route, RouteReport, Spend
@@ -31,9 +32,10 @@ async def score_routes(
     rules: Rules = PLAIN,
     by: Sequence[str] = (),
     matrix_level: int = 1,
+    pii: PiiRules | None = None,
 ) -> RouteReport:
     """Score the selected runs against a file's rows, or against stored labels. `by` names `GROUPINGS`."""
-    match = await matcher(store, labels, selection.tenant)
+    match = await matcher(store, labels, selection.tenant, pii)
 
     def work(duck: "DuckDBPyConnection") -> RouteReport:
         use = match.apply(duck, selection, [name for name in by if name in ("graph", "version")])

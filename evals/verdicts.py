@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sluiceway.evals import scores
-from sluiceway.evals.report import Route, Spend
+from sluiceway.evals.report import NO_MEMBER, Route, Spend
 from sluiceway.evals.scratch import create_table
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     def read(self, labels: Iterable[str | None], taken: Iterable[Route]) -> dict[str, Route]:
         """The route that each label's JSON stands for, with names spelt as in the routes taken."""
         spell = scores.speller(name for route in taken for name in route)
-        nobody = [self.out_of_scope.casefold()] if self.out_of_scope else None
+        nobody = [[NO_MEMBER], [(self.out_of_scope or NO_MEMBER).casefold()]]
         routes = {text: decode_route(text) for text in labels if text is not None}
         return {
-            text: () if [*map(str.casefold, route)] == nobody else tuple(map(spell, route[: self.depth]))
+            text: () if [*map(str.casefold, route)] in nobody else tuple(map(spell, route[: self.depth]))
             for text, route in routes.items()
         }
 

@@ -74,8 +74,12 @@ def notes(report: RouteReport) -> list[str]:
 
 
 def label_notes(use: LabelUse) -> list[str]:
+    absent = [
+        f"{name}: did you mean {alike}?" if alike else name for name, alike in use.absent_tenants.items()
+    ]
     return counted(
         (use.unmatched, "Labels that match no run", _lines(use.unmatched_lines, use.unmatched)),
+        (len(absent), "Tenants in the file that have no selected run", _some(absent)),
         (
             use.ambiguous,
             "Labels left out because several tenants use their run id",

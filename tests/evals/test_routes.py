@@ -8,11 +8,14 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from sluiceway.evals import scratch
+from sluiceway.evals.label_columns import read_columns
 from sluiceway.evals.label_files import read_labels
 from sluiceway.evals.report import Example
 from sluiceway.evals.routes import score_routes
 from sluiceway.evals.selection import Selection
 from sluiceway.evals.verdicts import Rules
+from sluiceway.evals.wording import notes
+from sluiceway.redaction.settings import OwnPattern, PiiSettings
 from sluiceway.store.records.runs import RunUpdate, Step
 from tests.evals.recording import START, call, graph_run, labels, record, record_run
 from tests.support.environment import files_holding, shared_path
@@ -273,3 +276,37 @@ async def test_gathering_runs_in_slices_loses_and_repeats_none(store, monkeypatc
     sliced = await score_routes(store, labels(*(("a", {"run": f"r{n}"}) for n in range(1500))))
 
     assert (sliced.runs, sliced.exact, sliced.spend) == (1501, whole.exact, whole.spend)
+
+
+async def test_a_tenant_that_has_no_run_is_named(store):
+    await record_run(store, "r1", ["a"], "hi")
+    rows = labels(*(("a", {"input": "hi", "tenant": each}) for each in ("Acme", "acme", "initech")))
+    said = "Tenants in the file that have no selected run: 2 (Acme: did you mean acme?, initech)."
+    assert said in notes(await score_routes(store, rows))
+
+
+@pytest.mark.parametrize("text", ["run,expected\nr1,(none)\n", '{"run": "r1", "expected": ["(None)"]}\n'])
+async def test_none_as_the_report_writes_it_is_the_empty_route(store, tmp_path, text):
+    await record_run(store, "r1", [])
+    (tmp_path / "labels").write_text(text)
+    columns = read_columns(tmp_path / "labels")
+    assert (columns.expected, (await score_routes(store, columns)).accuracy) == ([()], 1)
+
+
+async def test_an_input_matches_whatever_its_line_breaks_and_its_exact_text_comes_first(store, tmp_path):
+    texts = ["one\r\ntwo", "one\ntwo\n", "one\r\ntwo\r\n", "end\r\n", "exact"]
+    for n, text in enumerate(texts):
+        await record_run(store, f"r{n}", ["a"], text)
+    await record_run(store, "other", ["b"], "exact\n")
+    file = tmp_path / "labels.csv"
+    file.write_bytes(b'input,expected\r\n"one\r\ntwo",a\r\nend,a\r\nexact,a\r\n"exact\n",b\r\n')
+    report = await score_routes(store, read_columns(file))
+    assert (report.runs, report.scored, report.accuracy) == (6, 6, 1)
+
+
+async def test_the_names_in_a_file_are_masked_by_the_tenants_rules(store):
+    await record_run(store, "r1", ["a"])
+    pii = {"acme": PiiSettings(patterns=(OwnPattern(name="STAFF", regex=r"E-\d+"),))}
+    report = await score_routes(store, labels((["ask zed@example.com", "E-4711"], {"run": "r1"})), pii=pii)
+    assert report.confused[0].expected.startswith("ask [EMAIL_")
+    assert "zed@" not in repr(report) and "E-4711" not in repr(report)

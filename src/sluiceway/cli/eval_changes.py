@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from sluiceway.cli import eval_options as shared
-from sluiceway.cli.eval_opening import one_of, progress_bar, with_gateway
+from sluiceway.cli.eval_opening import one_of, pii_rules, progress_bar, with_gateway
 from sluiceway.cli.eval_routes import GateFailed
 from sluiceway.cli.eval_tables import excerpt, say, section
 from sluiceway.cli.opening import with_store
@@ -48,8 +48,10 @@ def compare(
 ) -> None:
     """Set two batches or versions side by side, on the inputs that both have run."""
     labels = shared.chosen_labels(labels_file, model_labels)
+    pii = pii_rules(config) if labels_file else None
     result = with_store(
-        config, lambda store: comparison.compare(store, before, after, labels, selection, rules=rules)
+        config,
+        lambda store: comparison.compare(store, before, after, labels, selection, rules=rules, pii=pii),
     )
     if as_json:
         print_json(result)

@@ -12,6 +12,7 @@ import msgspec
 from sluiceway.evals.wording import money
 from sluiceway.gateway.config import load_config
 from sluiceway.policy.yaml_files import suggestion
+from sluiceway.redaction.settings import PiiSettings
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.store import open_store
 
@@ -46,6 +47,16 @@ def with_gateway(
                 await gateway.upstreams.close()
 
     return asyncio.run(run())
+
+
+def pii_rules(path: Path) -> dict[str, PiiSettings]:
+    """Each tenant's, for masking a label file's names. A broken policy does not stop a report."""
+    from sluiceway.policy.registry import PolicyFolder
+
+    folder = PolicyFolder(Path(load_config(path, calls_out=False).policies))
+    with contextlib.suppress(SluicewayError):
+        folder.load()
+    return {tenant: loaded.policy.pii for tenant, loaded in folder.policies.by_tenant.items()}
 
 
 def one_of(kind: str, given: str | None, known: list[str]) -> str:

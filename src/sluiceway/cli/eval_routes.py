@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from sluiceway.cli import eval_options as shared
+from sluiceway.cli.eval_opening import pii_rules
 from sluiceway.cli.eval_tables import print_report
 from sluiceway.cli.opening import with_store
 from sluiceway.cli.options import config_option, json_option
@@ -54,9 +55,12 @@ def routes(
 ) -> None:
     """Score recorded routes against labels. With none, show loops, hand-backs, retries and resent history."""
     labels = shared.chosen_labels(labels_file, model_labels)
+    pii = pii_rules(config) if labels_file else None
     report = with_store(
         config,
-        lambda store: score_routes(store, labels, selection, rules=rules, by=by or (), matrix_level=level),
+        lambda store: score_routes(
+            store, labels, selection, rules=rules, by=by or (), matrix_level=level, pii=pii
+        ),
     )
     if as_json:
         print_json(report)

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from sluiceway.cli import eval_options as shared
-from sluiceway.cli.eval_opening import one_of, progress_bar, with_gateway
+from sluiceway.cli.eval_opening import one_of, pii_rules, progress_bar, with_gateway
 from sluiceway.cli.eval_routes import GateFailed, gate, write_page
 from sluiceway.cli.eval_tables import print_report, say
 from sluiceway.cli.opening import with_store
@@ -99,7 +99,8 @@ def run(
             )
 
     plan, batch = with_gateway(config, send, calls_out=True)
-    report = with_store(config, lambda store: score_routes(store, rows, plan.selection, rules=rules))
+    pii = pii_rules(config)
+    report = with_store(config, lambda store: score_routes(store, rows, plan.selection, rules=rules, pii=pii))
     if as_json:
         print_json({"batch": batch} | msgspec.structs.asdict(report))
     else:
