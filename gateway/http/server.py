@@ -89,7 +89,7 @@ async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[No
         # The port stays open meanwhile, because agents in mid-task call back with their run tokens.
         condition.is_draining, deadline = True, time.monotonic() + DRAIN_SECONDS
         try:
-            while server.server_state.tasks and time.monotonic() < deadline:
+            while (server.server_state.tasks or gateway.runtime.is_busy) and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
         finally:
             config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)
