@@ -23,7 +23,7 @@ from sluiceway.store.warehouse import where
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-PARTS_READ = 6
+PARTS_READ = 8
 """Unless all are asked for, only the labelled runs in so many of the file's latest parts are scored."""
 EXAMPLES = 10
 VERSIONS = 100

@@ -111,7 +111,7 @@ def _stages(hops: Sequence[Hop], began: datetime) -> list[Stage]:
         busy = [_span(hop, began) for hop in own if hop.kind != "approval"]
         end = max((stop for _, stop in busy), default=0)
         idle = sum(stop - start for start, stop in _gaps(busy, end))
-        stages.append(Stage(name, end - idle, sum((_cost(hop) or 0 for hop in own), Decimal())))
+        stages.append(Stage(name, end - idle, sum(filter(None, map(_cost, own)), Decimal())))
     return stages
 
 
