@@ -8,7 +8,7 @@ from litestar import Response, get
 from litestar.di import NamedDependency
 
 from sluiceway.evals import scores
-from sluiceway.evals.matching import Matcher
+from sluiceway.evals.matching import Matcher, matcher
 from sluiceway.evals.page import most_confused_part
 from sluiceway.evals.recordings import masked_texts
 from sluiceway.evals.report import NO_MEMBER, AgentScore, Confusion, Route, Share, Spend
@@ -46,11 +46,12 @@ class Scored(NamedTuple):
 @get("/routing")
 async def show_routing(visit: NamedDependency[Visit]) -> Response[str]:
     level = visit.number("hop") or 1
-    scored = await visit.gateway.store.warehouse.query(lambda duck: _score(duck, visit, level))
+    match = await matcher(visit.gateway.store, "people", visit.tenant)
+    scored = await visit.gateway.store.warehouse.query(lambda duck: _score(duck, visit, match, level))
     return await page(visit, "routing.html", scored=scored)
 
 
-def _score(duck: "DuckDBPyConnection", visit: Visit, level: int) -> Scored | None:
+def _score(duck: "DuckDBPyConnection", visit: Visit, match: Matcher, level: int) -> Scored | None:
     since = _narrow_to_labelled(duck, visit)
     selection = Selection(
         tenant=visit.tenant,
@@ -59,7 +60,7 @@ def _score(duck: "DuckDBPyConnection", visit: Visit, level: int) -> Scored | Non
         since=since or visit.period.since,
         until=visit.period.before,
     )
-    Matcher("people", []).apply(duck, selection)
+    match.apply(duck, selection)
     outcomes = judge(duck, PLAIN)
     scored = {at: each for at, each in enumerate(outcomes) if each.expected is not None and not each.running}
     counts = Counter[tuple[Route, Route]]()
