@@ -78,7 +78,7 @@ class Pipeline:
             await slot.reserve(size.input_tokens)
         captured = exchange.messages() if scope.settings.capture == "masked" else []
         if captured and scope.settings.upstream != "allow":  # masking changes the body in place
-            captured = msgspec.json.decode(msgspec.json.encode(captured))
+            captured = [msgspec.Raw(msgspec.json.encode(each)) for each in captured]
         return Job(
             caller=caller,
             exchange=exchange,

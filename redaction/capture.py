@@ -22,7 +22,7 @@ ITEM_BYTES = 500
 BATCH_ITEMS = 200
 BATCH_BYTES = 1 << 20
 BATCH_SECONDS = 0.05
-SLICE_SECONDS = 0.002
+SHORTEST_SLICE, LONGEST_SLICE = 0.0002, 0.002
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class CaptureQueue:
         self._tenant_bytes = Counter[str]()
         self._shed_runs = Recent[tuple[str, str], bool](50_000)
         self._failed_runs = Recent[tuple[str, str], bool](50_000)
-        self._stored = Recent[tuple[str, str | None, str], bool](50_000)
+        self._stored = Recent[tuple[str, str | None, str], bool](20_000)
         self._draining = asyncio.Lock()
         self._waiting = asyncio.Event()
 
@@ -164,7 +164,7 @@ class CaptureQueue:
         past = await self._db.read(
             lambda tx: {key: vault.read_rows(tx, each) for key, each in scopes.items()}
         )
-        pause_at = time.monotonic() + SLICE_SECONDS
+        pause_at = time.monotonic() + SHORTEST_SLICE
         queued = defaultdict[object, set[str]](set)
         for item in batch:
             scope, place = item.scope, _place(item.scope)
@@ -175,8 +175,7 @@ class CaptureQueue:
                 self._failed_runs.put(run, True)
                 self._shed(scope)
             if time.monotonic() > pause_at:
-                await asyncio.sleep(0)
-                pause_at = time.monotonic() + SLICE_SECONDS
+                pause_at = await _give_way()
         for record in await self._db.write(lambda tx: _write(tx, batch)):
             if isinstance(record, Message):
                 self._stored.put((record.tenant, record.user_id, record.digest), True)
@@ -197,6 +196,14 @@ class CaptureQueue:
             return False
         self._memories.keep(scope, memory)
         return True
+
+
+async def _give_way() -> float:
+    """Returns when to pause next. A turn as long as the calls took keeps up, and delays them little."""
+    paused = time.monotonic()
+    await asyncio.sleep(0)
+    resumed = time.monotonic()
+    return resumed + min(max(resumed - paused, SHORTEST_SLICE), LONGEST_SLICE)
 
 
 def _place(scope: Scope) -> tuple[str, str, str | None]:

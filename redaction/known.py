@@ -42,7 +42,7 @@ class Known:
         return len(self._order)
 
     def mark(self, count: int) -> bytes | None:
-        """Equal for two runs whose first `count` forms are the same, as when one resends the other's turns."""
+        """Equal for two runs whose first `count` forms are the same, as when both send one history."""
         return self._marks[count] if count < len(self._marks) else None
 
     def learn(self, value: str, kind: str) -> None:

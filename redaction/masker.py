@@ -28,11 +28,15 @@ from sluiceway.store.sealing import TenantKeys
 
 THREADS = 3
 CACHE_BYTES = 32 << 20
+OPENINGS_BYTES = 4 << 20
+OPENING_VALUES = 3
+"""Most conversations end at their first reply. Those have a small cache, so that they push no history out."""
 TAGS = 4096
 INLINE_BYTES = 16 << 10
 """Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
 
 T = TypeVar("T")
+_ScanKey = tuple[str, PiiSettings, bool, bytes]
 encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode = msgspec.json.Decoder().decode
 
@@ -68,7 +72,8 @@ class Masker:
     def __init__(self) -> None:
         self.names: NameFinder | None = None
         self._detector = functools.lru_cache(maxsize=1024)(Detector)
-        self._scanned = Recent[tuple[str, PiiSettings, bool, bytes], _Scanned](CACHE_BYTES)
+        self._scanned = Recent[_ScanKey, _Scanned](CACHE_BYTES)
+        self._openings = Recent[_ScanKey, _Scanned](OPENINGS_BYTES)
         self.tag = functools.lru_cache(maxsize=TAGS)(self._tag)
         self._threads = ThreadPoolExecutor(THREADS, "sluiceway-pii")
         self._loop_thread = 0
@@ -84,6 +89,7 @@ class Masker:
 
     def forget(self) -> None:
         self._scanned.clear()
+        self._openings.clear()
         self.tag.cache_clear()
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
@@ -120,9 +126,12 @@ class Masker:
     ) -> list[_Scanned]:
         """Learn from every value before any is masked, since a cue may come after the first mention."""
         tenant, result = scope.keys.tenant, []
+        is_opening = len(sources) <= OPENING_VALUES and sum(map(len, sources)) <= INLINE_BYTES
         for source in sources:
             key = tenant, scope.settings, stored, hashlib.sha256(source).digest()
             scanned = self._scanned.get(key)
+            if scanned is None and (scanned := self._openings.get(key)):
+                self._scanned.put(key, scanned, _weight(source, scanned))
             if scanned is None:
                 wait = threading.get_ident() != self._loop_thread
                 value = without_blobs(_decode(source)) if stored else _decode(source)
@@ -131,7 +140,8 @@ class Masker:
                 )
                 detected = scanned.document.detected
                 if recurs:
-                    self._scanned.put(key, scanned, 1000 + 4 * len(source) + 300 * len(detected))
+                    cache = self._openings if is_opening else self._scanned
+                    cache.put(key, scanned, _weight(source, scanned))
                 # What goes upstream masked has been counted there.
                 if detected and (not stored or scope.settings.upstream == "allow"):
                     with self._hits_lock:
@@ -141,6 +151,10 @@ class Masker:
                 scanned.taught = known
             result.append(scanned)
         return result
+
+
+def _weight(source: bytes, scanned: _Scanned) -> int:
+    return 1000 + 4 * len(source) + 300 * len(scanned.document.detected)
 
 
 def _sent(scope: Scope, known: Known, scanned: _Scanned) -> Sent:

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from sluiceway.redaction import masker
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.known import FEW
 from sluiceway.redaction.placeholders import PLACEHOLDER
@@ -225,3 +226,24 @@ async def test_a_stream_holds_back_only_what_may_become_a_placeholder(redactor, 
     assert stream.feed("U] " + out.values[0]) == "[EMU] a@example.com"
     assert stream.feed(out.values[0][:12]) == ""
     assert (stream.flush(), stream.flush()) == (out.values[0][:12], "")
+
+
+async def test_a_cached_message_is_masked_by_what_its_own_run_knows(redactor, scope):
+    mention = "Has Quill or Vance paid?"
+    for run, name, readable in (
+        ("r1", "Zoe Quill", "Vance"),
+        ("r2", "Zoe Quill", "Vance"),
+        ("r3", "Ada Vance", "Quill"),
+    ):
+        out = await redactor.outbound(scope(run_id=run), [f"My name is {name}.", mention])
+        assert [each for each in ("Quill", "Vance") if each in out.values[1]] == [readable]
+
+
+async def test_a_flood_of_short_conversations_pushes_no_history_out(redactor, scope, scans):
+    history = [f"Turn {turn}" for turn in range(10)]
+    await redactor.outbound(scope(), history)
+    for number in range(masker.CACHE_BYTES // 60_000 + 1):
+        await redactor.outbound(scope(), [f"{number} {'word ' * 3000}"])
+    scans.clear()
+    await redactor.outbound(scope(), history)
+    assert not scans
