@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
 
 from sluiceway.gateway.destinations import Destination
@@ -150,8 +150,12 @@ def counters(caller: Caller, moment: datetime) -> list[Counter]:
 
 def periods(moment: datetime) -> tuple[str, str]:
     """The UTC day and month."""
-    day = moment.date().isoformat()
-    return day, day[:7]
+    return _periods_of(moment.date())
+
+
+@functools.lru_cache(maxsize=2)
+def _periods_of(day: date) -> tuple[str, str]:
+    return day.isoformat(), day.isoformat()[:7]
 
 
 def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:

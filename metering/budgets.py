@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
+import msgspec
+
 from sluiceway.store.errors import Refusal
 
 SHORTEST_REPLY = 16
@@ -14,14 +16,14 @@ Counter = tuple[str, str]
 """A scope and a period, such as ("agent:billing", "2027-01")."""
 
 
-class Cap(NamedTuple):
+class Cap(msgspec.Struct, frozen=True):
     counter: Counter
     rule: str
     dollars: Decimal | None = None
     calls: int | None = None
 
 
-class Standing(NamedTuple):
+class Standing(msgspec.Struct, frozen=True):
     """A counter as it stands now."""
 
     spent: int
@@ -29,7 +31,7 @@ class Standing(NamedTuple):
     calls: int
 
 
-class Quote(NamedTuple):
+class Quote(msgspec.Struct, frozen=True):
     """The most that a call can cost."""
 
     fixed: int

@@ -194,7 +194,8 @@ class Chat(_WithStreamUsage):
 
     def tools(self) -> Iterator[tuple[str, bool]]:
         yield from super().tools()
-        yield from ((string(each, "name") or "", False) for each in self.body.get("functions") or ())
+        for function in self.body.get("functions") or ():
+            yield string(function, "name") or "", False
         plugins = [string(each, "id") for each in objects(self.body.get("plugins"))]
         # OpenAI's, Qwen's and OpenRouter's ways of turning on a search.
         if (

@@ -88,8 +88,10 @@ class ModelRequest(Exchange):
         return string(self.body, "service_tier")
 
     def asks(self) -> Iterable[tuple[Kind, str]]:
-        yield from (("tools", name) for name, _ in self.tools())
-        yield from (("models", name) for name in self.body.get("models") or ())
+        for name, _ in self.tools():
+            yield "tools", name
+        for name in self.body.get("models") or ():
+            yield "models", name
         if (tier := self.tier()) and tier not in STANDARD_TIERS:
             yield "service_tiers", tier
 

@@ -115,7 +115,7 @@ class Contents:
         if isinstance(value, dict) and (not holds_parts or "type" in value or "role" in value):
             self._walk_object(value)
         elif isinstance(value, list):
-            if value and all(isinstance(each, int) for each in value):
+            if value and isinstance(value[0], int) and all(isinstance(each, int) for each in value):
                 self.token_ids += len(value)
                 return
             for position in range(len(value)):
