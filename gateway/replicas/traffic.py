@@ -23,12 +23,13 @@ from sluiceway.store.store import Store
 TRUSTED_SECONDS = 0.1
 RETRY_SECONDS = 0.2
 
-# All replicas share the database's clock. A minute's counts are not worth a wait for the disk.
+# All replicas share the database's clock.
 _LOCK_AND_READ = (
     "INSERT INTO traffic VALUES (?, '[]') ON CONFLICT (tenant) DO UPDATE SET tenant = excluded.tenant"
-    " RETURNING counts, extract(epoch FROM clock_timestamp())::float8,"
-    " set_config('synchronous_commit', 'off', true)"
+    " RETURNING counts, extract(epoch FROM clock_timestamp())::float8"
 )
+_WRITE = "UPDATE traffic SET counts = ? WHERE tenant = ?"
+_WRITE_UNSYNCED = f"{_WRITE} RETURNING set_config('synchronous_commit', 'off', true)"
 
 Verdict = tuple[Refusal | None, Reservation | None]
 
@@ -156,7 +157,7 @@ class SharedTraffic:
                     each.answer.set_result(verdict)
 
     def _apply(self, changes: list[Change], tx: Tx) -> tuple[Counts, float, list[Verdict]]:
-        ((stored, now, _),) = tx.all(_LOCK_AND_READ, self._tenant)
+        ((stored, now),) = tx.all(_LOCK_AND_READ, self._tenant)
         counts, process = msgspec.json.decode(stored, type=Counts), self._store.process
         others = {owner: calls for owner, calls in counts.in_flight.items() if owner != process.id}
         most = sum(others.values()) + self._in_flight_here + len(changes)
@@ -168,5 +169,7 @@ class SharedTraffic:
         verdicts = [each.apply(counts.traffic, now) for each in changes]
         here = counts.traffic.in_flight - elsewhere
         counts.in_flight = others | ({process.id: here} if here else {})
-        tx.run("UPDATE traffic SET counts = ? WHERE tenant = ?", msgspec.json.encode(counts), self._tenant)
+        # Only a process's last call leaving is worth a wait for the disk, since no later write repeats it.
+        sql = _WRITE if self._in_flight_here and not here else _WRITE_UNSYNCED
+        tx.run(sql, msgspec.json.encode(counts), self._tenant)
         return counts, now, verdicts

@@ -253,6 +253,39 @@ async def test_runs_outlast_a_temporal_that_forgets_all_and_a_replica_that_is_st
         await every_workflow_ends_and_held_only_ids(address, lost=set())
 
 
+@pytest.mark.on_request
+async def test_the_books_balance_after_the_database_crashes_under_load(postgres, replicas, upstream):
+    sites, answered, stop = replicas(3, database=postgres.url), [], asyncio.Event()
+    for site in sites:
+        site.policy("acme", pii={"capture": "none"}, budget={"month": 100}, limits={"concurrency": 50})
+        await site.start()
+
+    async def keep_calling(site):
+        while not stop.is_set():
+            reply = await site.chat(body={"max_tokens": 40})
+            assert reply.status in (200, 503)
+            if reply.status == 200:
+                answered.append(reply.headers["x-sluiceway-call"])
+
+    async def more_are_answered():
+        enough = len(answered) + 30
+        await eventually(lambda: len(answered) > enough, 60)
+
+    callers = asyncio.gather(*(keep_calling(site) for site in sites * 4))
+    for _ in range(5):
+        await more_are_answered()
+        await asyncio.to_thread(postgres.crash)
+        await asyncio.to_thread(postgres.start)
+    await more_are_answered()
+    stop.set()
+    await callers
+    await sites[0].assert_books_balance()
+    charged = await sites[1].sql("SELECT call_id, cost_usd FROM calls WHERE cost_usd > 0")
+    assert sorted(tuple(row.values()) for row in charged) == [(each, CALL_COST) for each in sorted(answered)]
+    assert len(upstream.requests) == len(answered)
+    await eventually(lambda: table(postgres.url, "SELECT counts FROM traffic")[0][0].endswith(b",{}]"))
+
+
 async def test_without_temporal_a_command_resumes_only_a_dead_replicas_runs(replicas, upstream):
     (dead, alive), model = replicas(2, graphs=GRAPHS), Model(upstream)
     await spawn([dead, alive])
