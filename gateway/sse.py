@@ -7,6 +7,7 @@ LARGEST_EVENT = 64 * 2**20
 LARGEST_STREAM = 512 * 2**20
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+_RETURN, _NEWLINE = b"\r\n"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -42,8 +43,12 @@ class EventParser:
         self._size += len(chunk)
         if self._size > LARGEST_STREAM:
             raise EventTooLarge
-        if not self._pending and chunk.find(b"\n\n") == len(chunk) - 2 >= 0 and b"\r" not in chunk:
-            return [_event(chunk)]  # by far the commonest case: one whole event
+        if not self._pending and _RETURN not in chunk:
+            if chunk.find(_NEWLINE) == len(chunk) - 2 and chunk[:6] == b"data: " and chunk[-1] == _NEWLINE:
+                return [Event(chunk, chunk[6:-2])]  # by far the commonest case: one event of one line
+            *whole, rest = chunk.split(b"\n\n")
+            if not rest:
+                return [_event(each + b"\n\n") for each in whole]
         searched = max(len(self._pending) - 3, 0)
         self._pending += chunk
         events, start = [], 0

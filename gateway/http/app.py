@@ -1,5 +1,6 @@
 """The Litestar app."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from litestar import Litestar, Request, Response
@@ -8,7 +9,7 @@ from litestar.exceptions import HTTPException
 
 from sluiceway.gateway.console import routes as console
 from sluiceway.gateway.gateway import Gateway
-from sluiceway.gateway.http import a2a, feedback, health, metrics, persistence, proxy, runs, state
+from sluiceway.gateway.http import a2a, feedback, health, metrics, persistence, proxy, runs, state, wire
 from sluiceway.gateway.http.routing import unknown_path
 from sluiceway.gateway.http.wire import as_refusal, refusal_headers
 from sluiceway.gateway.protocols.base import openai_error
@@ -25,6 +26,17 @@ def create_app(gateway: Gateway) -> Litestar:
         openapi_config=None,
         logging_config=None,
     )
+
+
+def with_shortcuts(app: Litestar) -> Callable[[Any, wire.Receive, wire.Send], Awaitable[None]]:
+    """Model calls skip Litestar's layers, through which each chunk of a stream would pass twice."""
+    shortcuts = {path: each.opt["app"] for each in proxy.ROUTES for path in each.paths if "{" not in path}
+
+    async def dispatch(scope: Any, receive: wire.Receive, send: wire.Send) -> None:
+        scope["app"] = app
+        await shortcuts.get(scope["path"], app)(scope, receive, send)
+
+    return dispatch
 
 
 def _refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:

@@ -1,5 +1,7 @@
 """Limits on what one caller's connection can take up: the size of its headers, and time."""
 
+import asyncio
+
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sluiceway.gateway.http.wire import LARGEST_HEADERS
@@ -19,6 +21,14 @@ class Connection(HttpToolsProtocol):
     _unread_since: float | None = None
     _unread_bytes = 0
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._lost: asyncio.Future[None] = self.loop.create_future()
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._lost.set_result(None)
+
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None and self._head_bytes > 16 * LARGEST_HEADERS:
             self.transport.write(b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n")
@@ -30,10 +40,14 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = self._awaited_since = None
+        self.scope["extensions"] = {"connection": {"lost": self._lost, "has_body": False}}
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
+        self.scope["extensions"]["connection"]["has_body"] = True
+        if not self.pipeline:  # a long body pauses reading, and only reading shows that the caller has left
+            self.flow.resume_reading()
         super().on_message_complete()
 
     def resume_writing(self) -> None:

@@ -29,7 +29,7 @@ def route(path: str, *methods: Method) -> Callable[[Handler], BaseRouteHandler]:
         async def hand_over() -> ASGIApp:
             return handle
 
-        opt = {"methods": methods}
+        opt = {"methods": methods, "app": app}
         if "{" in path:  # Litestar cannot route a path with parameters to an ASGI handler
             return HTTPRouteHandler(path, http_method=list(methods), status_code=200, opt=opt)(hand_over)
         return ASGIRouteHandler(path, copy_scope=False, opt=opt)(handle)

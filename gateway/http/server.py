@@ -14,7 +14,7 @@ from pathlib import Path
 import uvicorn
 
 from sluiceway.gateway.gateway import Gateway
-from sluiceway.gateway.http.app import create_app
+from sluiceway.gateway.http.app import create_app, with_shortcuts
 from sluiceway.gateway.http.connections import Connection
 from sluiceway.gateway.http.wire import Condition
 from sluiceway.store.errors import SluicewayError
@@ -66,7 +66,7 @@ async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[No
     app = create_app(gateway)
     app.state.condition = condition = Condition()
     config = uvicorn.Config(
-        app,
+        with_shortcuts(app),
         http=Connection,
         ws="none",
         lifespan="off",

@@ -56,6 +56,7 @@ class Http:
         self.caller: Caller | None = None
         self.has_started = False
         self.scope = scope
+        self._connection = scope["extensions"]["connection"]
         self._receive = receive
         self._send = send
 
@@ -87,7 +88,7 @@ class Http:
         size = int(self.headers.get("content-length") or 0)
         received, more = 0, True
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(None if self._connection["has_body"] else BODY_SECONDS):
                 while more and max(size, received) <= limit:
                     message = await self._receive()
                     if message["type"] == "http.disconnect":
@@ -113,20 +114,21 @@ class Http:
         """Cancel the block if the caller hangs up. Use it once the body has been read."""
         task = asyncio.current_task()
         assert task
+        is_inside, has_left = True, False
 
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            task.cancel()
+        def on_lost(_: object) -> None:
+            nonlocal has_left
+            has_left = is_inside and task.cancel()
 
-        watcher = asyncio.create_task(watch())
+        self._connection["lost"].add_done_callback(on_lost)
         try:
             yield
         except asyncio.CancelledError:
-            if not watcher.done() or task.uncancel():
+            if not has_left or task.uncancel():
                 raise
         finally:
-            watcher.cancel()
+            is_inside = False
+            self._connection["lost"].remove_done_callback(on_lost)
 
     async def start(self, status: int, headers: dict[str, str]) -> None:
         self.has_started = True
