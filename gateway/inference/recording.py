@@ -59,24 +59,6 @@ class Recorder:
         if begun := await self._store.db.write(write):
             run.input_digest, run.has_input = begun.input_digest, True
 
-    async def conclude(
-        self, caller: Caller, route: Sequence[str], asked: str | None, status: RunStatus
-    ) -> None:
-        """Give its whole route and its real input to a run that a hook's calls have begun."""
-        keys, names = await self._store.keyring.of(caller.tenant), await self.labels(caller, route)
-
-        def write(tx: Tx) -> None:
-            if (first := _first_update(tx, caller, caller.run_id)) and not is_graphs(
-                tx, caller.tenant, first.run_id
-            ):
-                digest = keys.digest("input", asked) if asked else first.input_digest
-                last = msgspec.structs.replace(
-                    first, route=names, input_digest=digest, status=status, updated_at=now()
-                )
-                append(tx, [last])
-
-        await self._store.db.write(write)
-
     async def keep_input(self, caller: Caller, run: Run, text: str | None) -> None:
         """Store `text`, masked, if it is the run's input."""
         if text and run.input_digest and not run.has_input:
@@ -104,6 +86,24 @@ class Recorder:
             decided_by="inferred",
             started_at=now(),
         )
+
+
+async def conclude(
+    store: Store, caller: Caller, route: list[str], asked: str | None, status: RunStatus
+) -> None:
+    """Give its whole route and its real input to a run that a hook's calls have begun."""
+    keys = await store.keyring.of(caller.tenant)
+
+    def write(tx: Tx) -> None:
+        first = _first_update(tx, caller, caller.run_id)
+        if first and not is_graphs(tx, caller.tenant, first.run_id):
+            digest = keys.digest("input", asked) if asked else first.input_digest
+            last = msgspec.structs.replace(
+                first, route=route, input_digest=digest, status=status, updated_at=now()
+            )
+            append(tx, [last])
+
+    await store.db.write(write)
 
 
 def is_graphs(tx: Tx, tenant: str, run_id: str) -> bool:

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from sluiceway.gateway.inference.runs import MOST_HOPS
+
 LARGEST_PAGE = 100
 
 Blob = tuple[str, bytes]
@@ -47,6 +49,8 @@ class Progress(msgspec.Struct, kw_only=True):
     view: str | None = None
     """The run's input if it begins here, or its state if it ends."""
     asked: str | None = None
+    edits: bool = False
+    """The application wrote or copied the state itself, and no node ran."""
 
 
 class Task(msgspec.Struct, kw_only=True):
@@ -133,7 +137,15 @@ class ListNamespaces(msgspec.Struct, tag=True):
     offset: Count
 
 
-Operation = GetItem | PutItem | SearchItems | ListNamespaces
+class PutPath(msgspec.Struct, tag=True):
+    """The callback's last word on the run in its header, which no checkpointer records."""
+
+    nodes: Annotated[list[Name], Meta(max_length=MOST_HOPS)]
+    asked: str | None = None
+    has_failed: bool = False
+
+
+Operation = GetItem | PutItem | SearchItems | ListNamespaces | PutPath
 
 
 class Item(msgspec.Struct, kw_only=True):

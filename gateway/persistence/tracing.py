@@ -48,6 +48,8 @@ class Tracing:
         if progress.view is not None and progress.begins and begins:
             self._show(owner, trail, "input", progress.view)
         visits = trail.reach(checkpoint, progress, at)
+        if progress.edits and not (trail.nodes or trail.input_digest):
+            return  # it becomes a run only if a node goes on from it
         if begins or visits or trail.status != before:
             self._record(tx, owner, trail, visits, at)
         if progress.view is not None and not progress.begins and (begins or before != "done"):

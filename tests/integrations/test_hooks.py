@@ -2,13 +2,17 @@
 
 import asyncio
 
+import agents
+import msgspec
 import openai
 import pytest
 from agents import RunConfig
 from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
+from sluiceway.gateway.persistence.messages import PutPath
 from sluiceway.integrations.langgraph import GatewayCallback, GatewaySaver
 from sluiceway.integrations.openai_agents import tagged
 from sluiceway.store.errors import SluicewayError
@@ -86,14 +90,14 @@ def test_a_hook_needs_the_gateways_url(monkeypatch):
         tagged()
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["alone", "with the saver"])
-async def test_the_langgraph_callback_tags_each_call_exactly(site, connect, saved):
+@pytest.mark.parametrize("given", ["callback", "saver", "callback and saver"])
+async def test_the_langgraph_callback_and_saver_tag_each_call_exactly(site, connect, given):
     await site.start()
     site.upstream.answer = scripted_model(jitter=0.02)
     callback = GatewayCallback(site.url)
     graph = supervisor_app(chat_model(site), supervisor_name="front", add_handoff_messages=False)
-    graph = graph.compile(checkpointer=connect(GatewaySaver) if saved else None).with_config(
-        callbacks=[callback]
+    graph = graph.compile(checkpointer=connect(GatewaySaver) if "saver" in given else None).with_config(
+        callbacks=[callback] if "callback" in given else []
     )
 
     def run(n):
@@ -146,3 +150,99 @@ async def test_a_resumed_graph_carries_on_its_run_whichever_client_its_nodes_use
     [run] = await recorded_runs(site)
     assert (run["input"], run["route"], run["status"]) == ("Hello?", ["draft", "发送"], "done")
     assert set(run["costs"]) == {"draft", "发送"}
+
+
+@pytest.fixture
+def traces_kept_at_home():
+    agents.set_trace_processors([])
+    agents.set_tracing_disabled(False)
+    yield
+    agents.set_tracing_disabled(True)
+
+
+@pytest.mark.parametrize("upload", [False, True])
+async def test_runs_that_share_a_trace_stay_apart(site, traces_kept_at_home, upload):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    app = agents_app(site.openai())
+    with agents.trace("batch"):
+        for n, tags in enumerate([{"run": "a", "user": "ann"}, {"run": "b", "user": "bob"}, {}, {}]):
+            await run_agents(
+                app, "shipping", n % 2, run_config=tagged(url=site.url, upload_traces=upload, **tags)
+            )
+    runs = await recorded_runs(site)
+    assert [(each["route"], each["calls"]) for each in runs] == [(["shipping", "translator"], 4)] * 4
+    assert [each["run_id"] for each in runs[:2]] == ["a", "b"]
+    assert len({each["user_id"] for each in runs}) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("parallel", [False, True])
+async def test_a_guardrails_agent_is_in_the_runs_cost_and_not_in_its_route(site, parallel, stream):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    app, config = agents_app(site.openai()), tagged(url=site.url)
+
+    async def check(context, agent, text):
+        guard = agents.Agent(name="translator", instructions="translator", model=app.model)
+        await run_agents(guard, text, run_config=config)
+        return agents.GuardrailFunctionOutput(None, False)
+
+    app.input_guardrails = [agents.InputGuardrail(check, run_in_parallel=parallel)]
+    for text in ("billing", "hello"):
+        await run_agents(app, text, stream, run_config=config)
+    assert list(map(summary, await recorded_runs(site))) == [
+        ("billing", ["billing"], cost("translator", "front", "billing", "billing"), "done", False, True),
+        ("hello", ["front"], cost("translator", "front"), "done", False, True),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "fails"])
+async def test_the_callback_records_the_nodes_after_the_last_model_call(site, mode):
+    await site.start()
+    model = chat_model(site, "globex-key")
+
+    def router(state):
+        model.invoke(f"Classify: {state['messages'][0].content}")
+
+    def refunds(state):
+        assert mode != "fails"
+
+    graph = StateGraph(MessagesState).add_sequence([router, refunds]).add_edge(START, "router").compile()
+    given = {"messages": "Refund me"}, {"callbacks": [GatewayCallback(site.url, user="ann")]}
+    invoked = asyncio.to_thread(graph.invoke, *given) if mode == "sync" else graph.ainvoke(*given)
+    await asyncio.gather(invoked, return_exceptions=mode == "fails")
+    [run] = await recorded_runs(site)
+    assert (run["route"], run["status"]) == (["router", "refunds"], "failed" if mode == "fails" else "done")
+    assert run["input_digest"] == (await site.gateway.store.keyring.of("globex")).digest("input", "Refund me")
+
+
+async def test_the_callback_carries_on_a_run_that_the_apps_own_checkpointer_paused(site):
+    await site.start()
+
+    def graph_of(tenant):
+        def call(state):
+            chat_model(site, f"{tenant}-key").invoke(state["messages"])
+
+        nodes = [("a", call), ("ask", lambda state: interrupt("Go on?") and None), ("b", call)]
+        return StateGraph(MessagesState).add_sequence(nodes).add_edge(START, "a").compile(InMemorySaver())
+
+    graphs = {tenant: graph_of(tenant) for tenant in ("acme", "globex")}
+    for resumes in (False, True):
+        for tenant, graph in graphs.items():
+            config = {"configurable": {"thread_id": "t1"}, "callbacks": [GatewayCallback(site.url)]}
+            await graph.ainvoke(Command(resume=True) if resumes else {"messages": tenant}, config)
+    assert [
+        (each["tenant"], each["input"], each["route"], each["calls"]) for each in await recorded_runs(site)
+    ] == [(tenant, tenant, ["a", "ask", "b"], 2) for tenant in graphs]
+
+
+@pytest.mark.parametrize("other", [{"key": "globex-key", "user": "ann"}, {"user": "bob"}], ids=str)
+async def test_a_path_changes_no_run_of_another_tenant_or_end_user(site, other):
+    await site.start()
+    await site.chat("Hello", run="r1", user="ann", hops="//a")
+    body = msgspec.msgpack.encode([PutPath(["a", "zed@example.com"])])
+    assert (await site.request("POST", "/v1/langgraph/store", body, run="r1", **other)).status == 200
+    assert await site.sql("SELECT route FROM runs") == [{"route": ["a"]}]
+    await site.request("POST", "/v1/langgraph/store", body, run="r1", user="ann")
+    assert (await site.sql("SELECT route FROM runs"))[0]["route"][1].startswith("[EMAIL_")

@@ -300,3 +300,16 @@ async def test_a_malformed_body_is_refused(site, body):
     for name in ("put", "writes", "find", "store"):
         assert (await site.request("POST", f"/v1/langgraph/{name}", body)).status == 400
         assert (await site.request("POST", f"/v1/langgraph/{name}", body, key="other")).status == 401
+
+
+async def test_an_edit_of_the_state_is_a_run_only_if_a_node_goes_on_from_it(site, connect):
+    await site.start()
+    graph = chain(connect(GatewaySaver), a=lambda state: None, b=lambda state: None)
+    await graph.ainvoke({"notes": []}, thread())
+    for node in ("b", "a", "a"):
+        await graph.aupdate_state(thread(), {"notes": ["edit"]}, as_node=node)
+    assert await site.sql("SELECT route FROM runs") == [{"route": ["a", "b"]}]
+    await graph.ainvoke(None, thread())
+    assert await site.sql("SELECT status, route FROM runs ORDER BY started_at") == [
+        {"status": "done", "route": route} for route in (["a", "b"], ["b"])
+    ]

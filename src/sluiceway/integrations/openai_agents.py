@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from agents import RunConfig
 from agents.run_config import CallModelData, ModelInputData
-from agents.tracing import Trace, get_current_trace
+from agents.tracing import Span, Trace, get_current_span, get_current_trace
 
 from sluiceway.integrations.tagging import Tagged, gateway_url, hops_header, tag_from, tag_headers
 from sluiceway.store.records.base import new_id
@@ -23,6 +23,7 @@ __all__ = ["tagged"]
 @dataclasses.dataclass
 class _Run:
     id: str
+    user: str | None
     hops: list[str] = dataclasses.field(default_factory=list)
     paths: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     """Each agent's latest path: the agents that called it as a tool, then itself."""
@@ -30,14 +31,14 @@ class _Run:
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    trace: Trace | None
+    invocation: Span[Any] | Trace | None
     run: _Run
     path: tuple[str, ...]
     tagged: Tagged
 
 
-# The SDK opens a trace for each run, even with tracing off.
-_runs: WeakKeyDictionary[Trace, _Run] = WeakKeyDictionary()
+_runs: WeakKeyDictionary[Span[Any] | Trace, dict[tuple[str | None, str | None], _Run]] = WeakKeyDictionary()
+"""For each outermost `Runner.run`, its runs by the id and the end user that they were given."""
 _call: ContextVar[_Call | None] = ContextVar("sluiceway_agents_call", default=None)
 
 
@@ -70,18 +71,36 @@ def tagged(
 
 
 def _note_call(data: CallModelData[Any], gateway: str, user: str | None, run_id: str | None) -> None:
-    trace, name = get_current_trace(), data.agent.name
-    fresh, before = _Run(run_id or new_id("run")), _current_call()
-    run = before.run if before else fresh  # an agent that is called as a tool may have a trace of its own
-    run = _runs.setdefault(trace, run) if trace else run
-    if run is fresh:
-        run.paths[name] = ()
-    elif _has_just_arrived(name, data.model_data.input) or name not in run.paths:
-        run.hops.append(name)
-        run.paths[name] = _path_of(name, data.model_data.input, before)
-    path = run.paths[name]
-    headers = tag_headers(run=run.id, agent=name[:256], route="/".join(path)[:256], user=user)
-    _call.set(_Call(trace, run, path, Tagged(gateway, headers | hops_header(run.hops, begins=run is fresh))))
+    spans, name, before = _open_spans(), data.agent.name, _current_call()
+    # Each `Runner.run` opens a task span, even with tracing off. A trace may be shared by many.
+    tasks: list[Span[Any] | Trace | None] = [each for each in spans if each.span_data.type == "task"]
+    invocations = tasks or [get_current_trace()]
+    if before and run_id in (None, before.run.id) and user in (None, before.run.user):
+        run = before.run
+    else:
+        known = _runs.setdefault(invocations[-1], {}) if invocations[-1] else {}
+        run = known.setdefault((run_id, user), _Run(run_id or new_id("run"), user))
+    path: tuple[str, ...] = ()
+    if any(each.span_data.type == "guardrail" for each in spans):
+        hops = hops_header(None)  # it is part of the run's cost, and no part of its route
+    else:
+        if begins := not run.paths:
+            run.paths[name] = ()
+        elif _has_just_arrived(name, data.model_data.input) or name not in run.paths:
+            run.hops.append(name)
+            run.paths[name] = _path_of(name, data.model_data.input, before)
+        path, hops = run.paths[name], hops_header(run.hops or [name], begins)
+    headers = tag_headers(run=run.id, agent=name[:256], route="/".join(path)[:256], user=run.user)
+    _call.set(_Call(invocations[0], run, path, Tagged(gateway, headers | hops)))
+
+
+def _open_spans() -> list[Span[Any]]:
+    """The innermost first. A span that is not traced has no parent's id, but it knows which it replaced."""
+    spans, span = [], get_current_span()
+    while isinstance(span, Span):
+        spans.append(span)
+        span = getattr(getattr(span, "_prev_span_token", None), "old_value", None)
+    return spans
 
 
 def _has_just_arrived(name: str, items: list[Any]) -> bool:
@@ -109,10 +128,10 @@ def _announcements(name: str) -> list[str]:
 
 
 def _current_call() -> _Call | None:
-    """The variable may outlive a run in the task that awaited it. It counts while its trace is open."""
+    """The variable may outlive a run in the task that awaited it. It counts while its invocation is open."""
     call = _call.get()
-    is_open = call and (call.trace is get_current_trace() or getattr(call.trace, "_prev_context_token", None))
-    return call if is_open else None
+    tokens = ("_prev_span_token", "_prev_context_token")
+    return call if call and any(getattr(call.invocation, each, None) for each in tokens) else None
 
 
 def _current_tags() -> Tagged | None:

@@ -21,6 +21,8 @@ CLIENTS = {"openai": ("OpenAI", "AsyncOpenAI"), "anthropic": ("Anthropic", "Asyn
 class Tagged(NamedTuple):
     gateway: str
     headers: dict[str, str]
+    note_key: Callable[[str | None], None] | None = None
+    """Is told the key under which the call goes to the gateway."""
 
 
 _sources: list[Callable[[], Tagged | None]] = []
@@ -64,6 +66,8 @@ def _wrap(client_class: Any) -> None:
     def default_headers(client: Any) -> dict[str, Any]:
         for source in _sources:
             if (tagged := source()) and _origin(tagged.gateway) == _origin(str(client.base_url)):
+                if tagged.note_key:
+                    tagged.note_key(client.api_key or getattr(client, "auth_token", None))
                 return {**tagged.headers, **own.fget(client)}  # the application's own tags win
         return dict(own.fget(client))
 

@@ -1,5 +1,9 @@
 """Tagging each model call of a graph with its run, agent, node and end user."""
 
+import asyncio
+import functools
+import logging
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -7,14 +11,23 @@ from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
 from langgraph.constants import START
 from langgraph.types import Command
 
-from sluiceway.integrations.langgraph.link import user_in
+from sluiceway.gateway.inference.runs import MOST_HOPS
+from sluiceway.gateway.persistence.messages import Found, PutPath
+from sluiceway.integrations.langgraph.link import Link, Post, user_in
+from sluiceway.integrations.langgraph.views import LONGEST_NAME, asked_in
 from sluiceway.integrations.tagging import Tagged, gateway_url, hops_header, tag_from, tag_headers
+from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import new_id
+
+log = logging.getLogger(__name__)
+
+MOST_PAUSED = 10_000
 
 
 @dataclass(eq=False)
@@ -24,7 +37,13 @@ class Run:
     id: str
     root: UUID
     resumes: bool
-    nodes: list[str] = field(default_factory=list)
+    gateway: str | None
+    user: str | None
+    asked: str | None
+    nodes: dict[str, str] = field(default_factory=dict)
+    """By task, so that a node which starts again after an interrupt counts once."""
+    sent_as: tuple[str, str | None] | None = None
+    """The key and the end user of its model calls."""
     has_reply: bool = False
     is_saved: bool = False
     """A `GatewaySaver` records its route, so that its calls need not."""
@@ -32,15 +51,17 @@ class Run:
 
 _begun: ContextVar[tuple[tuple[str, Run], ...]] = ContextVar("sluiceway_langgraph_runs", default=())
 """The runs that this task has begun, each with its thread."""
+_paused: OrderedDict[str, Run] = OrderedDict()
+"""By checkpoint, as two tenants may use one thread id."""
 
 
-class GatewayCallback(BaseCallbackHandler):
-    """One may serve any number of runs at once."""
+class Watcher(GraphCallbackHandler):
+    """Follows invocations. With no `gateway`, it tags only those that a `GatewaySaver` claims."""
 
     run_inline = True
 
-    def __init__(self, url: str | None = None, *, user: str | None = None) -> None:
-        self.gateway = gateway_url(url)
+    def __init__(self, gateway: str | None = None, user: str | None = None) -> None:
+        self.gateway = gateway
         self.user = user
         self._open: dict[UUID, Run] = {}
         self._by_step: WeakValueDictionary[UUID, Run] = WeakValueDictionary()
@@ -56,14 +77,15 @@ class GatewayCallback(BaseCallbackHandler):
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        run, node = self.run_at(parent_run_id), (metadata or {}).get("langgraph_node")
+        metadata = metadata or {}
+        run, node = self.run_at(parent_run_id), metadata.get("langgraph_node")
         if run is None:
-            run = self._open[run_id] = Run(
-                new_id("run"), run_id, inputs is None or isinstance(inputs, Command)
-            )
-            _begun.set((*self._begun_here(), (str((metadata or {}).get("thread_id") or ""), run)))
+            resumes = inputs is None or isinstance(inputs, Command)
+            asked = asked_in(inputs) if self.gateway else None
+            run = self._open[run_id] = Run(new_id("run"), run_id, resumes, self.gateway, self.user, asked)
+            _begun.set((*self._begun_here(), (str(metadata.get("thread_id") or ""), run)))
         elif parent_run_id == run.root and node not in (None, START) and kwargs.get("name") == node:
-            run.nodes.append(str(node))
+            run.nodes[str(metadata.get("langgraph_checkpoint_ns") or run_id)] = str(node)
         self._by_step[run_id] = run
 
     def on_tool_start(
@@ -78,10 +100,11 @@ class GatewayCallback(BaseCallbackHandler):
         if run := self.run_at(parent_run_id):
             run.has_reply = True
 
-    def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+    def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> Any:
         self._open.pop(run_id, None)
 
-    on_chain_error = on_chain_end
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> Any:
+        self._open.pop(run_id, None)
 
     def run_at(self, step: UUID | None) -> Run | None:
         return self._by_step.get(step) if step else None
@@ -94,12 +117,60 @@ class GatewayCallback(BaseCallbackHandler):
         return [(thread, run) for thread, run in _begun.get() if run.root in self._open]
 
 
-def callback_in(config: Mapping[str, Any] | None) -> GatewayCallback | None:
+class GatewayCallback(Watcher):
+    """One may serve any number of runs at once."""
+
+    def __init__(self, url: str | None = None, *, user: str | None = None) -> None:
+        super().__init__(gateway_url(url), user)
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        if event.run_id and (run := self._open.get(event.run_id)) and not run.is_saved:
+            _paused[event.checkpoint_id] = run
+            if len(_paused) > MOST_PAUSED:
+                _paused.popitem(last=False)
+
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        run = self._open.get(event.run_id) if event.run_id else None
+        if run and (before := _paused.pop(event.checkpoint_id, None)):
+            run.id, run.asked, run.nodes, run.sent_as = before.id, before.asked, before.nodes, before.sent_as
+
+    async def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+        await self._conclude(run_id, has_failed=False)
+
+    async def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        await self._conclude(run_id, has_failed=isinstance(error, Exception))
+
+    async def _conclude(self, root: UUID, has_failed: bool) -> None:
+        """No model call tells of the nodes after the last one."""
+        run = self._open.pop(root, None)
+        if run is None or run.is_saved or not (run.sent_as and run.nodes):
+            return
+        (key, user), nodes = run.sent_as, [each[:LONGEST_NAME] for each in run.nodes.values()]
+        path = PutPath(nodes=nodes[:MOST_HOPS], asked=run.asked, has_failed=has_failed)
+        post = Post("store", [path], tag_headers(run=run.id, user=user) | {"connection": "close"})
+        try:
+            await asyncio.to_thread(_link(run.gateway, key).send, post, list[Found])
+        except SluicewayError as error:
+            log.warning("The gateway was not told how run %s ended: %s", run.id, error)
+
+
+@functools.lru_cache(maxsize=64)
+def _link(gateway: str | None, key: str) -> Link:
+    return Link(gateway, key)
+
+
+@functools.cache
+def default_watcher() -> Watcher:
+    """LangChain gives it to every invocation that has no `GatewayCallback`."""
+    watcher = Watcher()
+    register_configure_hook(ContextVar("sluiceway_langgraph_watcher", default=watcher), True, Watcher)
+    return watcher
+
+
+def callback_in(config: Mapping[str, Any] | None) -> Watcher | None:
     callbacks = (config or {}).get("callbacks") or ()
-    return next(
-        (each for each in getattr(callbacks, "handlers", callbacks) if isinstance(each, GatewayCallback)),
-        None,
-    )
+    watchers = (each for each in getattr(callbacks, "handlers", callbacks) if isinstance(each, Watcher))
+    return max(watchers, key=lambda each: isinstance(each, GatewayCallback), default=None)
 
 
 def end_user(config: Mapping[str, Any] | None) -> str | None:
@@ -111,7 +182,7 @@ def _current_tags() -> Tagged | None:
     config = var_child_runnable_config.get() or {}
     callback = callback_in(config)
     run = callback.run_at(getattr(config["callbacks"], "parent_run_id", None)) if callback else None
-    if callback is None or run is None:
+    if run is None or run.gateway is None:
         return None
     metadata = config.get("metadata") or {}
     # The last part is the node. In a subgraph that is only `model` or `agent`, and the part before names it.
@@ -122,6 +193,12 @@ def _current_tags() -> Tagged | None:
     ]
     agent = metadata.get("lc_agent_name") or (nodes[-2:] or [""])[0]
     route = "/".join(nodes[:-1] or nodes)
-    headers = tag_headers(run=run.id, agent=agent[:256], route=route[:256], user=end_user(config))
-    hops = hops_header(None if run.is_saved else run.nodes, begins=not run.has_reply)
-    return Tagged(callback.gateway, headers | hops)
+    user = user_in(config) or run.user
+    headers = tag_headers(run=run.id, agent=agent[:256], route=route[:256], user=user)
+    path = None if run.is_saved else list(run.nodes.values())
+
+    def note_key(key: str | None) -> None:
+        run.sent_as = run.sent_as or ((key, user) if key else None)
+
+    hops = hops_header(path, begins=not (run.has_reply or run.resumes))
+    return Tagged(run.gateway, headers | hops, note_key)

@@ -30,10 +30,10 @@ class Link:
     """Async calls run on threads, so that one object serves any number of event loops."""
 
     def __init__(self, url: str | None, api_key: str | None) -> None:
-        self._url = gateway_url(url)
+        self.url = gateway_url(url)
         key = api_key or os.environ.get("SLUICEWAY_KEY") or os.environ.get("OPENAI_API_KEY")
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._client = httpx.Client(base_url=f"{self._url}/v1", headers=headers, timeout=TIMEOUT_SECONDS)
+        self._client = httpx.Client(base_url=f"{self.url}/v1", headers=headers, timeout=TIMEOUT_SECONDS)
         self._threads = ThreadPoolExecutor(THREADS, "sluiceway-langgraph")
         self._is_gateway = False
 
@@ -41,7 +41,7 @@ class Link:
         if not self._is_gateway:  # OPENAI_BASE_URL may be a provider's, which must never get a checkpoint
             self._is_gateway = b'"tenant"' in self._request("GET", "/whoami", accept_missing=True)
             if not self._is_gateway:
-                raise SluicewayError(f"{self._url} is not a Sluiceway gateway. Set SLUICEWAY_URL to one.")
+                raise SluicewayError(f"{self.url} is not a Sluiceway gateway. Set SLUICEWAY_URL to one.")
         body = msgspec.msgpack.encode(post.body)
         reply = self._request("POST", f"/langgraph/{post.name}", content=body, headers=post.headers)
         return msgspec.msgpack.decode(reply, type=answer)
@@ -57,7 +57,7 @@ class Link:
         try:
             response = self._client.request(method, path, **options)
         except httpx.TransportError as error:
-            raise StoreUnavailable(f"Cannot reach the gateway at {self._url}: {error}") from error
+            raise StoreUnavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
         if response.is_success or (accept_missing and response.status_code == 404):
             return response.content
         try:
@@ -65,7 +65,7 @@ class Link:
             refusal = Refusal(response.status_code, stated["code"], stated["message"])
         except (ValueError, KeyError, TypeError):
             refusal = Refusal(
-                response.status_code, "http_error", f"{self._url} answered {response.status_code}."
+                response.status_code, "http_error", f"{self.url} answered {response.status_code}."
             )
         raise refusal
 

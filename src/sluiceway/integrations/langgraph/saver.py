@@ -19,7 +19,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from sluiceway.gateway.persistence import messages
 from sluiceway.gateway.persistence.messages import LARGEST_PAGE, FindCheckpoints, Page, Saved
-from sluiceway.integrations.langgraph.callback import Run, callback_in, end_user
+from sluiceway.integrations.langgraph.callback import Run, callback_in, default_watcher, end_user
 from sluiceway.integrations.langgraph.link import USER, Link, Post
 from sluiceway.integrations.langgraph.views import progress_of, task_of
 from sluiceway.integrations.tagging import tag_headers
@@ -43,6 +43,7 @@ class GatewaySaver(BaseCheckpointSaver[str]):
         self._link = Link(url, api_key)
         self._namespace = namespace
         self._user = user
+        default_watcher()  # or else the graph's model calls would be a second run beside the saved one
 
     def close(self) -> None:
         self._link.close()
@@ -134,6 +135,7 @@ class GatewaySaver(BaseCheckpointSaver[str]):
     def _first(self, config: RunnableConfig, page: Page) -> CheckpointTuple | None:
         if (run := _run_of(config)) and not run.is_saved:  # the look-up that an invocation begins with
             run.is_saved = True
+            run.gateway, run.user = run.gateway or self._link.url, run.user or self._user
             if run.resumes and page.unfinished_run:
                 run.id = page.unfinished_run
         return self._tuple(page.saved[0], config) if page.saved else None
@@ -260,6 +262,6 @@ def _address(thread: str, subgraph: str, checkpoint: str, asked: RunnableConfig 
 
 
 def _run_of(config: RunnableConfig | None) -> Run | None:
-    callback, given = callback_in(config), (config or {}).get("configurable", {})
+    callback, given = callback_in(config) or default_watcher(), (config or {}).get("configurable", {})
     is_outermost = not given.get("checkpoint_ns")
-    return callback.run_on_thread(str(given.get("thread_id") or "")) if callback and is_outermost else None
+    return callback.run_on_thread(str(given.get("thread_id") or "")) if is_outermost else None

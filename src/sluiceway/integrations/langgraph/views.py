@@ -23,9 +23,12 @@ def progress_of(checkpoint: Checkpoint, metadata: CheckpointMetadata) -> Progres
     values = checkpoint["channel_values"]
     sends = [str(getattr(each, "node", "?"))[:LONGEST_NAME] for each in values.get(TASKS) or ()]
     ends = not sends and not any(_triggers(channel, value) for channel, value in values.items())
-    progress = Progress(begins=metadata.get("source") in ("input", "fork"), ends=ends, sends=sends)
-    if metadata.get("source") == "input" and START in values:
-        progress.asked = _asked(values[START])
+    source = metadata.get("source")
+    progress = Progress(
+        begins=source in ("input", "fork"), ends=ends, sends=sends, edits=source in ("update", "fork")
+    )
+    if source == "input" and START in values:
+        progress.asked = asked_in(values[START])
         progress.view = view(progress.asked or values[START])
         progress.asked = progress.asked or progress.view
     elif ends and not progress.begins:
@@ -78,7 +81,7 @@ def _plain(value: object) -> object:
     return f"({type(value).__name__})"  # its repr may spell a value in a way that no detector knows
 
 
-def _asked(given: object) -> str | None:
+def asked_in(given: object) -> str | None:
     """The user's message, by which labels match."""
     if isinstance(given, str):
         return given
