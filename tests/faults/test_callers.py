@@ -9,7 +9,7 @@ from tests.support.faults import outcomes
 from tests.support.site import HELLO, eventually
 from tests.support.upstream import DONE, Raw, Say, chunk
 
-MEMORY_CAP_MB = 350
+MEMORY_CAP_MB = 500  # a gateway with Presidio loaded peaks near 350; decoding the wide body adds 700
 
 
 def head(length, key="acme-key"):
