@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from tests.support.environment import missing
+from tests.support.servers import OwnPostgres
 from tests.support.site import Site
 
 
@@ -20,6 +21,12 @@ def postgres_url():
         admin.execute(f"CREATE SCHEMA {schema}")
         yield f"{server}?options=-csearch_path%3D{schema}"
         admin.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture
+def postgres():
+    with OwnPostgres() as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

@@ -2,101 +2,25 @@
 
 import asyncio
 import signal
-from collections import Counter, defaultdict
-from decimal import Decimal
+from collections import Counter
 
-import psycopg
 import pytest
-from temporalio.client import Client, WorkflowExecutionStatus
 
 from tests.support.environment import free_port
-from tests.support.servers import OwnPostgres, temporal_server
+from tests.support.replicas import (
+    BUDGET,
+    CALL_COST,
+    GRAPHS,
+    Model,
+    are_linked,
+    begin,
+    every_workflow_ends_and_held_only_ids,
+    outcome,
+    spawn,
+    table,
+)
+from tests.support.servers import temporal_server
 from tests.support.site import eventually
-from tests.support.upstream import Say
-
-FLOW = """
-from sluiceway import Context, Expired, Graph, Text, node
-
-@node(writes="output")
-async def three_calls(input: str, ctx: Context) -> str:
-    return " ".join([await ctx.chat("fast", f"{input} {step}") for step in ("one", "two", "three")])
-
-@node(writes="output")
-async def reviewed(input: str, ctx: Context) -> str:
-    draft = await ctx.chat("fast", f"{input} draft")
-    try:
-        await ctx.approve("Send it?", {"draft": draft}, seconds=1 if "hurried" in input else None)
-    except Expired:
-        return "too late"
-    return await ctx.chat("fast", f"{input} sent")
-
-steps, review = Graph(Text, three_calls), Graph(Text, reviewed)
-"""
-GRAPHS = {"steps": {"python": "flow:steps"}, "review": {"python": "flow:review"}}
-CALL_COST = Decimal("0.00014")
-BUDGET = Decimal("0.005")
-PRIVATE = "private-words"
-
-
-class Model:
-    """Answers with a prompt's last word and how often it has been asked. It can hold a first answer back."""
-
-    def __init__(self, upstream):
-        self.asked = Counter()
-        self._gates = defaultdict(asyncio.Event)
-        upstream.answer = self._answer
-
-    def hold(self, prompt):
-        return self._gates[prompt]
-
-    async def _answer(self, received):
-        prompt = received.body["messages"][-1]["content"].removeprefix(f"{PRIVATE} ")
-        times = self.asked[prompt] = self.asked[prompt] + 1
-        if times == 1 and prompt in self._gates:
-            await self._gates[prompt].wait()
-        return Say(f"{prompt.split()[-1]}#{times}", delay=0.02)
-
-    def counts(self, name):
-        return [self.asked[f"{name} {step}"] for step in ("one", "two", "three")]
-
-
-def table(url, query):
-    with psycopg.connect(url) as connection:
-        return connection.execute(query).fetchall()
-
-
-def begin(site, graph, name, **options):
-    body = {"graph": graph, "input": f"{PRIVATE} {name}", **options}
-    return asyncio.ensure_future(site.request("POST", "/v1/runs", body, run=name))
-
-
-async def outcome(site, name):
-    async def ended():
-        run = (await site.request("GET", f"/v1/runs/{name}")).json
-        await asyncio.sleep(0.1)
-        return run if run.get("status") in ("done", "failed") else None
-
-    run = await eventually(ended, 60)
-    return run["output"] or run
-
-
-async def spawn(sites):
-    for site in sites:
-        (site.folder / "flow.py").write_text(FLOW)
-        site.policy("acme", pii={"capture": "none"})
-        site.policy("globex", pii={"capture": "none"}, budget={"month": float(BUDGET)})
-        site.policy("initech", pii={"capture": "none"}, budget={"month": 100})
-    await asyncio.gather(*(site.spawn() for site in sites))
-
-
-async def are_linked(sites):
-    return all([not (await site.request("GET", "/readyz")).json["failing"] for site in sites])
-
-
-@pytest.fixture
-def postgres():
-    with OwnPostgres() as server:
-        yield server
 
 
 @pytest.fixture
@@ -198,92 +122,6 @@ async def runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, p
     assert (await stalled).json["output"] == "one#1 two#2 three#1"
     assert (table(postgres.url, written), model.counts("frozen")) == (before, [1, 2, 1])
     assert (await frozen.chat("awake")).status == 200
-
-
-async def every_workflow_ends_and_held_only_ids(temporal, lost):
-    client = await Client.connect(temporal)
-
-    async def all_ended():
-        found = [each async for each in client.list_workflows()]
-        await asyncio.sleep(0.2)
-        return all(each.status == WorkflowExecutionStatus.COMPLETED for each in found) and found
-
-    timed_out = set()
-    for workflow in await eventually(all_ended, 40):
-        history = await client.get_workflow_handle(workflow.id, run_id=workflow.run_id).fetch_history()
-        stored = b"".join(event.SerializeToString() for event in history.events)
-        assert b"acme" in stored and PRIVATE.encode() not in stored and b"#1" not in stored
-        for event in history.events:
-            if event.activity_task_timed_out_event_attributes.scheduled_event_id:
-                timed_out.add(workflow.id.rpartition("/")[2])
-    assert timed_out >= lost  # so it was Temporal that missed their holders
-
-
-@pytest.mark.on_request
-async def test_without_temporal_another_replica_takes_over_after_the_silence(replicas, upstream):
-    (dead, alive), model = replicas(2, graphs=GRAPHS), Model(upstream)
-    await spawn([dead, alive])
-    model.hold("dead two")
-    await begin(dead, "steps", "dead", wait=False)
-    await eventually(lambda: model.asked["dead two"])
-    await dead.kill()
-    assert await outcome(alive, "dead") == "one#1 two#2 three#1"
-
-
-@pytest.mark.on_request
-async def test_runs_outlast_a_temporal_that_forgets_all_and_a_replica_that_is_stopped(replicas, upstream):
-    port, model = free_port(), Model(upstream)
-    leaving, staying = sites = replicas(2, temporal=f"127.0.0.1:{port}", graphs=GRAPHS)
-    with temporal_server(port):
-        await spawn(sites)
-        (approval,) = (await begin(leaving, "review", "letter")).json["approvals"]
-    await begin(leaving, "steps", "meanwhile", wait=False)
-    assert await outcome(staying, "meanwhile") == "one#1 two#1 three#1"
-    with temporal_server(port) as address:
-        await eventually(lambda: are_linked(sites), 60)
-        decision = {"approve": True, "wait": False}
-        await staying.request("POST", f"/v1/runs/letter/approvals/{approval['id']}", decision, key="acme-ops")
-        assert await outcome(leaving, "letter") == "sent#1"
-        model.hold("moved two")
-        cut_short = begin(leaving, "steps", "moved")
-        await eventually(lambda: model.asked["moved two"])
-        await leaving.stop()
-        await asyncio.gather(cut_short, return_exceptions=True)
-        assert await outcome(staying, "moved") == "one#1 two#2 three#1"
-        await every_workflow_ends_and_held_only_ids(address, lost=set())
-
-
-@pytest.mark.on_request
-async def test_the_books_balance_after_the_database_crashes_under_load(postgres, replicas, upstream):
-    sites, answered, stop = replicas(3, database=postgres.url), [], asyncio.Event()
-    for site in sites:
-        site.policy("acme", pii={"capture": "none"}, budget={"month": 100}, limits={"concurrency": 50})
-        await site.start()
-
-    async def keep_calling(site):
-        while not stop.is_set():
-            reply = await site.chat(body={"max_tokens": 40})
-            assert reply.status in (200, 503)
-            if reply.status == 200:
-                answered.append(reply.headers["x-sluiceway-call"])
-
-    async def more_are_answered():
-        enough = len(answered) + 30
-        await eventually(lambda: len(answered) > enough, 60)
-
-    callers = asyncio.gather(*(keep_calling(site) for site in sites * 4))
-    for _ in range(5):
-        await more_are_answered()
-        await asyncio.to_thread(postgres.crash)
-        await asyncio.to_thread(postgres.start)
-    await more_are_answered()
-    stop.set()
-    await callers
-    await sites[0].assert_books_balance()
-    charged = await sites[1].sql("SELECT call_id, cost_usd FROM calls WHERE cost_usd > 0")
-    assert sorted(tuple(row.values()) for row in charged) == [(each, CALL_COST) for each in sorted(answered)]
-    assert len(upstream.requests) == len(answered)
-    await eventually(lambda: table(postgres.url, "SELECT counts FROM traffic")[0][0].endswith(b",{}]"))
 
 
 async def test_without_temporal_a_command_resumes_only_a_dead_replicas_runs(replicas, upstream):
