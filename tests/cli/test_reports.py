@@ -92,3 +92,11 @@ async def test_sql_prints_every_row_exactly_and_cannot_write(used):
     assert (len(rows), len(rows[0]), rows[0]["cost"]) == (1500, 5, "0.000420000000")
     refused = await used.cli("sql", "DELETE FROM ledger")
     assert (refused.code, "read-only" in refused.err, "Traceback" in refused.err) == (2, True, False)
+
+
+async def test_text_that_cannot_be_encoded_is_no_crash(used):
+    ascii_only = await used.cli("costs", "--by", "agent", PYTHONIOENCODING="ascii")
+    not_text = await used.cli("runs", "show", "\udcff")
+
+    assert (ascii_only.code, "triage" in ascii_only.out) == (0, True)
+    assert (not_text.code, not_text.err) == (2, "Error: An argument is not UTF-8 text.\n")

@@ -1,7 +1,9 @@
 """The command's entry point. Each subcommand's module is imported only when it is used."""
 
+import io
 import logging
 import pkgutil
+import sys
 from typing import Any
 
 import click
@@ -45,6 +47,13 @@ class Commands(click.Group):
         command: click.Command = pkgutil.resolve_name(f"sluiceway.cli.{COMMANDS[name]}")
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            " ".join(args).encode()
+        except UnicodeEncodeError:
+            raise BadInput("An argument is not UTF-8 text.") from None
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -57,4 +66,6 @@ class Commands(click.Group):
 @click.version_option(package_name="sluiceway")
 def main(config: str | None) -> None:
     """A governance and observability gateway for multi-agent systems."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show Chinese still gets its report
+        sys.stdout.reconfigure(errors="replace")
     logging.basicConfig(format="%(levelname)s: %(message)s")

@@ -1,0 +1,63 @@
+"""The manual's links lead somewhere, and its config and policy examples load."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from sluiceway.gateway.config import load_config
+from sluiceway.policy.expectations import run_expectations
+from sluiceway.policy.registry import PolicyFolder
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def yaml_examples(page):
+    return re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_config_example_loads(tmp_path):
+    (tmp_path / "sluiceway.yaml").write_text(yaml_examples("configuration.md")[0])
+
+    config = load_config(tmp_path / "sluiceway.yaml", calls_out=False)
+
+    assert [config.model(name).upstream for name in ("claude-x", "other")] == ["anthropic", "openai"]
+
+
+def test_the_policy_example_meets_the_example_expectations(tmp_path):
+    policy, expectations = yaml_examples("policies.md")
+    digests = (str(number) * 64 for number in range(9))
+    (tmp_path / "acme.yaml").write_text(re.sub("<hex digest>", lambda _: next(digests), policy))
+    (tmp_path / "acme.test.yaml").write_text(expectations)
+
+    outcomes = run_expectations(tmp_path / "acme.test.yaml", PolicyFolder(tmp_path).load())
+
+    assert [outcome.passed for outcome in outcomes] == [True] * 3
+
+
+@pytest.mark.parametrize("page", ["budgets.md", "state.md"])
+def test_a_policy_fragment_loads(tmp_path, page):
+    (tmp_path / "acme.yaml").write_text("tenant: acme\n" + yaml_examples(page)[0])
+
+    assert "billing" in PolicyFolder(tmp_path).load().by_tenant["acme"].policy.agents
