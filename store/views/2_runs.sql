@@ -25,7 +25,7 @@ WITH events AS (
             called: if(kind = 'a2a' AND endpoint LIKE 'Send%' AND ends_with('/' || route, '/' || alias), alias, NULL)
         } AS hop
         FROM ledger ANTI JOIN (FROM run_updates WHERE graph IS NOT NULL OR route <> []) USING (tenant, run_id)
-        WHERE route IS NOT NULL OR agent IS NOT NULL
+        WHERE route IS NOT NULL OR (agent IS NOT NULL AND NOT inferred)
     )
     GROUP BY tenant, run_id
 ), tagged_routes AS (
