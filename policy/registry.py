@@ -56,6 +56,7 @@ class PolicyFolder:
         self.problems: dict[Path, str] = {}
         self._read: dict[Path, Stamp] = {}
         self._glimpsed: dict[Path, Stamp] = {}
+        self._listing: tuple[dict[str, Stamp], dict[Path, Stamp]] = {}, {}
 
     def load(self) -> Policies:
         """Read everything, and refuse any mistake."""
@@ -68,7 +69,7 @@ class PolicyFolder:
         """Read the files that have changed and then stood still, so that half a save is never applied."""
         stamps, before = self.stamps(), self._glimpsed
         self._glimpsed = stamps
-        if stamps == self._read:
+        if stamps is self._read or stamps == self._read:
             return False
         still = {path: stamp for path, stamp in stamps.items() if before.get(path) == stamp}
         moving = {
@@ -82,8 +83,8 @@ class PolicyFolder:
     def stamps(self) -> dict[Path, Stamp]:
         try:
             with os.scandir(self.folder) as entries:
-                return {
-                    self.folder / entry.name: ((stat := entry.stat()).st_mtime_ns, stat.st_size, stat.st_ino)
+                by_name = {
+                    entry.name: ((stat := entry.stat()).st_mtime_ns, stat.st_size, stat.st_ino)
                     for entry in entries
                     if entry.name.lower().endswith((".yaml", ".yml")) and not _is_ignored(entry.name)
                 }
@@ -91,6 +92,9 @@ class PolicyFolder:
             raise SluicewayError(
                 f"Cannot read the policies in {error.filename}: {error.strerror}."
             ) from error
+        if by_name != self._listing[0]:  # making a thousand paths costs more than looking at their files
+            self._listing = by_name, {self.folder / name: stamp for name, stamp in by_name.items()}
+        return self._listing[1]
 
     def read(self, stamps: dict[Path, Stamp], skip: Iterable[Path] = ()) -> None:
         changed = {path for path in stamps.keys() | self._read if stamps.get(path) != self._read.get(path)}
