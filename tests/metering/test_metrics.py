@@ -147,7 +147,7 @@ async def test_errors_retries_fallbacks_and_latency(site, upstream):
 
 
 async def test_governance(site):
-    site.policy("acme", allow={"models": ["fast"]}, budget={"month": 500}, limits={"requests_per_minute": 1})
+    site.policy("acme", allow={"models": ["fast"]}, budget={"month": 500}, limits={"requests_per_minute": 2})
     site.policy("globex", allow={"models": []}, mode="observe")
     await site.start()
     await site.chat("Write to kim@example.com")
