@@ -48,9 +48,12 @@ class TheirTalk(TypedDict):
     messages: Annotated[list[dict[str, str]], operator.add]
 
 
-def our_graph(stamps: list[float]) -> Graph:
+def our_graph(stamps: list[float], flush: Callable[[], Awaitable[None]]) -> Graph:
     @node(writes="messages")
-    async def speak(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    async def speak(input: int, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        # Otherwise a late step would pay for a whole batch of snapshots, and an early one for none.
+        if input == LONG:
+            await flush()
         stamps.append(time.perf_counter())
         return [message()]
 
@@ -143,7 +146,7 @@ async def refund(input: str, ctx: Context) -> str:
 
 async def main() -> None:
     stamps: list[float] = []
-    graphs = {"talk": our_graph(stamps), "refund": Graph(Text, refund)}
+    graphs = {"talk": our_graph(stamps, lambda: app.gateway.redactor.flush()), "refund": Graph(Text, refund)}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "policies").mkdir()
