@@ -10,27 +10,39 @@ import click
 
 from sluiceway.store.errors import SluicewayError
 
-COMMANDS = {
-    "demo": "demo:demo",
-    "init": "setup:init",
-    "key": "setup:key",
-    "serve": "serve:serve",
-    "sidecar": "sidecar:sidecar",
-    "costs": "reports:costs",
-    "runs": "reports:runs",
-    "sql": "reports:sql",
-    "policy": "policy:policy",
-    "redact": "redact:redact",
-    "graph": "graph:graph",
-    "eval": "evals:evaluate",
-    "router": "router:router",
-    "audit": "compliance:audit",
-    "erase": "compliance:erase",
-    "secret": "compliance:secret",
-    "export": "replicas:export",
-    "move": "replicas:move",
-    "resume": "replicas:resume",
+# Each command's place and summary. With the summaries here, --help imports none of their modules.
+SECTIONS = {
+    "Start": {
+        "demo": ("demo:demo", "See the whole product at work, with no account."),
+        "init": ("setup:init", "Write a config file and a folder for policies."),
+        "key": ("setup:key", "Make a key for a tenant."),
+        "serve": ("serve:serve", "Run the gateway."),
+        "sidecar": ("sidecar:sidecar", "Run a gateway beside one agent, which then needs no key."),
+    },
+    "Report": {
+        "costs": ("reports:costs", "Show cost and tokens, by tenant, agent, route or model."),
+        "runs": ("reports:runs", "List the latest runs, or show one."),
+        "sql": ("reports:sql", "Run a read-only DuckDB query."),
+        "export": ("replicas:export", "Write the records as Parquet."),
+    },
+    "Govern": {
+        "policy": ("policy:policy", "Check, explain and test the policy files."),
+        "redact": ("redact:redact", "Mask the PII in a file."),
+        "audit": ("compliance:audit", "List the audit log, or verify its chain."),
+        "erase": ("compliance:erase", "Remove a tenant's or an end user's content and state."),
+        "secret": ("compliance:secret", "Rotate the master secret."),
+    },
+    "Improve routing": {
+        "graph": ("graph:graph", "Check a graph, and draw it."),
+        "eval": ("evals:evaluate", "Label runs, score their routes, and prove a change."),
+        "router": ("router:router", "Fit a local router on labelled inputs, and try it."),
+    },
+    "Operate replicas": {
+        "move": ("replicas:move", "Move the data from SQLite to PostgreSQL."),
+        "resume": ("replicas:resume", "Take over the runs of dead replicas."),
+    },
 }
+COMMANDS = {name: place for section in SECTIONS.values() for name, (place, _) in section.items()}
 
 
 class BadInput(click.ClickException):
@@ -47,6 +59,11 @@ class Commands(click.Group):
         command: click.Command = pkgutil.resolve_name(f"sluiceway.cli.{COMMANDS[name]}")
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), summary) for name, (_, summary) in section.items()])
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             " ".join(args).encode()
@@ -62,7 +79,7 @@ class Commands(click.Group):
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.option("--config", hidden=True)
+@click.option("--config", metavar="FILE", help="The config file. It may also follow the command.")
 @click.version_option(package_name="sluiceway")
 def main(config: str | None) -> None:
     """A governance and observability gateway for multi-agent systems."""

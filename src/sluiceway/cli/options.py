@@ -1,11 +1,15 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 DEFAULT_CONFIG = Path("sluiceway.yaml")
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _default_config() -> Path:
@@ -25,8 +29,19 @@ config_option = click.option(
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print only CSV.")
+tenant_option = click.option("--tenant", metavar="NAME", help="Only this tenant.")
 
 ROW_COUNT = click.IntRange(1, 10**9)
+
+
+def limit_option(default: int) -> Callable[[Command], Command]:
+    def check(ctx: click.Context, param: click.Parameter, value: int) -> int:
+        return int(ROW_COUNT.convert(value, param, ctx))  # as the option's type, the range would fill --help
+
+    return click.option(
+        "--limit", default=default, callback=check, metavar="N", show_default=True, help="At most this many."
+    )
 
 
 def hand_over_to_subcommand() -> bool:

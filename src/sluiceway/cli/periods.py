@@ -28,10 +28,31 @@ class Moment(click.ParamType[datetime]):
         is_month = bool(re.fullmatch(r"\d{4}-\d\d", text))
         moment = datetime.fromisoformat(f"{text}-01" if is_month else text)
         if self._is_end and is_month:
-            moment = (moment + timedelta(days=31)).replace(day=1)
+            moment = _month_after(moment)
         elif self._is_end and len(text) <= len("2027-01-31"):
             moment += timedelta(days=1)
         return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+class Month(click.ParamType[tuple[datetime, datetime]]):
+    """A month's start, and the next one's. `last` lets a scheduled job do without date arithmetic."""
+
+    name = "month"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[datetime, datetime]:
+        if value == "last":
+            value = f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}"
+        try:
+            start = datetime.strptime(value.strip(), "%Y-%m")  # noqa: DTZ007 - the ledger's times are naive UTC
+            return start, _month_after(start)
+        except (ValueError, OverflowError):
+            self.fail(f"`{value}` is neither a month such as 2027-01 nor `last`.", param, ctx)
+
+
+def _month_after(start: datetime) -> datetime:
+    return (start + timedelta(days=31)).replace(day=1)
 
 
 since_option = click.option(

@@ -7,9 +7,16 @@ from typing import Any
 import click
 
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import ROW_COUNT, config_option, hand_over_to_subcommand, json_option
+from sluiceway.cli.options import (
+    config_option,
+    csv_option,
+    hand_over_to_subcommand,
+    json_option,
+    limit_option,
+    tenant_option,
+)
 from sluiceway.cli.output import cell, console, print_json, print_table
-from sluiceway.cli.periods import since_option, until_option
+from sluiceway.cli.periods import Month, since_option, until_option
 from sluiceway.cli.run_tree import print_trajectory
 from sluiceway.evals.costs import GROUPS, TOTALS, cost_rows
 from sluiceway.evals.spreadsheets import to_csv
@@ -19,20 +26,29 @@ from sluiceway.store.warehouse import where
 
 TABLE_ROWS = 1000
 
-tenant_option = click.option("--tenant", help="Only this tenant.")
-csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print only CSV.")
-
 
 @click.command()
 @config_option
 @click.option("--by", multiple=True, default=["tenant"], metavar="A,B", help=f"Any of {', '.join(GROUPS)}.")
 @tenant_option
+@click.option("--month", type=Month(), help="One UTC month, such as 2027-01, or `last`.")
 @since_option
 @until_option
 @json_option
 @csv_option
-def costs(config: Path, by: tuple[str, ...], as_json: bool, as_csv: bool, **filters: Any) -> None:
+def costs(
+    config: Path,
+    by: tuple[str, ...],
+    month: tuple[datetime, datetime] | None,
+    as_json: bool,
+    as_csv: bool,
+    **filters: Any,
+) -> None:
     """Show cost and tokens, by tenant unless --by says otherwise."""
+    if month:
+        if filters["since"] or filters["before"]:
+            raise click.UsageError("Give either --month, or --since and --until.")
+        filters["since"], filters["before"] = month
     groups = list(dict.fromkeys(name.strip().lower() for each in by for name in each.split(",")))
     rows = with_store(config, lambda store: cost_rows(store, groups, **filters))
     if as_json:
@@ -58,11 +74,15 @@ def print_costs(rows: list[dict[str, Any]], title: str | None = None) -> None:
 @click.group(invoke_without_command=True)
 @config_option
 @tenant_option
-@click.option("--graph", help="Only this graph's runs.")
-@click.option("--status", type=click.Choice(["running", "waiting", "done", "failed", "cancelled"]))
+@click.option("--graph", metavar="NAME", help="Only this graph's runs.")
+@click.option(
+    "--status",
+    type=click.Choice(["running", "waiting", "done", "failed", "cancelled"]),
+    help="Only such runs.",
+)
 @since_option
 @until_option
-@click.option("--limit", type=ROW_COUNT, default=50, show_default=True)
+@limit_option(50)
 @json_option
 def runs(
     config: Path,
@@ -88,7 +108,7 @@ def runs(
 @runs.command()
 @click.argument("run_id", metavar="ID")
 @config_option
-@click.option("--tenant", help="Whose run it is, where several tenants use the id.")
+@click.option("--tenant", metavar="NAME", help="Whose run it is, where several tenants use the id.")
 @click.option("--full", is_flag=True, help="Show whole messages.")
 @json_option
 def show(run_id: str, config: Path, tenant: str | None, full: bool, as_json: bool) -> None:

@@ -26,8 +26,15 @@ OPEN_FILES = 65_536
 
 @click.command()
 @config_option
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), show_default=True)
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="Where to listen.")
+@click.option(
+    "--port",
+    default=DEFAULT_PORT,
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    show_default=True,
+    help="0 takes any that is free.",
+)
 def serve(config: Path, host: str, port: int) -> None:
     """Run the gateway. With no config file but OPENAI_API_KEY set, it writes one and makes a tenant."""
     with listen(host, port) as listener:

@@ -50,7 +50,11 @@ def show_key(tenant: str, key: str, path: Path) -> None:
 
 @click.command()
 @config_option
-@click.option("--upstream", metavar="URL", help=f"An OpenAI-compatible base URL.  [default: {OPENAI_URL}]")
+@click.option(
+    "--upstream",
+    metavar="URL",
+    help="An OpenAI-compatible base URL.  [default: OPENAI_BASE_URL, or OpenAI's]",
+)
 def init(config: Path, upstream: str | None) -> None:
     """Write a config file and a folder for policies."""
     folder = write_config(config, upstream or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
@@ -65,8 +69,8 @@ def key() -> None:
 @key.command()
 @click.argument("tenant")
 @config_option
-@click.option("--name", help="What to call the key in records.")
-@click.option("--agent", help="Make the key this agent's, bound by its rules.")
+@click.option("--name", metavar="NAME", help="What to call the key in records.")
+@click.option("--agent", metavar="NAME", help="Make the key this agent's, bound by its rules.")
 @click.option("--approver", is_flag=True, help="Let the key approve paused runs.")
 @click.option("--console", is_flag=True, help="Let the key see its tenant in the console.")
 @click.option("--expires", metavar="DATE", help="When the key stops working, such as 2027-06-30.")
