@@ -1,21 +1,24 @@
-"""A Temporal server and a PostgreSQL that a test starts for itself, on loopback."""
+"""A Temporal server, a PostgreSQL and a TCP relay that a test starts for itself, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.environment import free_port, missing, program
 
 
 @contextlib.contextmanager
-def temporal_server(port):
+def temporal_server(port, *options):
     command = [program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
-    command += ["--port", str(port), "--disable-config-file", "--disable-config-env"]
+    command += ["--port", str(port), "--disable-config-file", "--disable-config-env", *options]
     quiet = subprocess.DEVNULL
     environment = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:
@@ -64,6 +67,45 @@ class OwnPostgres:
     def _run(self, name, *arguments):
         command = [self._programs / name, "-D", f"{self._folder}/data", *arguments]
         subprocess.run(command, user=self._user, cwd="/", check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def relay(port, *, tls=None, cuts_after=lambda connection, data: False):
+    """Yields a port that leads to `port`. A client hears no answer to the data that it `cuts_after`."""
+    listener, is_over, writers = socket.create_server(("127.0.0.1", 0)), threading.Event(), []
+
+    async def join(client_reader, client):
+        server_reader, server = await asyncio.open_connection("127.0.0.1", port)
+        writers.extend((client, server))
+        is_cut = False
+
+        async def ask():
+            nonlocal is_cut
+            with contextlib.closing(server):
+                while data := await client_reader.read(2**16):
+                    is_cut = is_cut or cuts_after(client, data)
+                    server.write(data)
+
+        async def answer():
+            with contextlib.closing(client):
+                while (data := await server_reader.read(2**16)) and not is_cut:
+                    client.write(data)
+
+        await asyncio.gather(ask(), answer(), return_exceptions=True)
+
+    async def serve():
+        async with await asyncio.start_server(join, sock=listener, ssl=tls):
+            await asyncio.to_thread(is_over.wait)
+            for each in writers:
+                each.transport.abort()
+
+    with ThreadPoolExecutor(1) as thread:  # a client may block the test's own loop while it connects
+        serving = thread.submit(asyncio.run, serve())
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            is_over.set()
+            serving.result()
 
 
 def _is_listening(port):
