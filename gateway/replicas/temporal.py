@@ -9,13 +9,21 @@ from datetime import timedelta
 
 from temporalio import activity
 from temporalio import runtime as sdk
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
-from sluiceway.gateway.replicas.workflow import BRIEF, RunWorkflow, Ticket, queue_of
+from sluiceway.gateway.replicas.workflow import (
+    BRIEF,
+    RunWorkflow,
+    Ticket,
+    own_queue,
+    shared_queue,
+    workflow_id,
+)
 from sluiceway.graph.runtime import Runtime
 from sluiceway.graph.scheduling import Standing
 from sluiceway.store.errors import SluicewayError, StoreUnavailable
@@ -41,18 +49,23 @@ class Temporal:
 
     async def keep_connected(self) -> None:
         """A chore. While it fails, the runtime does without Temporal."""
+        if any(task.done() for task in self._workers.values()):
+            await self.close()
         try:
             async with asyncio.timeout(BRIEF.total_seconds()):
-                if self._client is None or any(task.done() for task in self._workers.values()):
-                    await self._connect()
-                assert self._client
-                await self._client.service_client.check_health()
-        except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+                client = self._client = self._client or await self._connect()
+                # A health check would pass with a wrong namespace or key, too.
+                await client.workflow_service.describe_namespace(
+                    DescribeNamespaceRequest(namespace=client.namespace)
+                )
+        except (OSError, RuntimeError, ValueError, RPCError) as error:
             self._is_reachable = False
             cause = str(error).partition("\n")[0][:200] or "no answer"
             raise SluicewayError(
                 f"Temporal at {self._address} cannot be used ({cause}). Runs go on without it."
             ) from error
+        if not self._workers:
+            await self._start_workers(client)
         self._is_reachable = True
 
     def notify(self, tenant: str, run: str) -> bool:
@@ -70,14 +83,15 @@ class Temporal:
             for task in (await asyncio.wait(tasks, timeout=BRIEF.total_seconds()))[1]:
                 task.cancel()
 
-    async def _connect(self) -> None:
-        await self.close()
-        ((installation,),) = await self._store.db.read(lambda tx: tx.all("SELECT id FROM installation"))
-        self._queue, me = queue_of(installation), self._store.process.id
+    async def _connect(self) -> Client:
         # The namespace, TLS and an API key come from Temporal's own variables.
         options = ClientConfig.load_client_connect_config(disable_file=True)
         options["target_host"] = self._address
-        client = await Client.connect(**options, identity=me, runtime=_sdk())
+        return await Client.connect(**options, identity=self._store.process.id, runtime=_sdk())
+
+    async def _start_workers(self, client: Client) -> None:
+        ((installation,),) = await self._store.db.read(lambda tx: tx.all("SELECT id FROM installation"))
+        self._queue = shared_queue(installation)
         # Each poll that a frozen replica leaves open swallows a task until it times out, so it has few.
         one_poll = PollerBehaviorSimpleMaximum(1)
         shared = Worker(
@@ -93,13 +107,12 @@ class Temporal:
         )
         own = Worker(
             client,
-            task_queue=queue_of(me),
+            task_queue=own_queue(self._store.process.id),
             build_id=BUILD,
             activities=[self._advance],
             max_concurrent_activities=MOST_RUNS,
             max_heartbeat_throttle_interval=timedelta(seconds=2 * HEARTBEAT_SECONDS),
         )
-        self._client = client
         self._workers = {each: asyncio.create_task(each.run()) for each in (shared, own)}
 
     async def _signal(self, client: Client, ticket: Ticket) -> None:
@@ -107,7 +120,7 @@ class Temporal:
             await client.start_workflow(
                 RunWorkflow.run,
                 ticket,
-                id=f"{self._queue}/{ticket.tenant}/{ticket.run}",
+                id=workflow_id(self._queue, ticket),
                 task_queue=self._queue,
                 task_timeout=BRIEF,
                 start_signal="look",
@@ -117,9 +130,9 @@ class Temporal:
             log.warning("Temporal was not told of run %s: %s", ticket.run, error.status.name)
 
     @activity.defn(name="offer")
-    async def _offer(self, ticket: Ticket, lost: str | None) -> Standing:
+    async def _offer(self, ticket: Ticket) -> Standing:
         with _without_error_text():
-            return await self._runtime.offer(ticket.tenant, ticket.run, lost)
+            return await self._runtime.offer(ticket.tenant, ticket.run, ticket.lost)
 
     @activity.defn(name="advance")
     async def _advance(self, ticket: Ticket) -> Standing:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import copy
 import functools
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ import msgspec
 from sluiceway.metering.limits import Reservation, Traffic
 from sluiceway.policy.model import Limits
 from sluiceway.store.database import Tx
-from sluiceway.store.errors import Refusal
+from sluiceway.store.errors import Refusal, StoreUnavailable
 from sluiceway.store.store import Store
 
 TRUSTED_SECONDS = 0.1
 RETRY_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
 
 # All replicas share the database's clock.
 _LOCK_AND_READ = (
@@ -141,6 +144,8 @@ class SharedTraffic:
             try:
                 counts, now, verdicts = await self._store.db.write(functools.partial(self._apply, changes))
             except Exception as error:
+                if not (is_in_doubt or isinstance(error, StoreUnavailable)):
+                    log.exception("The shared limits cannot be counted.")
                 self._changes[:0] = [each for each in changes if each.answer is None]
                 for each in changes:
                     if each.answer:

@@ -1,10 +1,13 @@
 """The Temporal workflow of one run. It knows who has the run and when to look again, and nothing else.
 
 Temporal replays this code for workflows that are open, so a change to its steps needs `workflow.patched`.
+The names here, and the fields of `Ticket` and `Standing`, stand in the histories that it keeps.
 """
 
 import contextlib
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from temporalio import workflow
@@ -24,6 +27,8 @@ LONGEST_BACKOFF_SECONDS = 60
 class Ticket:
     tenant: str
     run: str
+    lost: str | None = None
+    """The process that had the run, and was not heard from."""
 
 
 @workflow.defn(name="sluiceway-run", sandboxed=False)
@@ -37,20 +42,20 @@ class RunWorkflow:
 
     @workflow.run
     async def run(self, ticket: Ticket) -> None:
-        lost, failures = None, 0
+        failures = 0
         while not workflow.info().is_continue_as_new_suggested():
             self._has_news = False
-            standing = await _offer(ticket, lost)
+            standing = await _offer(ticket)
             try:
                 while standing.holder:
                     standing = await _advance(ticket, standing.holder)
             except ActivityError:
-                failures = failures + 1 if lost == standing.holder else 0
-                lost = standing.holder
+                failures = failures + 1 if ticket.lost == standing.holder else 0
+                ticket = replace(ticket, lost=standing.holder)
                 if failures:  # its holder lives, but does not get on with it
                     await workflow.sleep(min(failures, LONGEST_BACKOFF_SECONDS))
                 continue
-            lost = None
+            ticket = replace(ticket, lost=None)
             if standing.is_over and not self._has_news:
                 return
             seconds = min(standing.expires_in or LONGEST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
@@ -59,11 +64,11 @@ class RunWorkflow:
         workflow.continue_as_new(ticket)
 
 
-async def _offer(ticket: Ticket, lost: str | None) -> Standing:
+async def _offer(ticket: Ticket) -> Standing:
     """To whichever replica is free."""
     standing: Standing = await workflow.execute_activity(
         "offer",
-        args=[ticket, lost],
+        ticket,
         result_type=Standing,
         start_to_close_timeout=BRIEF,
         retry_policy=RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=LOST_AFTER),
@@ -77,7 +82,7 @@ async def _advance(ticket: Ticket, holder: str) -> Standing:
         "advance",
         ticket,
         result_type=Standing,
-        task_queue=queue_of(holder),
+        task_queue=own_queue(holder),
         schedule_to_start_timeout=LOST_AFTER,
         heartbeat_timeout=LOST_AFTER,
         start_to_close_timeout=LONGEST_ADVANCE,
@@ -86,5 +91,15 @@ async def _advance(ticket: Ticket, holder: str) -> Standing:
     return standing
 
 
-def queue_of(installation_or_process: str) -> str:
-    return f"sluiceway-{installation_or_process}"
+def shared_queue(installation: str) -> str:
+    return f"sluiceway-{installation}"
+
+
+def own_queue(process: str) -> str:
+    return f"sluiceway-replica-{process}"
+
+
+def workflow_id(queue: str, ticket: Ticket) -> str:
+    """The names are for people. They may hold a slash, or pass Temporal's limit, so a digest follows."""
+    digest = hashlib.sha256(json.dumps([ticket.tenant, ticket.run]).encode()).hexdigest()
+    return f"{queue}/{ticket.tenant[:40]}/{ticket.run[:64]}/{digest[:32]}"

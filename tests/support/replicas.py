@@ -104,5 +104,5 @@ async def every_workflow_ends_and_held_only_ids(temporal, lost):
         assert b"acme" in stored and PRIVATE.encode() not in stored and b"#1" not in stored
         for event in history.events:
             if event.activity_task_timed_out_event_attributes.scheduled_event_id:
-                timed_out.add(workflow.id.rpartition("/")[2])
+                timed_out.add(workflow.id.split("/")[2])
     assert timed_out >= lost  # so it was Temporal that missed their holders
