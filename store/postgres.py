@@ -13,21 +13,30 @@ import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from sluiceway.store.database import Row, T, Tx, announce
-from sluiceway.store.errors import StoreUnavailable
+from sluiceway.store.errors import Refusal, StoreUnavailable
 
 CONNECTIONS = 8
 CONNECT_SECONDS = 5
 STALL_SECONDS = 5
 
 # The server ends the transaction of a replica that froze in it, or its locks would stop all the others.
-_BEGIN = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s';"
+_UNLESS_STALLED = f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s';"
 # Every write shares one lock, so whoever holds it alone knows that no write is half done.
-BEGIN_WRITE = f"{_BEGIN} SELECT pg_advisory_xact_lock_shared(0, 0)"
-BEGIN_ALONE = f"{_BEGIN} SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock(0, 0)"
-BEGIN_READ = "BEGIN READ ONLY"
+BEGIN_WRITE = f"BEGIN; {_UNLESS_STALLED} SELECT pg_advisory_xact_lock_shared(0, 0)"
+BEGIN_ALONE = f"BEGIN; {_UNLESS_STALLED} SET LOCAL lock_timeout = '2s'; SELECT pg_advisory_xact_lock(0, 0)"
+BEGIN_SCAN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+BEGIN_READ = f"{BEGIN_SCAN} {_UNLESS_STALLED}"
 
-# A server that vanishes without closing its connections is given up within half a minute.
-_KEEPALIVE = {"keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 25_000}
+_OPTIONS: dict[str, Any] = {
+    "autocommit": True,
+    "client_encoding": "UTF8",
+    "connect_timeout": CONNECT_SECONDS,
+    "target_session_attrs": "read-write",
+    # A server that vanishes without closing its connections is given up within half a minute.
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 25_000,
+}
 _CONNECTION_LOST = (psycopg.OperationalError, psycopg.errors.AdminShutdown, psycopg.errors.CrashShutdown)
 _AWAY = (
     psycopg.OperationalError,
@@ -76,9 +85,8 @@ class Postgres:
         self.column_types = {"bytes": "BYTEA", "serial": "BIGSERIAL PRIMARY KEY", "sum": "NUMERIC(38)"}
         self.observers: list[Callable[[Any], None]] = []
         self._loop = asyncio.get_running_loop()
-        options: dict[str, Any] = {"autocommit": True, "connect_timeout": CONNECT_SECONDS, **_KEEPALIVE}
         try:  # the pool would only report a timeout
-            psycopg.connect(url, **options).close()
+            psycopg.connect(url, **_OPTIONS).close()
         except psycopg.ProgrammingError:
             raise StoreUnavailable(
                 "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
@@ -91,7 +99,7 @@ class Postgres:
             max_size=CONNECTIONS,
             timeout=1,
             reconnect_timeout=1,  # then `_connection` asks afresh, so the waits never grow
-            kwargs=options,
+            kwargs=_OPTIONS,
             open=True,
         )
         self._gave_up_at = 0.0
@@ -112,7 +120,8 @@ class Postgres:
     async def read(self, work: Callable[[Tx], T]) -> T:
         return await self._submit(BEGIN_READ, work)
 
-    scan = read
+    async def scan(self, work: Callable[[Tx], T]) -> T:
+        return await self._submit(BEGIN_SCAN, work)
 
     async def read_between_writes(self, work: Callable[[Tx], T]) -> T:
         return await self._submit(BEGIN_ALONE, work)
@@ -149,6 +158,9 @@ class Postgres:
                 with connection:
                     yield connection
                 return
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.close()  # its server has become a standby, so the pool must look again
+                raise
             finally:
                 self._pool.putconn(connection)
         raise StoreUnavailable(f"PostgreSQL has accepted no connection for {CONNECT_SECONDS} seconds.")
@@ -166,6 +178,8 @@ class Postgres:
                 if tx.appended:
                     self._loop.call_soon_threadsafe(announce, self, tx.appended)
                 return result
+            except psycopg.errors.ProgramLimitExceeded:
+                raise Refusal(400, "invalid_request", "A name in this request is too long to store.") from None
             except _AWAY as error:
                 deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)
                 stale = not begun and type(error) in _CONNECTION_LOST

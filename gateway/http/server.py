@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import stat
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ DRAIN_SECONDS = 25
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
 UNSENT_BYTES = 128 * 1024
+TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25  # conda-forge's Python does not name it
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -37,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise SluicewayError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
     # With megabytes queued in the kernel, a caller who reads slowly would look like one who has stopped.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener
 
 
