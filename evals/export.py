@@ -1,12 +1,9 @@
 """Writing the records as Parquet for a warehouse: a folder for each table, tenant and UTC day."""
 
-import asyncio
 import contextlib
-import os
 import shutil
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -14,10 +11,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sluiceway.store.errors import SluicewayError
-from sluiceway.store.warehouse import LOCK_SECONDS, Warehouse, where
+from sluiceway.store.warehouse import Warehouse, where
+from sluiceway.store.warehouse_tables import literal
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
+
+FORMAT, FORMAT_KEY = 1, "sluiceway_format"
+"""In each file's metadata. Raise it when a column goes or changes its meaning."""
+FILES = "tenant=*/day=*/data_*.parquet"
 
 # Each table's rows, and the column that dates them.
 WITHOUT_CONTENT = {
@@ -47,21 +49,39 @@ class Scope:
 
 async def export(warehouse: Warehouse, folder: Path, tables: Sequence[str], scope: Scope) -> dict[str, int]:
     """Make the partitions in `scope` equal to the records, and return each table's number of rows."""
-    await warehouse.load()
+    await warehouse.load()  # a partition must never be replaced by an older copy
 
-    def write() -> dict[str, int]:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.absolute()) as staging:
-            with _reading(warehouse.path) as duck:
-                counts = {table: _copy(duck, table, scope, Path(staging, table)) for table in tables}
-            for table in tables:
-                _replace(folder / table, Path(staging, table), scope)
-        return counts
+    def write(duck: "DuckDBPyConnection") -> dict[str, int]:
+        for table in tables:
+            _refuse_newer(duck, place / table)
+        return {table: _copy(duck, table, scope, Path(staging, table)) for table in tables}
 
     try:
-        return await asyncio.to_thread(write)
+        place = folder.resolve()
+        place.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=place) as staging:
+            counts = await warehouse.query(write, folder=place)
+            for table in tables:
+                _replace(place / table, Path(staging, table), scope)
     except OSError as error:
         raise SluicewayError(f"Cannot write to {folder}: {error.strerror}.") from error
+    return counts
+
+
+def _refuse_newer(duck: "DuckDBPyConnection", table: Path) -> None:
+    """A table's files are read together, so they must not be of two formats. Each tenant's last is asked."""
+    import duckdb
+
+    last = {file.parents[1]: file for file in sorted(table.glob(FILES))}
+    for file in last.values():
+        with contextlib.suppress(duckdb.InvalidInputException):  # a damaged file can be exported again
+            sql = f"SELECT decode(value)::INT FROM parquet_kv_metadata(?) WHERE key = '{FORMAT_KEY}'"
+            for (found,) in duck.execute(sql, [str(file)]).fetchall():
+                if found > FORMAT:
+                    raise SluicewayError(
+                        f"{file} was exported by a newer Sluiceway (format {found}, and this one writes"
+                        f" {FORMAT}). Upgrade, or export to another folder."
+                    )
 
 
 def _copy(duck: "DuckDBPyConnection", table: str, scope: Scope, to: Path) -> int:
@@ -71,38 +91,16 @@ def _copy(duck: "DuckDBPyConnection", table: str, scope: Scope, to: Path) -> int
     )
     rows = f"FROM (SELECT *, {moment}::DATE AS day FROM {source}) WHERE {filters}"
     options = "FORMAT parquet, COMPRESSION zstd, PARTITION_BY (tenant, day)"
-    target = os.fspath(to).replace("'", "''")
-    return int(duck.execute(f"COPY ({rows}) TO '{target}' ({options})", values).fetchall()[0][0])
+    options += f", KV_METADATA {{{FORMAT_KEY}: '{FORMAT}'}}"
+    return int(duck.execute(f"COPY ({rows}) TO {literal(to)} ({options})", values).fetchall()[0][0])
 
 
 def _replace(table: Path, staged: Path, scope: Scope) -> None:
     """Each file changes in one step. What has been erased since the last export goes."""
-    fresh = {file.relative_to(staged) for file in staged.glob("*/*/*.parquet")}
+    fresh = {file.relative_to(staged) for file in staged.glob(FILES)}
     for file in fresh:
         (table / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(staged / file, table / file)
-    for file in list(table.glob("tenant=*/day=*/data_*.parquet")):
+    for file in list(table.glob(FILES)):
         if scope.covers(file.parent) and file.relative_to(table) not in fresh:
             file.unlink()
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator["DuckDBPyConnection"]:
-    """The warehouse's own connections may write no files."""
-    import duckdb
-
-    deadline = time.monotonic() + LOCK_SECONDS
-    try:
-        while True:
-            try:
-                duck = duckdb.connect(path, read_only=True, config={"autoinstall_known_extensions": False})
-                break
-            except duckdb.IOException:  # a gateway is loading it
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.03)
-        with duck:
-            duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            yield duck
-    except duckdb.IOException as error:
-        raise SluicewayError(str(error).splitlines()[0]) from error

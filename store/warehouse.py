@@ -5,16 +5,20 @@ It stores how far it has loaded in the same transaction as the rows, so each is 
 """
 
 import asyncio
+import bisect
 import contextlib
+import functools
 import logging
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sluiceway.store import warehouse_tables as tables
-from sluiceway.store.database import Database, Row, T
+from sluiceway.store.database import Database, Row, T, Tx
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.kinds import KINDS
 
@@ -24,10 +28,22 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PAGE_ROWS = 20_000
+PAGE_BYTES = 32 << 20
 LOCK_SECONDS = 5.0
 
-_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_DAMAGE = ("not a valid DuckDB", "Corrupt database", "Could not read enough bytes", "replaying WAL")
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    # Left alone, DuckDB writes its own newest format, which a user's older shell cannot open.
+    "storage_compatibility_version": "v1.4.0",
+}
+_UNREADABLE = (
+    "not a valid DuckDB",
+    "Corrupt database",
+    "Could not read enough bytes",
+    "replaying WAL",
+    "database file with version number",
+)
 # DuckDB will not open a file in two modes within one process. With one thread, waiting queries also keep
 # none from SQLite's syncs, and the allocator holds the memory of a load once rather than once per thread.
 _duckdb_thread = ThreadPoolExecutor(1, "sluiceway-duckdb")
@@ -38,7 +54,7 @@ class WarehouseBusy(SluicewayError):
 
 
 class WarehouseDamaged(SluicewayError):
-    """The file was cut short or overwritten, as by a full disk while it was being made."""
+    """The file was cut short or overwritten, or a newer DuckDB wrote it."""
 
 
 class Warehouse:
@@ -49,8 +65,11 @@ class Warehouse:
         self._loading = asyncio.Lock()
         self._loaded: int | None = None
 
-    async def query(self, work: Callable[["DuckDBPyConnection"], T]) -> T:
-        """Load what is pending, or warn that it cannot be loaded, and then read in a worker thread."""
+    async def query(self, work: Callable[["DuckDBPyConnection"], T], *, folder: Path | None = None) -> T:
+        """Load what is pending, or warn that it cannot be loaded, and then read in a worker thread.
+
+        The work can reach no other file, unless it is in `folder`.
+        """
         behind = None
         try:
             await self.load(LOCK_SECONDS)
@@ -62,7 +81,7 @@ class Warehouse:
             ):
                 raise  # there is no older copy to read either
             behind = error
-        result = await self._read(work, LOCK_SECONDS)
+        result = await self._read(work, LOCK_SECONDS, folder)
         if behind:
             log.warning("The latest records may be missing. %s", behind)
         return result
@@ -97,8 +116,7 @@ class Warehouse:
         if loaded is not None and loaded > await self._newest():  # the database is an older backup
             loaded = None
         while loaded != newest and (loaded or 0) <= newest:
-            page = await self._page(loaded or 0, newest)
-            reaches = page[-1][0] if len(page) == PAGE_ROWS else newest
+            page, reaches = await self._db.scan(functools.partial(_page, after=loaded or 0, newest=newest))
             loaded = await _in_turn(self._copy, page, loaded, reaches, patience)
         self._loaded = loaded
 
@@ -106,10 +124,6 @@ class Warehouse:
         # Between writes, no record with a lower number can still be waiting to commit.
         rows = await self._db.read_between_writes(lambda tx: tx.all("SELECT max(seq) FROM records"))
         return int(rows[0][0] or 0)
-
-    async def _page(self, after: int, newest: int) -> list[Row]:
-        sql = "SELECT seq, kind, at, body FROM records WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
-        return await self._db.scan(lambda tx: tx.all(sql, after, newest, PAGE_ROWS))
 
     async def _position(self, patience: float) -> int | None:
         """Where the file stands, unless its last record is not the database's.
@@ -127,9 +141,14 @@ class Warehouse:
         found = await self._read(lambda duck: duck.execute(f"SELECT 1 {same}").fetchall(), patience)
         return position if found else None
 
-    async def _read(self, work: Callable[["DuckDBPyConnection"], T], patience: float) -> T:
+    async def _read(
+        self, work: Callable[["DuckDBPyConnection"], T], patience: float, folder: Path | None = None
+    ) -> T:
         def read() -> T:
             with self._open(read_only=True, patience=patience) as duck:
+                if folder:
+                    duck.execute("SET allowed_directories = ?", [[str(folder)]])
+                duck.execute("SET enable_external_access = false; SET lock_configuration = true")
                 return work(duck)
 
         return await _in_turn(read)
@@ -153,6 +172,8 @@ class Warehouse:
         fresh = self.path.with_suffix(".fresh")
         for leftover in (fresh, fresh.with_suffix(".fresh.wal")):
             leftover.unlink(missing_ok=True)
+        # A large query that was killed leaves rows there. None is running, as this connection has the lock.
+        shutil.rmtree(f"{self.path}.tmp", ignore_errors=True)
         duck.execute("CHECKPOINT")
         tables.copy_to(duck, fresh)
         fresh.replace(self.path)  # while the lock is still held, so that nobody writes in between
@@ -161,7 +182,7 @@ class Warehouse:
     def _open(self, *, read_only: bool, patience: float) -> Iterator["DuckDBPyConnection"]:
         import duckdb
 
-        config = _OFFLINE | ({"enable_external_access": False} if read_only else {"threads": 1})
+        config = _SETTINGS if read_only else _SETTINGS | {"threads": 1}
         deadline = time.monotonic() + patience
         while True:
             try:
@@ -175,8 +196,6 @@ class Warehouse:
                 time.sleep(0.03)
         with duck:
             duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            if read_only:
-                duck.execute("SET lock_configuration = true")
             try:
                 yield duck
             except duckdb.IOException as error:
@@ -188,9 +207,18 @@ class Warehouse:
 
     def _failure(self, error: Exception) -> SluicewayError:
         cause = str(error).splitlines()[0]
-        if any(sign in cause for sign in _DAMAGE):
+        if any(sign in cause for sign in _UNREADABLE):
             return WarehouseDamaged(f"{cause} (Delete {self.path} to have it rebuilt.)")
         return SluicewayError(f"{self.path}: {cause}")
+
+
+def _page(tx: Tx, after: int, newest: int) -> tuple[list[Row], int]:
+    """The next records, as many as are held in memory at once, and the number that they reach."""
+    between = "FROM records WHERE seq > ? AND seq <= ? ORDER BY seq"
+    sizes = tx.all(f"SELECT seq, length(body) {between} LIMIT ?", after, newest, PAGE_ROWS + 1)
+    fitting = min(bisect.bisect(list(accumulate(size for _, size in sizes)), PAGE_BYTES) or 1, PAGE_ROWS)
+    reaches = sizes[fitting - 1][0] if fitting < len(sizes) else newest
+    return tx.all(f"SELECT seq, kind, at, body {between}", after, reaches), reaches
 
 
 async def _in_turn(work: Callable[..., T], *arguments: object) -> T:

@@ -38,15 +38,20 @@ def position(duck: "DuckDBPyConnection", installation: str) -> int | None:
 
     try:
         row = duck.execute("SELECT source, seq FROM loading").fetchone()
-    except duckdb.CatalogException:
+    except (duckdb.CatalogException, duckdb.BinderException):
         return None
     return int(row[1]) if row and row[0] == _source(installation) else None
 
 
 def create(duck: "DuckDBPyConnection", installation: str) -> None:
-    held_rows = duck.execute("SELECT count(*) > 0 FROM duckdb_tables()").fetchall()[0][0]
+    """Whatever the file held goes, since erasure would never reach a table of another version's."""
+    held = duck.execute(
+        "SELECT replace(table_type, 'BASE ', ''), table_schema, table_name FROM information_schema.tables"
+    ).fetchall()
+    for kind, *names in held:
+        duck.execute(f"DROP {kind} " + ".".join('"' + name.replace('"', '""') + '"' for name in names))
     duck.execute(_layout())
-    duck.execute("INSERT INTO loading VALUES (?, 0, ?)", [_source(installation), held_rows])
+    duck.execute(f"INSERT INTO loading VALUES ('{_source(installation)}', 0, {bool(held)})")
 
 
 def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path) -> None:
@@ -74,7 +79,7 @@ def holds_deleted_text(duck: "DuckDBPyConnection") -> bool:
 
 def copy_to(duck: "DuckDBPyConnection", path: Path) -> None:
     current = duck.execute("SELECT current_database()").fetchall()[0][0]
-    duck.execute(f'ATTACH {_literal(path)} AS fresh; COPY FROM DATABASE "{current}" TO fresh')
+    duck.execute(f'ATTACH {literal(path)} AS fresh; COPY FROM DATABASE "{current}" TO fresh')
     duck.execute("UPDATE fresh.loading SET holds_deleted_text = false; DETACH fresh")
 
 
@@ -92,16 +97,17 @@ def _purge(duck: "DuckDBPyConnection", order: Purge) -> None:
 
 def _insert(kind: type[Record], file: Path, longest: int) -> str:
     # Binding parameters would make DuckDB import NumPy, which a gateway otherwise does without.
+    # With `ignore_errors`, a number too large for its column is NULL, and holds up no later record.
     read_as = _columns(kind) | {"recorded_at": "BIGINT"}
     columns = ", ".join(f"'{name}': '{column}'" for name, column in read_as.items())
     return (
         f"INSERT INTO {kind.table} BY NAME SELECT * REPLACE (make_timestamp(recorded_at) AS recorded_at)"
-        f" FROM read_json({_literal(file)}, format = 'newline_delimited', columns = {{{columns}}},"
-        f" hive_partitioning = false, maximum_object_size = {max(2 * longest, 2**20)})"
+        f" FROM read_json({literal(file)}, format = 'newline_delimited', columns = {{{columns}}},"
+        f" hive_partitioning = false, ignore_errors = true, maximum_object_size = {max(2 * longest, 2**20)})"
     )
 
 
-def _literal(path: Path) -> str:
+def literal(path: Path) -> str:
     return "'" + str(path).replace("'", "''") + "'"
 
 

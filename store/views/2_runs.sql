@@ -1,6 +1,7 @@
 -- A run is a graph's, or else any calls that share a run id. The latter has failed if its last call
 -- did. Unless a route was recorded for it, that is the A2A agents that it called, or else its route
 -- tags, or else its agent tags, in order and with repeats in a row merged.
+-- DuckDB 1 cannot read a stored view that calls `if`.
 CREATE OR REPLACE VIEW runs AS
 WITH events AS (
     SELECT
@@ -22,7 +23,9 @@ WITH events AS (
     FROM (
         SELECT tenant, run_id, {
             began: started_at, route: route, agent: agent,
-            called: if(kind = 'a2a' AND endpoint LIKE 'Send%' AND ends_with('/' || route, '/' || alias), alias, NULL)
+            called: CASE
+                WHEN kind = 'a2a' AND endpoint LIKE 'Send%' AND ends_with('/' || route, '/' || alias) THEN alias
+            END
         } AS hop
         FROM ledger ANTI JOIN (FROM run_updates WHERE graph IS NOT NULL OR route <> []) USING (tenant, run_id)
         WHERE route IS NOT NULL OR (agent IS NOT NULL AND NOT inferred)
@@ -31,7 +34,9 @@ WITH events AS (
 ), tagged_routes AS (
     SELECT tenant, run_id, list_filter(names, lambda name, i: i = 1 OR name <> names[i - 1]) AS tags
     FROM (
-        SELECT tenant, run_id, if(called <> [], called, if(routes <> [], routes, [hop.agent FOR hop IN hops])) AS names
+        SELECT
+            tenant, run_id,
+            CASE WHEN called <> [] THEN called WHEN routes <> [] THEN routes ELSE [hop.agent FOR hop IN hops] END AS names
         FROM (
             SELECT
                 tenant, run_id, hops, [hop.route FOR hop IN hops IF hop.route IS NOT NULL] AS routes,
@@ -42,10 +47,10 @@ WITH events AS (
 )
 SELECT
     totals.run_id, totals.tenant, graph, version,
-    if(graph IS NULL AND outcome % 2 = 1, 'failed', coalesce(status, 'done')) AS status,
+    CASE WHEN graph IS NULL AND outcome % 2 = 1 THEN 'failed' ELSE coalesce(status, 'done') END AS status,
     coalesce(tags, route, []) AS route,
-    if(calls = 0, 0, cost_usd) AS cost_usd, input_digest, calls, calls - priced AS unpriced_calls, reason,
-    totals.user_id, totals.inferred, totals.started_at, totals.updated_at,
+    CASE WHEN calls = 0 THEN 0 ELSE cost_usd END AS cost_usd, input_digest, calls,
+    calls - priced AS unpriced_calls, reason, totals.user_id, totals.inferred, totals.started_at, totals.updated_at,
     -- Neither a wait for approval nor calls that overlap add to it.
     least(coalesce(in_calls_ms, 0), epoch(totals.updated_at - totals.started_at) * 1000) AS duration_ms
 FROM totals

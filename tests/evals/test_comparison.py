@@ -8,11 +8,6 @@ from sluiceway.store.errors import SluicewayError
 from tests.evals.recording import labels, record_run
 
 
-@pytest.fixture
-def database_url():
-    """Comparing reads only DuckDB, so one database is enough."""
-
-
 @pytest.mark.parametrize(("fixed", "broken"), [(0, 1), (3, 3), (2, 9), (40, 61), (5200, 5000)])
 def test_the_paired_test_agrees_with_scipy(fixed, broken):
     assert mcnemar(fixed, broken) == pytest.approx(binomtest(fixed, fixed + broken).pvalue)

@@ -1,16 +1,9 @@
 import re
 
-import pytest
-
 from sluiceway.evals.page import most_confused_part, report_page
 from sluiceway.evals.report import Confusion
 from sluiceway.evals.routes import score_routes
 from tests.evals.recording import labels, record_run
-
-
-@pytest.fixture
-def database_url():
-    """The page is made from DuckDB alone, so one database is enough."""
 
 
 async def test_the_page_is_self_contained_and_keeps_users_text_as_text(store):

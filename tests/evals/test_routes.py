@@ -21,11 +21,6 @@ from tests.evals.recording import START, call, graph_run, labels, record, record
 from tests.support.environment import files_holding, shared_path
 
 
-@pytest.fixture
-def database_url():
-    """Scoring reads only DuckDB, so one database is enough."""
-
-
 async def score_pairs(store, pairs, **options):
     runs = [await graph_run(store, f"r{n}", taken, at=n) for n, (_, taken) in enumerate(pairs)]
     await record(store, *(each for run in runs for each in run))

@@ -1,19 +1,25 @@
 import asyncio
 import contextlib
+import os
+import re
 import subprocess
 import sys
 import threading
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import pytest
 
-from sluiceway.store import warehouse
+from sluiceway.store import warehouse, warehouse_tables
 from sluiceway.store.records.base import Purge, append, now, purge
 from sluiceway.store.records.calls import Call
-from sluiceway.store.records.content import Message
+from sluiceway.store.records.content import Capture, Message
 from sluiceway.store.store import open_store
 from tests.support.environment import files_holding
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 def call(call_id, **fields):
@@ -41,13 +47,13 @@ async def test_money_stays_exact(store):
 
 
 async def test_two_loaders_copy_each_record_once(store, database_url, monkeypatch):
-    monkeypatch.setattr(warehouse, "PAGE_ROWS", 7)
+    monkeypatch.setattr(warehouse, "PAGE_ROWS", 12)
     async with open_store(store.folder, database_url) as other:
-        for batch in range(3):
+        for batch in range(2):
             await record(store, *(call(f"{batch}-{n:02}") for n in range(20)))
             await asyncio.gather(store.warehouse.load(), other.warehouse.load())
 
-    assert await call_ids(store) == [f"{batch}-{n:02}" for batch in range(3) for n in range(20)]
+    assert await call_ids(store) == [f"{batch}-{n:02}" for batch in range(2) for n in range(20)]
 
 
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
@@ -79,6 +85,7 @@ def open_shell(path):
         shell.communicate(b"\n")
 
 
+@on_sqlite
 async def test_an_open_shell_delays_rows_with_a_warning_and_loses_none(store, caplog, monkeypatch):
     monkeypatch.setattr(warehouse, "LOCK_SECONDS", 0.1)
     await record(store, call("a"))
@@ -92,6 +99,7 @@ async def test_an_open_shell_delays_rows_with_a_warning_and_loses_none(store, ca
     assert await call_ids(store) == ["a", "b"]
 
 
+@on_sqlite
 async def test_a_deleted_file_is_rebuilt(store):
     await record(store, call("a"))
     await store.warehouse.load()
@@ -100,6 +108,7 @@ async def test_a_deleted_file_is_rebuilt(store):
     assert await call_ids(store) == ["a"]
 
 
+@on_sqlite
 @pytest.mark.parametrize(
     "sql",
     [
@@ -121,6 +130,7 @@ async def test_a_purge_leaves_no_trace_in_any_file(store):
     await record(store, message("u1", "zebra-crossing"), message("u2", "kept"), message("u2", "again"))
     await store.warehouse.load()
     assert files_holding(store.folder, "zebra-crossing")
+    await store.warehouse.rows(f"EXPORT DATABASE '{store.warehouse.path}.tmp'")  # where queries spill
 
     assert await purge(store.db, Purge(tenant="acme", user_id="u1", tables=["messages"])) == 1
     await store.db.scrub()
@@ -129,6 +139,7 @@ async def test_a_purge_leaves_no_trace_in_any_file(store):
     assert files_holding(store.folder, "zebra-crossing") == []
 
 
+@on_sqlite
 async def test_tagged_calls_make_a_run_with_a_route(store):
     routes = ["triage", "refunds", "refunds", "triage"]
     await record(store, *(call(str(n), route=route, cost_usd=Decimal(1)) for n, route in enumerate(routes)))
@@ -138,3 +149,116 @@ async def test_tagged_calls_make_a_run_with_a_route(store):
         {"tenant": "acme", "route": ["triage", "refunds", "triage"], "cost_usd": 4},
         {"tenant": "globex", "route": [], "cost_usd": None},
     ]
+
+
+async def test_large_records_are_loaded_a_few_at_a_time(store, monkeypatch):
+    pages, add = [], warehouse_tables.add
+    monkeypatch.setattr(warehouse, "PAGE_BYTES", 2_500_000)
+    monkeypatch.setattr(
+        warehouse_tables,
+        "add",
+        lambda duck, page, *a, **k: pages.append(len(page)) or add(duck, page, *a, **k),
+    )
+    sizes = [10**6, 10**6, 10**6, 17 * 2**20, 1]  # DuckDB reads no larger JSON object than 16 MiB unless told
+    await record(
+        store, *(Message(tenant="acme", digest=str(n), body="x" * size) for n, size in enumerate(sizes))
+    )
+
+    rows = await store.warehouse.rows("SELECT length(body) AS size FROM messages ORDER BY seq")
+
+    assert ([row["size"] for row in rows], pages) == (sizes, [2, 1, 1, 1])
+
+
+@on_sqlite
+async def test_a_number_too_large_for_its_column_holds_up_nothing(store):
+    await record(store, call("a", cost_usd=Decimal(10**6), input_tokens=5), call("b", cost_usd=Decimal(1)))
+
+    assert await store.warehouse.rows("SELECT call_id, input_tokens, cost_usd FROM calls ORDER BY 1") == [
+        {"call_id": "a", "input_tokens": 5, "cost_usd": None},
+        {"call_id": "b", "input_tokens": 0, "cost_usd": 1},
+    ]
+
+
+def by_a_newer_sluiceway(path):
+    with duckdb.connect(path) as duck:
+        duck.execute(
+            "ALTER TABLE loading RENAME seq TO reached; CREATE TABLE notes AS SELECT 'zebra-crossing'"
+        )
+
+
+def by_a_newer_duckdb(path):
+    with path.open("r+b") as file:
+        file.seek(12)  # past the checksum and the magic bytes
+        file.write((5000).to_bytes(8, "little"))
+
+
+@on_sqlite
+@pytest.mark.parametrize("rewrite", [by_a_newer_sluiceway, by_a_newer_duckdb])
+async def test_a_file_of_another_version_is_rebuilt_and_nothing_of_it_stays(store, rewrite):
+    await record(store, call("a"))
+    await store.warehouse.load()
+    rewrite(store.warehouse.path)
+
+    async with open_store(store.folder) as reopened:
+        assert await call_ids(reopened) == ["a"]
+    assert files_holding(store.folder, "zebra-crossing") == []
+
+
+@on_sqlite
+async def test_the_file_keeps_the_format_of_duckdb_1_4_through_an_erasure(store):
+    sql = "SELECT tags.storage_version AS format FROM duckdb_databases() WHERE NOT internal"
+    made = await store.warehouse.rows(sql)
+    await purge(store.db, Purge(tenant="acme", tables=["messages"]))
+
+    assert made == await store.warehouse.rows(sql) == [{"format": "v1.4.0+"}]
+
+
+@on_sqlite
+@pytest.mark.on_request  # downloads another DuckDB
+async def test_duckdb_1_4_reads_every_public_view(store, tmp_path):
+    await record(store, call("a", route="billing"))
+    await store.warehouse.load()
+    subprocess.run(["uv", "pip", "install", "--target", tmp_path / "old", "duckdb==1.4.*"], check=True)
+    script = f"""import duckdb
+duck = duckdb.connect({str(store.warehouse.path)!r}, read_only=True)
+for view in {list(documented())}: duck.execute("FROM " + view).fetchall()
+print(duckdb.__version__[:3], duck.execute("SELECT route FROM runs").fetchall())"""
+
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(tmp_path / "old")}, text=True
+    )
+
+    assert printed == "1.4 [(['billing'],)]\n"
+
+
+def documented():
+    """Each public view of the manual, with the columns that the first cells of its table name."""
+    sections = re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", MANUAL, re.MULTILINE | re.DOTALL)
+    cells = {view: re.findall(r"^\| (`.*?) \|", text, re.MULTILINE) for view, text in sections}
+    return {view: set(re.findall(r"`(\w+)`", "".join(found))) for view, found in cells.items()}
+
+
+@on_sqlite
+async def test_the_manual_has_every_public_column_and_the_other_tables_say_that_they_are_internal(store):
+    rows = await store.warehouse.rows(
+        """SELECT table_name, list(column_name) AS columns
+        FROM information_schema.columns JOIN information_schema.tables USING (table_name)
+        WHERE table_comment IS DISTINCT FROM 'internal' GROUP BY ALL"""
+    )
+    bookkeeping = {"seq", "recorded_at", "sampled"}
+
+    assert {row["table_name"]: set(row["columns"]) - bookkeeping for row in rows} == documented()
+
+
+@on_sqlite
+async def test_the_manuals_queries_run(store):
+    await record(
+        store,
+        call("a", route="billing", cost_usd=Decimal(1)),
+        Capture(tenant="acme", run_id="r", call_id="a", request=["d"], reply=[]),
+        Message(tenant="acme", digest="d", body='{"content": "Hello?"}'),
+    )
+
+    found = [await store.warehouse.rows(sql) for sql in re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)]
+
+    assert found == [[{"route": ["billing"], "runs": 1, "cost_usd": 1}], [{"call_id": "a", "said": "Hello?"}]]

@@ -1,0 +1,11 @@
+-- For whoever lists the tables. docs/sql.md describes the public ones.
+COMMENT ON TABLE label_updates IS 'internal';
+COMMENT ON TABLE ledger IS 'internal';
+COMMENT ON TABLE ledger_hours IS 'internal';
+COMMENT ON TABLE loading IS 'internal';
+COMMENT ON TABLE message_places IS 'internal';
+COMMENT ON TABLE purges IS 'internal';
+COMMENT ON TABLE run_places IS 'internal';
+COMMENT ON TABLE run_updates IS 'internal';
+COMMENT ON TABLE step_attempts IS 'internal';
+COMMENT ON TABLE summarised IS 'internal';
