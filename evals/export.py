@@ -100,6 +100,8 @@ def _replace(table: Path, staged: Path, scope: Scope) -> None:
     fresh = {file.relative_to(staged) for file in staged.glob(FILES)}
     for file in fresh:
         (table / file).parent.mkdir(parents=True, exist_ok=True)
+        if table.name in CONTENT:
+            (staged / file).chmod(0o600)
         shutil.move(staged / file, table / file)
     for file in list(table.glob(FILES)):
         if scope.covers(file.parent) and file.relative_to(table) not in fresh:

@@ -179,7 +179,9 @@ class Postgres:
                     self._loop.call_soon_threadsafe(announce, self, tx.appended)
                 return result
             except psycopg.errors.ProgramLimitExceeded:
-                raise Refusal(400, "invalid_request", "A name in this request is too long to store.") from None
+                raise Refusal(
+                    400, "invalid_request", "A name in this request is too long to store."
+                ) from None
             except _AWAY as error:
                 deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)
                 stale = not begun and type(error) in _CONNECTION_LOST

@@ -43,6 +43,7 @@ _UNREADABLE = (
     "Could not read enough bytes",
     "replaying WAL",
     "database file with version number",
+    "storage version",
 )
 # DuckDB will not open a file in two modes within one process. With one thread, waiting queries also keep
 # none from SQLite's syncs, and the allocator holds the memory of a load once rather than once per thread.
@@ -158,6 +159,7 @@ class Warehouse:
         with self._open(read_only=False, patience=patience) as duck:
             duck.begin()
             if after is None:
+                self.path.chmod(0o600)
                 tables.create(duck, self._installation)
             elif (position := tables.position(duck, self._installation)) != after:
                 return position  # another process got there first

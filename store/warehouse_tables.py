@@ -62,6 +62,7 @@ def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path
             _purge(duck, msgspec.json.decode(body, type=Purge))
         lines[table].append(b'{"seq":%d,"recorded_at":%d,%b\n' % (seq, at * 1e6, body[1:]))
     try:
+        scratch.touch(0o600)
         for kind in KINDS:
             if kind.table in lines:
                 scratch.write_bytes(b"".join(lines[kind.table]))
@@ -79,7 +80,9 @@ def holds_deleted_text(duck: "DuckDBPyConnection") -> bool:
 
 def copy_to(duck: "DuckDBPyConnection", path: Path) -> None:
     current = duck.execute("SELECT current_database()").fetchall()[0][0]
-    duck.execute(f'ATTACH {literal(path)} AS fresh; COPY FROM DATABASE "{current}" TO fresh')
+    duck.execute(f"ATTACH {literal(path)} AS fresh")
+    path.chmod(0o600)
+    duck.execute(f'COPY FROM DATABASE "{current}" TO fresh')
     duck.execute("UPDATE fresh.loading SET holds_deleted_text = false; DETACH fresh")
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from sluiceway.evals import export as parquet
 from sluiceway.store.errors import SluicewayError
-from tests.evals.recording import call, record
+from tests.evals.recording import call, record, record_run
 
 
 async def test_a_folder_that_a_newer_version_exported_is_left_alone(store, tmp_path, monkeypatch):
@@ -25,3 +25,11 @@ async def test_a_folder_that_a_newer_version_exported_is_left_alone(store, tmp_p
     with pytest.raises(SluicewayError, match=r"newer Sluiceway \(format 2"):
         await export()
     assert file.read_bytes() == written
+
+
+async def test_exported_content_is_for_its_owner_alone(store, tmp_path):
+    await record_run(store, "r1", ["a"])
+
+    await parquet.export(store.warehouse, tmp_path / "out", ["snapshots"], parquet.Scope())
+
+    assert [file.stat().st_mode & 0o777 for file in (tmp_path / "out").rglob("*.parquet")] == [0o600]

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
@@ -187,13 +188,25 @@ def by_a_newer_sluiceway(path):
 
 
 def by_a_newer_duckdb(path):
+    """Raises the version in the file's header, and keeps the header's checksum true."""
     with path.open("r+b") as file:
-        file.seek(12)  # past the checksum and the magic bytes
-        file.write((5000).to_bytes(8, "little"))
+        checksum, old = struct.unpack("<QQ", file.read(16))
+        new = int.from_bytes(b"DUCK" + struct.pack("<I", 5000), "little")
+        for word in old, new:
+            checksum ^= word * 0xBF58476D1CE4E5B9 % 2**64
+        file.seek(0)
+        file.write(struct.pack("<QQ", checksum, new))
+    with pytest.raises(duckdb.Error, match="version"):
+        duckdb.connect(path)
+
+
+def in_the_newest_format(path):
+    path.unlink()
+    duckdb.connect(path).close()
 
 
 @on_sqlite
-@pytest.mark.parametrize("rewrite", [by_a_newer_sluiceway, by_a_newer_duckdb])
+@pytest.mark.parametrize("rewrite", [by_a_newer_sluiceway, by_a_newer_duckdb, in_the_newest_format])
 async def test_a_file_of_another_version_is_rebuilt_and_nothing_of_it_stays(store, rewrite):
     await record(store, call("a"))
     await store.warehouse.load()
@@ -205,12 +218,12 @@ async def test_a_file_of_another_version_is_rebuilt_and_nothing_of_it_stays(stor
 
 
 @on_sqlite
-async def test_the_file_keeps_the_format_of_duckdb_1_4_through_an_erasure(store):
+async def test_the_file_is_private_and_in_the_format_of_duckdb_1_4_before_and_after_an_erasure(store):
     sql = "SELECT tags.storage_version AS format FROM duckdb_databases() WHERE NOT internal"
-    made = await store.warehouse.rows(sql)
-    await purge(store.db, Purge(tenant="acme", tables=["messages"]))
-
-    assert made == await store.warehouse.rows(sql) == [{"format": "v1.4.0+"}]
+    for _ in "before", "after":
+        assert await store.warehouse.rows(sql) == [{"format": "v1.4.0+"}]
+        assert store.warehouse.path.stat().st_mode & 0o077 == 0
+        await purge(store.db, Purge(tenant="acme", tables=["messages"]))
 
 
 @on_sqlite
