@@ -55,11 +55,15 @@ class Detector:
 
     def suspects(self, text: str) -> bool:
         """False where `find` without a names model would surely find nothing."""
-        return bool(self._suspected(text)) or any(pattern.search(text) for _, pattern in self._own)
+        if self._own and any(pattern.search(part) for part in text.split(BREAK) for _, pattern in self._own):
+            return True
+        return bool(self._suspected(text))
 
     def find(self, text: str, *, wait: bool = True) -> list[Span]:
         """Spans in no order, which may overlap. Unless it may `wait`, it loads nothing and runs no model."""
         suspected = self._suspected(text)
+        if not (suspected or self._own or self._names):
+            return []
         if not wait and (self._names or any(not is_loaded(each[0]) for each in suspected)):
             raise NotLoaded
         spans = list(self._own_spans(text)) if self._own else []

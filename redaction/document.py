@@ -2,9 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 
-from sluiceway.redaction.blobs import is_blob
+from sluiceway.redaction.blobs import SHORTEST_BLOB, is_blob
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.leaves import rewritten
@@ -21,26 +20,29 @@ NEIGHBOURS = 12
 class Document:
     """All of a value's texts are joined and scanned together. Spans are positions in the joined source."""
 
-    __slots__ = ("_detector", "_recurring", "_source", "_starts", "_view", "detected", "value")
+    __slots__ = ("_detector", "_found", "_recurring", "_source", "_starts", "_view", "detected", "value")
 
     def __init__(self, value: Json, detector: Detector, *, wait: bool = True) -> None:
         texts: list[str] = []
+        starts = [0]
         told: list[tuple[int, str]] = []
 
         def collect(text: str, key: str, parent: str) -> str:
             if key and (kind := told_type(key, parent, text)):
                 told.append((len(texts), kind))
-            texts.append("" if is_blob(text) else text)
+            texts.append("" if len(text) >= SHORTEST_BLOB and is_blob(text) else text)
+            starts.append(starts[-1] + len(texts[-1]) + 1)
             return text
 
         rewritten(value, collect)
         self.value = value
         self._detector = detector
         self._source = BREAK.join(texts)
-        self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
+        self._starts = starts
         self._view = View(self._source)
         self._recurring: tuple[bytes | None, int, list[Span]] = None, 0, []
         spans = detector.find(self._view.text, wait=wait)
+        self._found = frozenset(spans)
         if spans:
             spans = self._in_source(spans)
         if told:
@@ -51,8 +53,8 @@ class Document:
         self.detected = merged(spans) if spans else spans
 
     def teach(self, known: Known) -> None:
-        for kind, value in self.values(self.detected):
-            known.learn(value, kind)
+        for start, end, kind in self.detected:
+            known.learn(self._source[start:end], kind)
 
     def spans(self, known: Known) -> list[Span]:
         """What was detected, and where the run's known values recur."""
@@ -64,13 +66,11 @@ class Document:
             since, spans = 0, self.detected
         if since < count:
             text = self._view.text
-            if recurring := self._detector.maskable(text, known.find(text, since)):
+            fresh = [span for span in known.find(text, since) if span not in self._found]
+            if recurring := self._detector.maskable(text, fresh):
                 spans = merged([*spans, *self._in_source(recurring)])
             self._recurring = known.mark(count), count, spans
         return spans
-
-    def values(self, spans: list[Span]) -> Iterator[tuple[str, str]]:
-        return ((kind, self._source[start:end]) for start, end, kind in spans)
 
     def masked(self, spans: list[Span], spell: Spell) -> Json:
         if not spans:
@@ -81,6 +81,8 @@ class Document:
             nonlocal index, position
             offset, limit = self._starts[index : index + 2]
             index += 1
+            if position == len(spans) or spans[position].start >= limit:
+                return text
             parts: list[str] = []
             done = 0
             while position < len(spans) and spans[position].start < limit:

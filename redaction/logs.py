@@ -1,7 +1,6 @@
 """Masking for log lines, which belong to no tenant."""
 
 import functools
-import logging
 
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document
@@ -20,16 +19,6 @@ def mask_log(text: str) -> Masked:
         return Masked(UPSTREAM_PLACEHOLDER.sub(r"[\1]", masked))
     except Exception:
         return WITHHELD
-
-
-class MaskingFormatter(logging.Formatter):
-    """Masks the finished line, and so the message, its arguments and any traceback."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        try:
-            return mask_log(super().format(record))
-        except Exception:  # logging would print the raw arguments of a record that it cannot format
-            return f"{record.levelname}: cannot format the log line from {record.filename}:{record.lineno}"
 
 
 @functools.cache

@@ -8,16 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
-from sluiceway.redaction.blobs import without_blobs
+from sluiceway.redaction.blobs import holds_blob, without_blobs
 from sluiceway.redaction.detector import Detector, NotLoaded
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.known import Known
+from sluiceway.redaction.leaves import is_json
 from sluiceway.redaction.names import NameFinder
-from sluiceway.redaction.placeholders import rekeyed, stored_placeholder, upstream_placeholder
+from sluiceway.redaction.placeholders import PLACEHOLDER, rekeyed, stored_placeholder, upstream_placeholder
 from sluiceway.redaction.recent import Recent
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
@@ -31,6 +32,7 @@ CACHE_BYTES = 32 << 20
 OPENINGS_BYTES = 4 << 20
 OPENING_VALUES = 3
 """Most conversations end at their first reply. Those have a small cache, so that they push no history out."""
+SHORT_TURN_BYTES = 2048
 TAGS = 4096
 INLINE_BYTES = 16 << 10
 """Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
@@ -39,6 +41,18 @@ T = TypeVar("T")
 _ScanKey = tuple[str, PiiSettings, bool, bytes]
 encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode = msgspec.json.Decoder().decode
+
+
+class _Turn(msgspec.Struct, forbid_unknown_fields=True):
+    """A message that has nothing to read but its text."""
+
+    role: Literal["user", "assistant"]
+    content: str
+    refusal: None = None
+    annotations: tuple[()] = ()
+
+
+_decode_turn = msgspec.json.Decoder(_Turn).decode
 
 
 class Sent(msgspec.Struct, frozen=True):
@@ -119,12 +133,24 @@ class Masker:
         self, scope: Scope, known: Known, sources: Sequence[bytes], recurs: bool = True
     ) -> list[Kept]:
         """A message `recurs` with each later turn. A snapshot does not, so its scan is not kept."""
-        return [_kept(scope, known, each) for each in self._scan(scope, known, sources, True, recurs)]
+        clean: list[bytes] = []
+        if len(sources) <= OPENING_VALUES and not (known.count or self.names):
+            detector = self._detector(scope.settings)
+            clean = [source for source in sources if _is_clean_turn(source, detector)]
+        scans = self._scan(scope, known, [each for each in sources if each not in clean], True, recurs)
+        if clean and known.count:  # what the others taught may recur in them
+            clean, scans = [], self._scan(scope, known, sources, True, recurs)
+        rest = iter(scans)
+        return [
+            _as_it_is(scope, each) if each in clean else _kept(scope, known, next(rest)) for each in sources
+        ]
 
     def _scan(
         self, scope: Scope, known: Known, sources: Sequence[bytes], stored: bool, recurs: bool = True
     ) -> list[_Scanned]:
         """Learn from every value before any is masked, since a cue may come after the first mention."""
+        if not sources:
+            return []
         tenant, result = scope.keys.tenant, []
         is_opening = len(sources) <= OPENING_VALUES and sum(map(len, sources)) <= INLINE_BYTES
         for source in sources:
@@ -133,24 +159,46 @@ class Masker:
             if scanned is None and (scanned := self._openings.get(key)):
                 self._scanned.put(key, scanned, _weight(source, scanned))
             if scanned is None:
-                wait = threading.get_ident() != self._loop_thread
-                value = without_blobs(_decode(source)) if stored else _decode(source)
-                scanned = _Scanned(
-                    Document(value, self._detector(scope.settings, self.names, tenant), wait=wait)
-                )
-                detected = scanned.document.detected
+                scanned = self._scan_anew(scope, source, stored)
                 if recurs:
                     cache = self._openings if is_opening else self._scanned
                     cache.put(key, scanned, _weight(source, scanned))
-                # What goes upstream masked has been counted there.
-                if detected and (not stored or scope.settings.upstream == "allow"):
-                    with self._hits_lock:
-                        self._hits.update((tenant, span.type) for span in detected)
             if scanned.document.detected and scanned.taught is not known:
                 scanned.document.teach(known)
                 scanned.taught = known
             result.append(scanned)
         return result
+
+    def _scan_anew(self, scope: Scope, source: bytes, stored: bool) -> _Scanned:
+        tenant, value = scope.keys.tenant, _decode(source)
+        document = Document(
+            without_blobs(value) if stored else value,
+            self._detector(scope.settings, self.names, tenant),
+            wait=threading.get_ident() != self._loop_thread,
+        )
+        # What goes upstream masked has been counted there.
+        if document.detected and (not stored or scope.settings.upstream == "allow"):
+            with self._hits_lock:
+                for span in document.detected:
+                    self._hits[tenant, span.type] += 1
+        return _Scanned(document)
+
+
+def _is_clean_turn(source: bytes, detector: Detector) -> bool:
+    """Whether this is a short message in which nothing is suspect. Saying so costs less than caching it."""
+    if len(source) > SHORT_TURN_BYTES:
+        return False
+    try:
+        text = _decode_turn(source).content
+    except msgspec.ValidationError:
+        return False
+    if is_json(text) or holds_blob(text) or ("[" in text and PLACEHOLDER.search(text)):
+        return False
+    return not detector.suspects(View(text).text)
+
+
+def _as_it_is(scope: Scope, source: bytes) -> Kept:
+    return Kept([], Masked(source.decode()), scope.keys.digest("message", source))
 
 
 def _weight(source: bytes, scanned: _Scanned) -> int:
@@ -175,7 +223,7 @@ def _sent(scope: Scope, known: Known, scanned: _Scanned) -> Sent:
 def _kept(scope: Scope, known: Known, scanned: _Scanned) -> Kept:
     spans, kept = scanned.document.spans(known), scanned.kept
     if kept is None or (kept.spans is not spans and kept.spans != spans):
-        body = encode(scanned.document.masked(spans, functools.partial(stored_placeholder, scope.keys)))
-        text = rekeyed(scope.keys, body.decode(), known.values)
+        masked = scanned.document.masked(spans, functools.partial(stored_placeholder, scope.keys))
+        text = rekeyed(scope.keys, encode(masked).decode(), known.values)
         kept = scanned.kept = Kept(spans, Masked(text), scope.keys.digest("message", text))
     return kept

@@ -26,6 +26,8 @@ class Prefilter:
     def fired(self, encoded: bytes) -> list[Rule]:
         """The rules whose triggers match, in order."""
         candidates = self._candidates(frozenset(self._set.Match(encoded) or ()))
+        if not candidates:
+            return candidates
         return [rule for rule in candidates if not rule.clues or _compiled(rule.trigger).search(encoded)]
 
     def _rules_for(self, matched: frozenset[int]) -> list[Rule]:
@@ -50,8 +52,9 @@ class Cursor:
         match = self._search(self._encoded, self._byte)
         if match is None:
             return None
-        self._character = start + len(self._encoded[self._byte : match.start()].decode())
-        self._byte = match.start()
+        first = match.span()[0]
+        self._character = start + len(self._encoded[self._byte : first].decode())
+        self._byte = first
         return self._character
 
 

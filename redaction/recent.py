@@ -16,6 +16,8 @@ class Recent(Generic[K, V]):
         self._lock = threading.Lock()
 
     def get(self, key: K) -> V | None:
+        if key not in self._items:  # a miss, the common case, needs no lock
+            return None
         with self._lock:
             item = self._items.get(key)
             if item is None:

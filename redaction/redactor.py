@@ -74,7 +74,7 @@ class Redactor:
         self._worker = asyncio.create_task(self._queue.work())
 
     def warm_up(self) -> None:
-        """Import Presidio in the background, so that the first suspect tag or log line stalls no stream."""
+        """Import Presidio in the background, so that the first request with PII need not wait for it."""
         module = "sluiceway.redaction.recognizers"
         threading.Thread(target=importlib.import_module, args=[module], name="sluiceway-presidio").start()
 

@@ -1,6 +1,7 @@
 """Where PII sits in a text, and of which type."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 ENTITIES = (
@@ -29,11 +30,14 @@ class Span(NamedTuple):
     type: str
 
 
+_START = itemgetter(0)
+
+
 def merged(spans: Iterable[Span]) -> list[Span]:
     """Sorted, with overlaps joined under the type of the longest part. A tie goes to the first given."""
     result: list[Span] = []
     longest = 0
-    for span in sorted(spans, key=lambda span: span.start):
+    for span in sorted(spans, key=_START):
         length = span.end - span.start
         if result and span.start < result[-1].end:
             last = result[-1]

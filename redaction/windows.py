@@ -11,8 +11,8 @@ from sluiceway.redaction.spans import Span
 SHORTEST_STRIDE = 16
 LONGEST_STRIDE = 2048
 
-# Presidio logs as it loads, and a masking log formatter may itself be waiting for it to load.
-logging.getLogger("presidio-analyzer").setLevel(logging.ERROR)
+# Presidio's errors quote the text. It also logs as it loads, while a log line's masking may wait for that.
+logging.getLogger("presidio-analyzer").setLevel(logging.CRITICAL)
 
 _loaded: dict[Rule, Callable[[str, list[str]], list[Any]]] = {}
 

@@ -8,7 +8,7 @@ import pytest
 
 from sluiceway.redaction import masker
 from sluiceway.redaction.detector import Detector
-from sluiceway.redaction.known import FEW
+from sluiceway.redaction.known import FEW, Known
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.settings import OwnPattern
@@ -247,3 +247,30 @@ async def test_a_flood_of_short_conversations_pushes_no_history_out(redactor, sc
     scans.clear()
     await redactor.outbound(scope(), history)
     assert not scans
+
+
+TURNS = [
+    "Where is order 1234?",
+    "请帮我查一下物流进度。",
+    "Write to ann\u200b@example.com",
+    "ann%40example.com",
+    '{"first_name": "Zoe"}',
+    "Zoe Quill wrote",
+    "My name is Zoe Quill",
+    "see data:image/png;base64,AAAA",
+    "aB" * 200,
+    "[EMAIL_pbbbbbbbbbbbbbbbb]",
+    "EMP-1",
+]
+
+
+@pytest.mark.parametrize("asked", TURNS)
+async def test_the_short_cut_for_clean_turns_stores_what_a_full_scan_would(scope, monkeypatch, asked):
+    acme = scope(patterns=(OwnPattern(name="STAFF", regex=r"^EMP-\d$"),))
+    calls = [
+        [masker.encode({"role": "user", "content": asked}), masker.encode({"role": "assistant", **reply})]
+        for reply in (*({"content": text} for text in TURNS), {"content": "", "phone": "5550132"})
+    ]
+    quick = [masker.Masker().for_storage(acme, Known(), sources) for sources in calls]
+    monkeypatch.setattr(masker, "SHORT_TURN_BYTES", 0)
+    assert quick == [masker.Masker().for_storage(acme, Known(), sources) for sources in calls]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sluiceway.redaction.detector import Detector
-from sluiceway.redaction.logs import WITHHELD, MaskingFormatter, mask_log
+from sluiceway.redaction.logs import WITHHELD, mask_log
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.redaction.settings import OwnPattern
 
@@ -52,7 +52,7 @@ async def test_a_tag_is_masked_the_same_way_each_time_and_only_once(redactor, sc
 
 def formatted(message, *arguments, error=None):
     record = logging.LogRecord("any", logging.ERROR, "app.py", 7, message, arguments, error)
-    return MaskingFormatter("%(levelname)s %(message)s").format(record)
+    return mask_log(logging.Formatter("%(levelname)s %(message)s").format(record))
 
 
 def test_message_arguments_and_chained_tracebacks_are_masked():
@@ -66,10 +66,6 @@ def test_message_arguments_and_chained_tracebacks_are_masked():
     assert line.startswith("ERROR [EMAIL] sent b'[CARD]'\nTraceback")
     assert line.endswith("ValueError: {'full_name': '[PERSON]', 'note': 'hi\\n[EMAIL]'}")
     assert "KeyError: '[PHONE]'" in line
-
-
-def test_a_record_that_cannot_be_formatted_shows_no_arguments():
-    assert formatted("%d", "a@example.com") == "ERROR: cannot format the log line from app.py:7"
 
 
 async def test_a_log_shows_no_upstream_placeholder(redactor, scope):
