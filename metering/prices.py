@@ -81,6 +81,8 @@ class Tariff:
         cost = millionths.scaleb(-6) + self.per_request
         for tool, uses in usage.tool_uses.items():
             cost += self.per_tool_use.get(tool, ZERO) * uses
+        for model, used in usage.advisors:
+            cost += (find_tariff(None, "anthropic", model, None) or self).cost(used)
         return cost.quantize(PICODOLLAR)
 
     def cache_savings(self, usage: Usage) -> Decimal:

@@ -21,6 +21,8 @@ class Usage(msgspec.Struct, kw_only=True):
     audio_output: int = 0
     tool_uses: dict[str, int] = {}
     """Uses of hosted tools, by the names that `metering.prices` knows."""
+    advisors: tuple[tuple[str, "Usage"], ...] = ()
+    """Other models that the provider consulted. Their tokens are billed apart, at their own prices."""
 
 
 def openai_usage(report: Json) -> Usage | None:
@@ -56,21 +58,38 @@ def openai_usage(report: Json) -> Usage | None:
 
 
 def anthropic_usage(report: Json) -> Usage | None:
-    """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
-    cached, written = _count(report, "cache_read_input_tokens"), _count(report, "cache_creation_input_tokens")
-    total_input, output = _count(report, "input_tokens") + cached + written, _count(report, "output_tokens")
-    if not (total_input or output):
+    """The top-level counts leave out what a compaction or an advisor used."""
+    listed = report.get("iterations")
+    iterations = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    usage = _anthropic_tokens([report, *(each for each in iterations if each.get("type") == "compaction")])
+    if not (usage.input or usage.output):
         return None
-    searches = _count(report.get("server_tool_use"), "web_search_requests")
-    return Usage(
-        input=total_input,
-        cached=cached,
-        cache_write=written,
-        cache_write_1h=min(_count(report.get("cache_creation"), "ephemeral_1h_input_tokens"), written),
-        output=output,
-        reasoning=min(_count(report.get("output_tokens_details"), "thinking_tokens"), output),
-        tool_uses={"web_search": searches} if searches else {},
+    if searches := _count(report.get("server_tool_use"), "web_search_requests"):
+        usage.tool_uses = {"web_search": searches}
+    usage.advisors = tuple(
+        (str(each.get("model")), _anthropic_tokens([each]))
+        for each in iterations
+        if each.get("type") == "advisor_message"
     )
+    return usage
+
+
+def _anthropic_tokens(reports: list[Json]) -> Usage:
+    """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
+    usage = Usage()
+    for report in reports:
+        cached = _count(report, "cache_read_input_tokens")
+        written = _count(report, "cache_creation_input_tokens")
+        output = _count(report, "output_tokens")
+        usage.input += _count(report, "input_tokens") + cached + written
+        usage.cached += cached
+        usage.cache_write += written
+        usage.cache_write_1h += min(
+            _count(report.get("cache_creation"), "ephemeral_1h_input_tokens"), written
+        )
+        usage.output += output
+        usage.reasoning += min(_count(report.get("output_tokens_details"), "thinking_tokens"), output)
+    return usage
 
 
 def _count(report: Json, name: str) -> int:

@@ -43,7 +43,7 @@ class Demand(msgspec.Struct, kw_only=True):
     certain_tool_uses: dict[str, int] = {}
     """Uses that happen on every such request, and that its reply does not list."""
     other_models: list[str] = []
-    """Models that the upstream may use instead."""
+    """Models that the upstream may use instead, each as the start of its name."""
     hidden_tokens: int = 0
     """Input that the provider adds, or that was sent as token ids."""
     margin: float = 1.2
@@ -154,6 +154,8 @@ class Exchange(ABC):
     """The provider stores the conversation, and a later request can continue it by id."""
     wants_json = False
     """The reply's text is itself JSON."""
+    is_masked = False
+    """The provider is sent no personal data, so what it signs in its reply may return to it unmasked."""
 
     def __init__(self, body: Object, headers: Mapping[str, str]) -> None:
         self.body = body
@@ -183,6 +185,10 @@ class Exchange(ABC):
     def contents(self) -> text.Contents:
         """Where the user's data sits in the body."""
         return text.Contents(self.body)
+
+    def signed_blocks(self) -> list[tuple[str, Object]]:
+        """The parts that the provider accepts only unchanged, each with the id that its reader issued."""
+        return []
 
     def messages(self) -> list[Json]:
         """The request's content, for capture."""

@@ -16,12 +16,16 @@ from sluiceway.gateway.protocols.base import (
     objects,
     string,
 )
-from sluiceway.gateway.protocols.model_request import ModelRequest, earlier_turns, resources
+from sluiceway.gateway.protocols.model_request import (
+    TOKENS_PER_MESSAGE,
+    ModelRequest,
+    earlier_turns,
+    resources,
+)
 from sluiceway.metering.usage import openai_usage
 from sluiceway.store.records.base import Json
 
 TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
-TOKENS_PER_MESSAGE = 4
 REASONING_MODELS = ("o1", "o3", "o4", "gpt-5", "gpt-6")
 
 Channel = tuple[Json, ...]

@@ -1,7 +1,10 @@
 """Anthropic's Messages API."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+import msgspec
 
 from sluiceway.gateway.destinations import Destination
 from sluiceway.gateway.protocols.base import (
@@ -17,18 +20,38 @@ from sluiceway.gateway.protocols.base import (
     objects,
     string,
 )
-from sluiceway.gateway.protocols.model_request import ModelRequest, earlier_turns, hosted_tool_name, resources
+from sluiceway.gateway.protocols.model_request import (
+    LARGEST_COUNT,
+    TOKENS_PER_MESSAGE,
+    ModelRequest,
+    earlier_turns,
+    hosted_tool_name,
+    resources,
+)
+from sluiceway.gateway.protocols.text import SIGNED_TEXT, is_signed
 from sluiceway.metering.usage import anthropic_usage
+from sluiceway.policy.decisions import Kind
 from sluiceway.policy.identity import Caller
+from sluiceway.policy.model import LONGEST_NAME
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 from sluiceway.store.records.calls import Call
 from sluiceway.store.sealing import TenantKeys
 
 API_VERSION = "2023-06-01"
-DELTA_FIELDS = {"text_delta": "text", "input_json_delta": "partial_json", "thinking_delta": "thinking"}
-BILLED_TOOLS = ("web_search", "code_execution")
+DELTA_FIELDS = {
+    "text_delta": "text",
+    "input_json_delta": "partial_json",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "compaction_delta": "content",
+}
+RESTORED_DELTAS = ("text_delta", "input_json_delta")
+"""Those in which a placeholder can be split. Thinking is signed, and a compaction comes in one piece."""
+BILLED_TOOLS = ("web_search", "code_execution", "advisor")
 """Its other built-in tools cost only their tokens."""
+COUNTED_TOOLS = ("web_search", "advisor")
+"""Those that take `max_uses`."""
 TOOL_PROMPT_TOKENS = 600
 BUILT_IN_TOOL_TOKENS = 1000
 
@@ -47,28 +70,38 @@ def anthropic_error(refusal: Refusal) -> Object:
 
 
 class MessagesReader(Reader):
-    def __init__(self, built_in_tools: dict[str, str]) -> None:
+    def __init__(self, built_in_tools: dict[str, str], *, issues_id: bool, issues_signed: bool) -> None:
         """A policy names a built-in tool by its type, and a reply by its name."""
         super().__init__()
         self._built_in_tools = built_in_tools
+        self._issues_id = issues_id
+        self._issues_signed = issues_signed
         self._counts: Object = {}
-        self._blocks: dict[Json, Object] = {}
-        self._fragments: defaultdict[Hashable, list[str]] = defaultdict(list)
+        self._blocks: dict[int, Object] = {}
+        self._fragments: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
 
     def read_body(self, body: Object) -> None:
         self.model = string(body, "model")
+        self.response_id = string(body, "id") if self._issues_id else None
         self.failed |= body.get("type") == "error"
         self._read_totals(body, body)
         for index, block in enumerate(objects(body.get("content"))):
-            self._read_block(index, block)
+            self._open_block(index, block)
+            self._close_block(index)
 
     def read_event(self, event: Object) -> bool:
         match event.get("type"):
+            case "content_block_delta" if isinstance(event.get("delta"), dict):
+                self._read_delta(_index(event), event["delta"])
             case "message_start" if isinstance(event.get("message"), dict):
                 self.read_body(event["message"])
                 self.usage_is_partial = True
             case "content_block_start" if isinstance(event.get("content_block"), dict):
-                self._read_block(_index(event), event["content_block"])
+                self._open_block(_index(event), event["content_block"])
+            case "content_block_stop":
+                self._close_block(_index(event))
             case "message_delta":
                 self._read_totals(event, event.get("delta"))
                 self.usage_is_partial = False
@@ -76,20 +109,15 @@ class MessagesReader(Reader):
                 self.ended = True
             case "error":
                 self.ended = self.failed = True
-        for piece in self.pieces(event):
-            self._fragments[piece.channel].append(piece.holder[piece.key])
         return True
 
     def messages(self) -> list[Json]:
-        blocks = {index: dict(block) for index, block in self._blocks.items()}
-        for channel, fragments in self._fragments.items():
-            assert isinstance(channel, tuple)
-            blocks.setdefault(channel[0], {})[DELTA_FIELDS[channel[1]]] = "".join(fragments)
-        return [{"role": "assistant", "content": list(blocks.values())}] if blocks else []
+        blocks = [self._block(index) for index in {**self._blocks, **self._fragments}]
+        return [{"role": "assistant", "content": blocks}] if blocks else []
 
     def pieces(self, event: Object) -> Iterator[Piece]:
         kind = string(event, "delta", "type")
-        if kind in DELTA_FIELDS and string(event["delta"], DELTA_FIELDS[kind]):
+        if kind in RESTORED_DELTAS and string(event["delta"], DELTA_FIELDS[kind]):
             yield Piece((_index(event), kind), event["delta"], DELTA_FIELDS[kind], kind == "input_json_delta")
 
     def closes(self, event: Object, channel: Hashable) -> bool:
@@ -110,16 +138,42 @@ class MessagesReader(Reader):
             self.tier = (
                 "fast" if self._counts.get("speed") == "fast" else string(self._counts, "service_tier")
             )
+            for iteration in objects(self._counts.get("iterations")):
+                if iteration.get("type") == "fallback_message":
+                    self.model = string(iteration, "model")
         if container := string(message, "container", "id"):
             self.issued.append(Reference("container", container))
+        if self.response_id:  # again with each total, which is the size of the thread
+            self.issued.append(Reference("response", self.response_id))
 
-    def _read_block(self, index: int, block: Object) -> None:
+    def _open_block(self, index: int, block: Object) -> None:
         self._blocks[index] = block
         if block.get("type") == "tool_use":
-            name = string(block, "name") or ""
-            self.tools_called.append(self._built_in_tools.get(name, name))
+            name, toolset = string(block, "name") or "", string(block, "toolset_name")
+            self.tools_called.append(
+                f"{toolset}_toolset" if toolset else self._built_in_tools.get(name, name)
+            )
         if (string(block, "type") or "").endswith("code_execution_tool_result"):  # files that the model made
             self.issued += resources(block)
+
+    def _read_delta(self, index: int, delta: Object) -> None:
+        key = DELTA_FIELDS.get(string(delta, "type") or "")
+        if key and (fragment := string(delta, key)):
+            self._fragments[index][key].append(fragment)
+
+    def _close_block(self, index: int) -> None:
+        if self._issues_signed and is_signed(block := self._block(index)):
+            self.issued.append(Reference("signed block", _signed_id(block)))
+
+    def _block(self, index: int) -> Object:
+        streamed = {key: "".join(fragments) for key, fragments in self._fragments.get(index, {}).items()}
+        return self._blocks.get(index, {}) | streamed
+
+
+def _signed_id(block: Object) -> str:
+    """Covers the text too, so that a true signature cannot carry other text past the masking."""
+    signed = (block["signature"], block.get(SIGNED_TEXT[block["type"]]))
+    return "signed " + hashlib.sha256(msgspec.json.encode(signed)).hexdigest()
 
 
 def _index(event: Object) -> int:
@@ -131,14 +185,25 @@ class Messages(ModelRequest):
     endpoint = "messages"
     path = "/messages"
     required = ("messages",)
-    types = {"messages": (list,), "speed": (str,), "mcp_servers": (list,)}
+    types = {
+        "messages": (list,),
+        "speed": (str,),
+        "mcp_servers": (list,),
+        "fallbacks": (str, list),
+        "thread": (dict,),
+        "diagnostics": (dict,),
+    }
     output_limit_fields = ("max_tokens",)
     key_header = "x-api-key"
     passed_headers = ("anthropic-version", "anthropic-beta")
 
-    @property
-    def wants_json(self) -> bool:  # type: ignore[override]
-        return bool(field(self.body, "output_config", "format") or self.body.get("output_format"))
+    def __init__(self, body: Object, headers: Mapping[str, str]) -> None:
+        super().__init__(body, headers)
+        self.keeps_history = bool(body.get("thread"))
+        self.wants_json = bool(field(body, "output_config", "format") or body.get("output_format"))
+        self._blocks = [block for message in body["messages"] for block in objects(message.get("content"))]
+        self._tools: list[Object] = [*(body.get("tools") or ()), *_inline_tools(self._blocks)]
+        self._fallbacks = objects(body.get("fallbacks"))
 
     async def outgoing(self, to: Destination, caller: Caller, call: Call, bounds: Bounds) -> Outgoing:
         request = await super().outgoing(to, caller, call, bounds)
@@ -147,36 +212,53 @@ class Messages(ModelRequest):
 
     def adapt(self, body: Object, to: Destination, bounds: Bounds) -> None:
         super().adapt(body, to, bounds)
-        if bounds.tool_uses:
-            body["tools"] = [
-                tool | {"max_uses": bounds.tool_uses} if _searches(tool) else tool for tool in body["tools"]
-            ]
+        for tool in self._tools if bounds.tool_uses else ():
+            if _kind(tool) in COUNTED_TOOLS:
+                tool["max_uses"] = bounds.tool_uses
 
     def tools(self) -> Iterator[tuple[str, bool]]:
-        for tool in self.body.get("tools") or ():
-            kind = hosted_tool_name(string(tool, "type") or "custom")
+        for tool in self._tools:
+            kind = _kind(tool)
             yield (string(tool, "name") or "", False) if kind == "custom" else (kind, kind in BILLED_TOOLS)
         if self.body.get("mcp_servers"):
             yield "mcp", False
 
     def tier(self) -> str | None:
-        return "fast" if self.body.get("speed") == "fast" else super().tier()
+        is_fast = any(each.get("speed") == "fast" for each in (self.body, *self._fallbacks))
+        return "fast" if is_fast else super().tier()
+
+    def asks(self) -> Iterator[tuple[Kind, str]]:
+        yield from super().asks()
+        advisors = [string(tool, "model") or "" for tool in self._tools if _kind(tool) == "advisor"]
+        for model in (*self._fallback_models(), *advisors):
+            yield "models", model or "*"
 
     def references(self) -> Iterable[Reference]:
-        return resources(self.body)
+        for name in ("thread", "diagnostics"):
+            if earlier := string(self.body, name, "previous_message_id"):
+                yield Reference("response" if name == "thread" else "message", earlier)
+        yield from resources(self.body)
+
+    def signed_blocks(self) -> list[tuple[str, Object]]:
+        return [(_signed_id(block), block) for block in self._blocks if is_signed(block)]
 
     def demand(self) -> Demand:
         demand = super().demand()
         demand.margin = 1.5
-        demand.hidden_tokens = 4 * len(self.body["messages"]) + (
-            TOOL_PROMPT_TOKENS if demand.hidden_tokens else 0
+        demand.hidden_tokens = (
+            TOKENS_PER_MESSAGE * len(self.body["messages"])
+            + (TOOL_PROMPT_TOKENS if demand.hidden_tokens else 0)
+            + BUILT_IN_TOOL_TOKENS * sum(_kind(tool) != "custom" for tool in self._tools)
         )
-        built_in = [tool for tool in self.body.get("tools") or () if tool.get("type") not in (None, "custom")]
-        demand.hidden_tokens += BUILT_IN_TOOL_TOKENS * len(built_in)
-        demand.long_cache_write = _asks_for_long_cache(self.body)
-        limits = [tool.get("max_uses") for tool in self.body.get("tools") or () if _searches(tool)]
-        if limits and all(isinstance(limit, int) and limit > 0 for limit in limits):
-            demand.tool_use_limit = sum(limits)
+        marked = (self.body, *objects(self.body.get("system")), *self._tools, *self._blocks)
+        demand.long_cache_write = any(string(each, "cache_control", "ttl") == "1h" for each in marked)
+        uses: list[Json] = [tool.get("max_uses") for tool in self._tools if _kind(tool) in COUNTED_TOOLS]
+        if uses and all(map(_is_count, uses)):
+            demand.tool_use_limit = sum(uses)
+        demand.other_models = [*demand.other_models, *self._fallback_models()]
+        for fallback in self._fallbacks:
+            if demand.output_limit and _is_count(fallback.get("max_tokens")):
+                demand.output_limit = max(demand.output_limit, fallback["max_tokens"])
         return demand
 
     def messages(self) -> list[Json]:
@@ -191,20 +273,35 @@ class Messages(ModelRequest):
             self.body["metadata"]["user_id"] = keys.digest("cache key", user)
 
     def reader(self) -> Reader:
-        kinds = ((string(tool, "name"), string(tool, "type")) for tool in self.body.get("tools") or ())
+        named = ((string(tool, "name"), _kind(tool)) for tool in self._tools)
         return MessagesReader(
-            {name: hosted_tool_name(kind) for name, kind in kinds if name and kind and kind != "custom"}
+            {name: kind for name, kind in named if name and kind != "custom"},
+            issues_id=self.keeps_history or self.body.get("diagnostics") is not None,
+            issues_signed=self.is_masked,
         )
 
     def error_event(self, refusal: Refusal) -> bytes:
         return json_event(anthropic_error(refusal), "error")
 
+    def _fallback_models(self) -> list[str]:
+        """Those that Anthropic turns to when a model declines. With `default` it may be any, named as ""."""
+        if isinstance(self.body.get("fallbacks"), str):
+            return [""]
+        return [(string(each, "model") or "")[:LONGEST_NAME] for each in self._fallbacks]
 
-def _searches(tool: Object) -> bool:
-    return hosted_tool_name(string(tool, "type") or "") == "web_search"
+
+def _kind(tool: Object) -> str:
+    return hosted_tool_name(string(tool, "type") or "custom")
 
 
-def _asks_for_long_cache(body: Object) -> bool:
-    parts = (part for message in body["messages"] for part in objects(message.get("content")))
-    marked = (body, *objects(body.get("system")), *objects(body.get("tools")), *parts)
-    return any(string(each, "cache_control", "ttl") == "1h" for each in marked)
+def _is_count(value: Json) -> bool:
+    return isinstance(value, int) and 0 < value <= LARGEST_COUNT
+
+
+def _inline_tools(blocks: list[Object]) -> Iterator[Object]:
+    """Tools that are defined in the middle of the conversation, and not in `tools`."""
+    for block in blocks:
+        if block.get("type") == "compaction":
+            yield from _inline_tools(objects(block.get("tool_changes")))
+        elif block.get("type") == "tool_addition":
+            yield from objects([field(block, "tool", "definition")])

@@ -37,7 +37,10 @@ RESOURCE_FIELDS = {
     "container": "container",
     "container_id": "container",
     "skill_id": "skill",
+    "tunnel_id": "MCP tunnel",
 }
+CALLER_RUN_TOOLS = ("computer", "computer_use", "local_shell", "apply_patch", "tool_search")
+TOKENS_PER_MESSAGE = 4
 TOOL_PROMPT_TOKENS = 250
 LARGEST_COUNT = 2**31 - 1
 
@@ -153,7 +156,15 @@ def offered_tools(tools: Json) -> Iterator[tuple[str, bool]]:
             names = {string(tool, kind, "name"), string(tool, "name")} - {None}
             yield from ((name or "", False) for name in names or [""])
         else:
-            yield hosted_tool_name(kind), True
+            yield hosted_tool_name(kind), not _caller_runs(tool)
+
+
+def _caller_runs(tool: Object) -> bool:
+    """Whether a built-in tool runs on the caller's side, and so costs only its tokens."""
+    kind = hosted_tool_name(tool["type"])
+    if kind == "shell":
+        return string(tool, "environment", "type") in (None, "local")
+    return kind in CALLER_RUN_TOOLS or (kind == "video_read" and tool.get("execution") == "client")
 
 
 def hosted_tool_name(kind: str) -> str:

@@ -20,6 +20,7 @@ from sluiceway.gateway.protocols.base import (
     string,
 )
 from sluiceway.gateway.protocols.model_request import (
+    TOKENS_PER_MESSAGE,
     ModelRequest,
     earlier_turns,
     offered_tools,
@@ -33,9 +34,7 @@ from sluiceway.store.records.base import Json
 from sluiceway.store.records.calls import Call
 
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "error")
-CALLER_RUN_TOOLS = ("computer", "computer_use", "local_shell", "apply_patch", "tool_search")
-"""Built-in tools that cost only their tokens."""
-POSITION_FIELDS = ("item_id", "output_index", "content_index", "summary_index")
+POSITION_FIELDS = ("item_id", "output_index", "content_index", "summary_index", "command_index")
 
 
 class ResponsesReader(Reader):
@@ -151,14 +150,10 @@ class Responses(ModelRequest):
             body["max_tool_calls"] = bounds.tool_uses
 
     def tools(self) -> Iterator[tuple[str, bool]]:
-        lists = [
-            self.body.get("tools"),
-            *(item.get("tools") for item in objects(self.body.get("input")) if _adds_tools(item)),
-        ]
-        for tools in lists:
-            yield from (
-                (name, hosted and name not in CALLER_RUN_TOOLS) for name, hosted in offered_tools(tools)
-            )
+        yield from offered_tools(self.body.get("tools"))
+        for item in objects(self.body.get("input")):
+            if item.get("type") in ("additional_tools", "tool_search_output"):
+                yield from offered_tools(item.get("tools"))
 
     def references(self) -> Iterable[Reference]:
         named = [
@@ -176,7 +171,7 @@ class Responses(ModelRequest):
     def demand(self) -> Demand:
         demand = super().demand()
         demand.tool_use_limit = max(self.body.get("max_tool_calls") or 0, 0) or None
-        demand.hidden_tokens += 4 * len(self.messages()) + 3
+        demand.hidden_tokens += TOKENS_PER_MESSAGE * len(self.messages()) + 3
         return demand
 
     def messages(self) -> list[Json]:
@@ -192,10 +187,6 @@ class Responses(ModelRequest):
 
     def error_event(self, refusal: Refusal) -> bytes:
         return _error_event(refusal)
-
-
-def _adds_tools(item: Object) -> bool:
-    return item.get("type") in ("additional_tools", "tool_search_output")
 
 
 class StoredResponse(Exchange):

@@ -5,7 +5,7 @@ to hold protocol structure or binary data. So a field that a provider adds tomor
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +18,8 @@ STRUCTURE = frozenset(
     vector_store_ids previous_response_id comparison_response_id conversation approval_request_id status
     object index detail media_type service_tier tool_choice stream stream_options cache_control
     include seed logit_bias logprobs n max_tokens max_completion_tokens max_output_tokens temperature top_p
-    encoding_format encrypted_content encrypted_index signature extra_content""".split()  # noqa: SIM905
+    encoding_format encrypted_content encrypted_index signature extra_content resumption
+    fallback_credit_token""".split()  # noqa: SIM905
 )
 """Never changed: ids and signatures must return exactly, and settings hold no text."""
 
@@ -29,6 +30,9 @@ NESTING = frozenset(
     web_search_options format""".split()  # noqa: SIM905
 )
 """Where more protocol structure may sit inside."""
+
+SIGNED_TEXT = {"thinking": "thinking", "compaction": "content"}
+"""Anthropic's blocks that may carry a signature, and the key of the text that it covers."""
 
 SCHEMAS = frozenset({"parameters", "input_schema", "schema", "output_schema"})
 SCHEMA_STRUCTURE = frozenset({"type", "required", "$ref", "$schema", "format", "pattern"})
@@ -86,6 +90,11 @@ class Contents:
         """Roughly what the model reads, for estimates."""
         for value in self._read:
             yield value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+    def spare(self, signed: Iterable[dict[str, Json]]) -> None:
+        """Keep masking away from the text of these signed blocks."""
+        places = {(id(block), SIGNED_TEXT[block["type"]]) for block in signed}
+        self.slots = [slot for slot in self.slots if (id(slot.holder), slot.key) not in places]
 
     def _walk_object(self, holder: dict[str, Json]) -> None:
         kind = holder.get("type")
@@ -154,14 +163,20 @@ def _is_structure(holder: dict[str, Json], key: str, value: Json) -> bool:
     return key in URLS and value.startswith("data:") and bool(_BASE64.match(value))
 
 
+def is_signed(block: dict[str, Json]) -> bool:
+    return (
+        bool(block.get("signature")) and isinstance(block.get("type"), str) and block["type"] in SIGNED_TEXT
+    )
+
+
 def restore(value: Json, restorer: Restorer, wants_json: bool, key: str = "") -> Json:
-    """A reply or an event with its placeholders turned back into values."""
+    """A reply or an event with its placeholders turned back into values, except in signed text."""
     if isinstance(value, str):
         is_json = key in JSON_TEXT or (wants_json and key in ("content", "text"))
         return restorer.json_text(value) if is_json else restorer.text(value)
     if isinstance(value, list):
         return [restore(each, restorer, wants_json, key) for each in value]
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or is_signed(value) or value.get("type") == "thinking_delta":
         return value
     restored = {
         restorer.text(name): restore(each, restorer, wants_json, name) for name, each in value.items()

@@ -1,0 +1,162 @@
+"""Fields of the providers' APIs that reach other models, other tools or stored state."""
+
+from decimal import Decimal
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.site import EVERYTHING, HELLO
+from tests.support.upstream import Say, json_reply
+
+HAIKU, OPUS = "claude-haiku-4-5", "claude-opus-4-5"
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+ADVISOR = {"type": "advisor_20260301", "name": "advisor", "model": OPUS}
+
+
+def message(content=(), **usage):
+    head = {"id": "msg_1", "type": "message", "role": "assistant", "model": HAIKU, "content": list(content)}
+    return json_reply(head | {"usage": {"input_tokens": 1000, "output_tokens": 100} | usage})
+
+
+def iteration(kind, **fields):
+    return {"type": kind, "input_tokens": 2000, "output_tokens": 200, **fields}
+
+
+def adding(tool):
+    block = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
+    return [{"role": "user", "content": [{"type": "text", "text": "Hi"}, block]}]
+
+
+async def create(site, key="acme-key", **fields):
+    request = {"model": HAIKU, "max_tokens": 100, "messages": HELLO} | fields
+    return await site.anthropic(key).beta.messages.create(**request)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_thread_at_anthropic_is_its_tenants_own_and_keeps_its_masked_values(site, upstream, stream):
+    site.policy("acme", pii={"upstream": "reversible"})
+    await site.start()
+    asked = [{"role": "user", "content": "I am ann@example.com"}]
+    first = await create(site, messages=asked, thread={"type": "create"}, stream=stream)
+    first = [event async for event in first][0].message if stream else first  # noqa: RUF015
+    upstream.script(Say(upstream.requests[0].body["messages"][0]["content"]))
+    earlier = {"previous_message_id": first.id}
+
+    second = await create(site, thread={"type": "continue", **earlier})
+
+    assert second.content[0].text == "I am ann@example.com"
+    assert b"ann@" not in upstream.requests[0].raw
+    for fields in ({"thread": {"type": "continue", **earlier}}, {"diagnostics": earlier}):
+        with pytest.raises(anthropic.NotFoundError):
+            await create(site, "globex-key", **fields)
+    assert len(upstream.requests) == 2
+
+
+async def test_the_policy_governs_anthropics_fallbacks_advisors_and_inline_tools(site, upstream):
+    site.policy("acme", allow={"models": [HAIKU], "tools": ["advisor", "browser_toolset"]})
+    await site.start()
+    compacted = {"type": "compaction", "content": "So far", "tool_changes": adding(SEARCH)[0]["content"][1:]}
+
+    for fields in (
+        {"fallbacks": [{"model": OPUS}]},
+        {"fallbacks": "default"},
+        {"tools": [ADVISOR]},
+        {"messages": adding(SEARCH)},
+        {"messages": [{"role": "assistant", "content": [compacted]}, *HELLO]},
+    ):
+        with pytest.raises(anthropic.PermissionDeniedError):
+            await create(site, **fields)
+    assert upstream.requests == []
+
+    click = {"type": "tool_use", "id": "t1", "name": "left_click", "toolset_name": "browser", "input": {}}
+    upstream.script(message([click]))
+    reply = await create(site, tools=[{"type": "browser_toolset_20260801"}], fallbacks=[{"model": HAIKU}])
+    assert reply.content[0].name == "left_click"
+
+
+async def test_compactions_advisors_and_fallbacks_are_charged(site, upstream):
+    await site.start()
+    upstream.script(
+        message(iterations=[iteration("compaction"), iteration("message")]),
+        message(iterations=[iteration("advisor_message", model=OPUS)]),
+        message(iterations=[iteration("fallback_message", model=OPUS)]),
+    )
+
+    await create(site)
+    await create(site, tools=[ADVISOR])
+    await create(site, fallbacks="default")
+
+    assert [tuple(row.values()) for row in await site.calls("input_tokens, cost_usd")] == [
+        (3000, Decimal("0.0045")),  # Haiku is $1 and $5, and Opus $5 and $25
+        (1000, Decimal("0.0015") + Decimal("0.015")),
+        (1000, Decimal("0.0075")),
+    ]
+
+
+async def test_a_budget_bounds_what_anthropic_may_add_or_refuses_it(site, upstream):
+    site.policy("acme", budget={"day": 1})
+    await site.start()
+
+    await create(site, messages=adding(SEARCH))
+    await create(site, fallbacks=[{"model": OPUS}])
+    with pytest.raises(anthropic.RateLimitError, match=r"budget\.day"):
+        await create(site, fallbacks=[{"model": OPUS, "max_tokens": 50_000}])
+    for fields in ({"fallbacks": "default"}, {"tools": [ADVISOR]}):
+        with pytest.raises(anthropic.PermissionDeniedError, match="No price is known"):
+            await create(site, **fields)
+
+    assert upstream.requests[0].body["messages"] == adding(SEARCH | {"max_uses": 5})
+
+
+async def test_anthropics_opaque_tokens_are_not_taken_for_secrets(site, upstream):
+    site.policy("acme", pii={"upstream": "block"})
+    await site.start()
+    token = "Eq4BCkYIBxgCKkDx9f3Lw0aZ7uQm2VtRb8NcHs5KpYe1GjXo"
+    tokens = {"resumption": {"type": "enabled", "token": token}, "fallback_credit_token": token}
+
+    await create(site, **tokens)
+
+    assert tokens.items() <= upstream.requests[0].body.items()
+
+
+async def test_built_in_tools_that_the_caller_runs_need_no_price_under_a_budget(site):
+    site.policy("acme", budget={"day": 1})
+    await site.start()
+    responses = site.openai().responses
+    local = [
+        {"type": "shell", "environment": {"type": "local"}},
+        {"type": "video_read", "execution": "client"},
+    ]
+
+    assert (await responses.create(model="fast", input="Hi", tools=local)).output_text == "Hello."
+    with pytest.raises(openai.PermissionDeniedError, match="No price is known"):
+        hosted = {"type": "shell", "environment": {"type": "container_auto"}}
+        await responses.create(model="fast", input="Hi", tools=[hosted])
+
+
+async def test_an_mcp_tunnel_has_to_be_granted(site):
+    site.policy("acme", allow=EVERYTHING | {"ids": ["tunnel_1"]})
+    await site.start()
+    request = {"model": "fast", "input": "Hi", "tools": [{"type": "mcp", "tunnel_id": "tunnel_1"}]}
+
+    assert (await site.openai().responses.create(**request)).output_text == "Hello."
+    with pytest.raises(openai.NotFoundError):
+        await site.openai("globex-key").responses.create(**request)
+
+
+async def test_the_sdks_get_a_plain_404_for_what_is_not_served(site, upstream):
+    await site.start()
+    client = site.openai()
+    made = await client.responses.create(model="fast", input="Hi")
+
+    for call in (
+        lambda: client.responses.input_items.list(made.id),
+        lambda: client.responses.input_tokens.count(model="fast", input="Hi"),
+        lambda: client.responses.compact(model="fast", input="Hi"),
+        client.conversations.create,
+        lambda: site.anthropic().messages.count_tokens(model="fast", messages=HELLO),
+    ):
+        with pytest.raises((openai.NotFoundError, anthropic.NotFoundError)):
+            await call()
+    assert len(upstream.requests) == 1
