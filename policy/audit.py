@@ -1,17 +1,19 @@
 """The audit log: a chain of keyed hashes, so that an edit, a gap or a cut-off end shows."""
 
 import functools
-import hmac
+import re
 from typing import NamedTuple
 
 import msgspec
 
 from sluiceway.store.database import Row, Tx
+from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.audit import Audit
 from sluiceway.store.records.base import append
-from sluiceway.store.sealing import GATEWAY, TenantKeys
+from sluiceway.store.sealing import GATEWAY, TenantKeys, newer
 from sluiceway.store.store import Store
 
+FORMAT = 1
 PAGE_ROWS = 10_000
 
 
@@ -30,7 +32,7 @@ async def write_audit(store: Store, *entries: Audit) -> None:
 def chain(tx: Tx, keys: TenantKeys, *entries: Audit) -> None:
     """Add entries inside the transaction that does what they describe. `keys` are the gateway's own."""
     tx.lock("audit")
-    number, mac, seal = tx.one("SELECT number, mac, seal FROM audit_head") or (0, "", _head_seal(keys, 0, ""))
+    number, mac, seal = _head(tx) or (0, "", _head_seal(keys, 0, ""))
     if seal != _head_seal(keys, number, mac):
         mac = "altered"  # carry on, but never let a new entry vouch for a log that was cut short
     for entry in entries:
@@ -44,7 +46,7 @@ def chain(tx: Tx, keys: TenantKeys, *entries: Audit) -> None:
 
 async def verify(store: Store) -> Verdict:
     keys = await store.keyring.of(GATEWAY)
-    head = await store.db.read(lambda tx: tx.one("SELECT number, mac, seal FROM audit_head"))
+    head = await store.db.read(_head)
     last_number, last_mac, seal = head or (0, "", _head_seal(keys, 0, ""))
     number, mac, after = 0, "", 0
     while page := await store.db.scan(functools.partial(_page, after=after)):
@@ -58,9 +60,7 @@ async def verify(store: Store) -> Verdict:
                     number - 1, mac, f"Entry {number} was altered, or entries before it were removed."
                 )
             mac = expected
-    if (number, mac) != (last_number, last_mac) or not hmac.compare_digest(
-        seal, _head_seal(keys, number, mac)
-    ):
+    if (last_number, last_mac, seal) != (number, mac, _head_seal(keys, number, mac)):
         return Verdict(number, mac, f"Entries after entry {number} were removed.")
     return Verdict(number, mac, None)
 
@@ -70,5 +70,13 @@ def _page(tx: Tx, after: int) -> list[Row]:
     return tx.all(sql, after, PAGE_ROWS)
 
 
+def _head(tx: Tx) -> Row | None:
+    """The last entry's number and hash, and a seal over both that begins with the chain's format."""
+    head = tx.one("SELECT number, mac, seal FROM audit_head")
+    if head and (marked := re.match(r"([0-9]{1,3}):", head[2])) and int(marked[1]) > FORMAT:
+        raise SluicewayError(newer("The audit log", int(marked[1])))
+    return head
+
+
 def _head_seal(keys: TenantKeys, number: int, mac: str) -> str:
-    return keys.digest("audit head", f"{number} {mac}")
+    return f"{FORMAT}:" + keys.digest("audit head", f"{FORMAT} {number} {mac}")

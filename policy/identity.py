@@ -70,8 +70,11 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """
         if not self.may_see(starter.user_id):
             return False
-        if self.run_proven:  # a token: its own run, or one that the same agent began for the same key
-            return self.run_id == starter.run_id or (self.key, self.agents) == (starter.key, starter.agents)
+        if self.run_proven:  # a token: its own run, or one that the same agent began
+            # Any key can name any run and get a token for it, so the run's id alone proves nothing.
+            return self.key == starter.key and (
+                self.run_id == starter.run_id or self.agents == starter.agents
+            )
         return self.approver or self.key == starter.key or not (self.agents or (restores and starter.key))
 
 

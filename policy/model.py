@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from sluiceway.redaction.settings import PiiSettings
 
+FORMAT = 1
 LONGEST_NAME = 256
 LONGEST_RETENTION_DAYS = 36_500
 LARGEST_BUDGET = Decimal(9_000_000)
@@ -33,6 +34,11 @@ class Key(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9a-fA-F]{64}", self.sha256):
             raise ValueError("`sha256` must be the key's 64-digit hex digest. `sluiceway key new` makes one.")
+        if self.agent and (self.approver or self.console):
+            raise ValueError(
+                "an agent's key cannot have `approver` or `console`: it could approve its own work, and see"
+                " every run. Make another key for the person."
+            )
 
     def has_expired(self, now: datetime) -> bool:
         return self.expires is not None and self.expires.replace(tzinfo=self.expires.tzinfo or UTC) <= now
@@ -105,6 +111,7 @@ class AgentRules(Section, frozen=True, kw_only=True):
 class Policy(Section, frozen=True, kw_only=True):
     """One tenant's keys, rights, budgets and limits."""
 
+    format: Annotated[int, Meta(description="The version of this file's format.")] = FORMAT
     tenant: str
     extends: Annotated[str, Meta(description="`gold` fills in from `_gold.yaml`.")] | None = None
     mode: Annotated[
@@ -125,6 +132,14 @@ class Policy(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not (0 < len(self.tenant) <= LONGEST_NAME and self.tenant.isprintable()):
             raise ValueError(f"`tenant` must be 1 to {LONGEST_NAME} printable characters.")
+        if any("*" in agent for agent in self.agents):
+            raise ValueError("`agents` takes exact names, so rules under one with `*` would bind nobody.")
+        holders: dict[str, str | None] = {}
+        for key in self.keys:
+            if holders.setdefault(key.name, key.agent) != key.agent:
+                raise ValueError(
+                    f"the keys named `{key.name}` must have the same `agent`, as they see each other's runs."
+                )
         if (self.retention_days or 0) > LONGEST_RETENTION_DAYS:
             raise ValueError(
                 f"`retention_days` can be at most {LONGEST_RETENTION_DAYS}. Leave it out for no end."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from yaml import ScalarNode
 
-from sluiceway.policy.model import Key, Policy
+from sluiceway.policy.model import FORMAT, Key, Policy
 from sluiceway.policy.yaml_files import Document, suggestion
 from sluiceway.store.errors import SluicewayError
 
@@ -128,7 +128,7 @@ class _Bases:
         for each in (name, DEFAULTS):
             if each in self._paths:
                 if each not in self._documents:
-                    self._documents[each] = base = Document(self._paths[each])
+                    self._documents[each] = base = _read(self._paths[each])
                     for own in ("tenant", "keys", "extends"):
                         if base.find(own):
                             del self._documents[each]
@@ -153,8 +153,18 @@ def _replace(
     return problems
 
 
-def _extended(path: Path, bases: _Bases) -> tuple[Document, str]:
+def _read(path: Path) -> Document:
+    """The format is looked at first, since a newer one may have keys that are unknown here."""
     document = Document(path)
+    stated = document.find("format")
+    if isinstance(stated, ScalarNode) and stated.value.strip() != str(FORMAT):
+        problem = f"expected {FORMAT}, not `{stated.value}`. A later format needs a newer Sluiceway."
+        raise document.mistake(("format",), problem)
+    return document
+
+
+def _extended(path: Path, bases: _Bases) -> tuple[Document, str]:
+    document = _read(path)
     version = hashlib.sha256(document.text.encode())
     for base in bases.under(document):
         document.extend(base)

@@ -22,7 +22,7 @@ from sluiceway.redaction.spans import DECLARED
 from sluiceway.store.database import Row
 from sluiceway.store.errors import Refusal, SluicewayError
 from sluiceway.store.records.base import Json, Masked
-from sluiceway.store.sealing import TenantKeys
+from sluiceway.store.sealing import BrokenSeal, TenantKeys
 from sluiceway.store.store import Store
 
 ROWS_AT_ONCE = 500
@@ -201,5 +201,6 @@ def _failing_closed() -> Iterator[None]:
 
 
 def _failure(error: Exception) -> Refusal:
-    log.error("Masking failed: %s", type(error).__name__)  # its message may quote the text
+    # Any other message may quote the text.
+    log.error("Masking failed: %s", error if isinstance(error, BrokenSeal) else type(error).__name__)
     return Refusal(500, "masking_failed", "Personal data could not be masked, so the request was not sent.")

@@ -15,7 +15,9 @@ from sluiceway.redaction.placeholders import upstream_placeholder
 from sluiceway.redaction.recent import Recent
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.database import Row, Tx, marks
+from sluiceway.store.sealing import NewerSeal, newer
 
+FORMAT = 1
 NOBODY = ""
 MEMORY_BYTES = 8 << 20
 LONE_CALL_BYTES = 2 << 20
@@ -76,7 +78,7 @@ def recall(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:
     """Learn the values of stored rows. Only rows that are new to this process are unsealed."""
     for place, owner, digest, sealed in rows:
         if (place, owner, digest) not in memory.saved:
-            placeholder, value = msgspec.json.decode(scope.keys.unseal(sealed, "vault", place, owner, digest))
+            placeholder, value = _opened(scope.keys.unseal(sealed, "vault", place, owner, digest))
             memory.known.learn(value, placeholder[1:].rpartition("_")[0])
             memory.kept.add(value)
             memory.saved[place, owner, digest] = placeholder, value
@@ -114,6 +116,14 @@ def write_rows(tx: Tx, rows: Sequence[Row]) -> None:
         tx.many("INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", sorted(rows))
 
 
+def _opened(plain: bytes) -> tuple[str, str]:
+    """A row's placeholder and value."""
+    found, *pair = msgspec.json.decode(plain)
+    if found > FORMAT:
+        raise NewerSeal(newer("A masked value in the vault", found))
+    return pair[0], pair[1]
+
+
 def _places(scope: Scope) -> list[str]:
     places = [scope.keys.digest("vault run", scope.run_id)]
     return places if scope.thread is None else [*places, scope.keys.digest("vault thread", scope.thread)]
@@ -122,8 +132,8 @@ def _places(scope: Scope) -> list[str]:
 def _sealed(scope: Scope, owner: str, values: Iterable[tuple[str, str]], stored: set[Row]) -> list[Row]:
     keys, places, at = scope.keys, _places(scope), time.time()
     return [
-        (keys.tenant, *row, scope.user_id or "", at, keys.seal(_encode((placeholder, value)), "vault", *row))
-        for placeholder, value in values
+        (keys.tenant, *row, scope.user_id or "", at, keys.seal(_encode((FORMAT, *pair)), "vault", *row))
+        for pair in values
         for place in places
-        if (row := (place, owner, keys.digest(place, placeholder))) not in stored
+        if (row := (place, owner, keys.digest(place, pair[0]))) not in stored
     ]

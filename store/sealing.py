@@ -1,9 +1,14 @@
-"""Per-tenant keys: sealing values to their tenant and row, and keyed digests."""
+"""Per-tenant keys: sealing values to their tenant and row, and keyed digests.
+
+A sealed value is: its format (1 byte), the key's id (4), a salt (16), and AES-GCM's ciphertext and tag.
+A tenant's key is stored as a value sealed by the master secret.
+"""
 
 import asyncio
 import functools
 import hashlib
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -18,20 +23,30 @@ GATEWAY = ""
 """The owner of keys that are no tenant's: those of the audit chain, run tokens and logs."""
 
 SECRET_VARIABLE = "SLUICEWAY_SECRET"
+FORMAT = 1
 KEY_ID_BYTES = 4
 SALT_BYTES = 16
 NONCE = bytes(12)
+LARGEST_VALUE = 2**31 - 1 - 16
+"""What `cryptography` encrypts and decrypts in one call, less the tag."""
+
+_SECRET_FORMAT = re.compile(r"sws([0-9]{1,3})_")
+"""How a secret that the gateway made begins. The whole text is the secret, so it can move to the variable."""
 
 
 class BrokenSeal(SluicewayError):
     """A sealed value was altered, or belongs to another tenant, row or key."""
 
 
+class NewerSeal(BrokenSeal):
+    """Also a broken one, for whoever opens a value that a caller sent."""
+
+
 class TenantKeys:
     def __init__(self, tenant: str, key: bytes) -> None:
         self.tenant = tenant
         self._key = key
-        self._key_id = self.derive("key id")[:KEY_ID_BYTES]
+        self._header = bytes([FORMAT]) + self.derive("key id")[:KEY_ID_BYTES]
 
     def __repr__(self) -> str:
         return f"TenantKeys({self.tenant!r})"
@@ -48,15 +63,19 @@ class TenantKeys:
 
     def seal(self, plain: bytes, *row: str | int) -> bytes:
         """Encrypt a value. It opens only for this tenant and the same `row` (a table's name and key)."""
+        if len(plain) > LARGEST_VALUE:
+            raise SluicewayError(f"A value of {len(plain):,} bytes is too large to store.")
         salt = os.urandom(SALT_BYTES)
-        return self._key_id + salt + self._cipher(salt).encrypt(NONCE, plain, self._binding(row))
+        return self._header + salt + self._cipher(salt).encrypt(NONCE, plain, self._binding(row))
 
     def unseal(self, sealed: bytes, *row: str | int) -> bytes:
-        key_id, salt = sealed[:KEY_ID_BYTES], sealed[KEY_ID_BYTES : KEY_ID_BYTES + SALT_BYTES]
-        if key_id != self._key_id:
+        if sealed and sealed[0] > FORMAT:
+            raise NewerSeal(newer("A sealed value", sealed[0]))
+        if not sealed.startswith(self._header):
             raise BrokenSeal("A stored value was sealed with another key.")
+        start, end = len(self._header), len(self._header) + SALT_BYTES
         try:
-            return self._cipher(salt).decrypt(NONCE, sealed[KEY_ID_BYTES + SALT_BYTES :], self._binding(row))
+            return self._cipher(sealed[start:end]).decrypt(NONCE, sealed[end:], self._binding(row))
         except InvalidTag:
             raise BrokenSeal("A stored value was altered, or moved from another row.") from None
 
@@ -65,7 +84,7 @@ class TenantKeys:
         return AESGCM(hashlib.blake2b(salt, key=self._key, digest_size=32, person=b"seal").digest())
 
     def _binding(self, row: tuple[str | int, ...]) -> bytes:
-        return msgspec.json.encode((self.tenant, *row))
+        return self._header + msgspec.json.encode((self.tenant, *row))
 
 
 class Keyring:
@@ -86,7 +105,7 @@ class Keyring:
 
     async def rotate(self, new_secret: str | None = None) -> int:
         """Rewrap every key under `new_secret`, or else under a new secret file. Returns how many."""
-        secret = new_secret or secrets.token_urlsafe(32)
+        secret = new_secret or _new_secret()
         new = await asyncio.to_thread(_wrapper, secret, self._installation)
 
         def rewrap(tx: Tx) -> int:
@@ -116,40 +135,66 @@ class Keyring:
         """The secret that opens the gateway's own key. Read each time, as another process may rotate it."""
         tx.lock("tenant_keys")
         row = tx.one("SELECT wrapped FROM tenant_keys WHERE tenant = ?", GATEWAY)
+        candidates = self._secrets()
         if row is None:
-            if not self._secrets():
-                _write_private(self._file, secrets.token_urlsafe(32))
-            master = _wrapper(self._secrets()[0], self._installation)
+            if not candidates:
+                candidates = [_new_secret()]
+                _write_private(self._file, candidates[0])
+            master = _wrapper(candidates[0], self._installation)
             _make_key(tx, master, GATEWAY)
             return master
-        for secret in self._secrets():
+        if not candidates:
+            raise SluicewayError(
+                f"The secret for this data is missing. Restore {self._file} or set {SECRET_VARIABLE}."
+            )
+        for secret in candidates:
             master = _wrapper(secret, self._installation)
-            try:
-                master.unseal(row[0], GATEWAY)
-            except BrokenSeal:
-                if secret == self._secrets()[-1]:
-                    source = SECRET_VARIABLE if os.environ.get(SECRET_VARIABLE) else self._file
-                    raise SluicewayError(
-                        f"{source} is not the secret that this data was sealed with."
-                    ) from None
-            else:
-                if self._next_file.exists() and self._next_file.read_text() == secret:
+            if _opens(master, row[0]):
+                if secret == _read_secret(self._next_file):
                     _write_private(self._file, secret)  # finish a rotation that was cut short
                 return master
-        raise SluicewayError(
-            f"The secret for this data is missing. Restore {self._file} or set {SECRET_VARIABLE}."
-        )
+        source = SECRET_VARIABLE if secret_in(SECRET_VARIABLE) else self._file
+        raise SluicewayError(f"{source} is not the secret that this data was sealed with.")
 
     def _secrets(self) -> list[str]:
-        if secret := os.environ.get(SECRET_VARIABLE):
+        if secret := secret_in(SECRET_VARIABLE):
             return [secret]
-        try:
-            found = [
-                path.read_text(errors="replace") for path in (self._file, self._next_file) if path.exists()
-            ]
-        except OSError as error:
-            raise SluicewayError(f"Cannot read the secret {error.filename}: {error.strerror}.") from error
-        return [text.strip() for text in found if text.strip()]
+        return [secret for path in (self._file, self._next_file) if (secret := _read_secret(path))]
+
+
+def newer(what: str, found: int) -> str:
+    return f"{what} was written by a newer Sluiceway (it has format {found}). Upgrade to read it."
+
+
+def secret_in(variable: str) -> str:
+    """Without the line break that a secret keeps when it comes from a file."""
+    return os.environ.get(variable, "").strip()
+
+
+def _new_secret() -> str:
+    return f"sws{FORMAT}_{secrets.token_urlsafe(32)}"
+
+
+def _read_secret(path: Path) -> str:
+    try:
+        secret = path.read_text("utf-8-sig", errors="replace").strip()
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise SluicewayError(f"Cannot read the secret {path}: {error.strerror}.") from error
+    if (marked := _SECRET_FORMAT.match(secret)) and int(marked[1]) > FORMAT:
+        raise SluicewayError(newer(f"The secret {path}", int(marked[1])))
+    return secret
+
+
+def _opens(master: TenantKeys, wrapped: bytes) -> bool:
+    try:
+        master.unseal(wrapped, GATEWAY)
+    except NewerSeal:
+        raise
+    except BrokenSeal:
+        return False
+    return True
 
 
 def _make_key(tx: Tx, master: TenantKeys, tenant: str) -> bytes:

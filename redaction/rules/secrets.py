@@ -7,7 +7,7 @@ from sluiceway.redaction.rules.rule import ASSIGN, EDGE, START, WORD, Rule
 _KEY = "[A-Za-z0-9_-]"
 _PREFIXED = (
     rf"(?:sk|pk|rk|xai|gsk|hf|npm|pplx|whsec|glpat|github_pat|gh[pousr]|xox[abeprs]|xapp|pypi|sw|swk"
-    rf"|swt)[_-]{_KEY}{{16}}"
+    rf"|swt|sws1)[_-]{_KEY}{{16}}"
     r"|sk-[A-Za-z-]{0,15}[0-9][A-Za-z0-9-]{2}"
     rf"|(?:AKIA|ASIA|LTAI|AKID)[A-Za-z0-9]{{12}}|AIza{_KEY}{{30}}|ya29\.{_KEY}{{20}}|SG\.{_KEY}{{20}}"
     rf"|eyJ{_KEY}{{14}}"

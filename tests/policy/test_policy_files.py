@@ -67,6 +67,13 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, saved):
             "acme.yaml:7: pii.upstream: `reversable` is not a choice. Did you",
         ),
         (CLEAN + "agents: {a: {allow: {tools: }}}\n", "acme.yaml:7: agents.a.allow.tools: expected a list"),
+        (CLEAN + 'agents: {"*": {allow: {models: []}}}\n', "`agents` takes exact names"),
+        (CLEAN.replace("name: web", "name: web, agent: a"), "keys[0]: an agent's key cannot have"),
+        (CLEAN.replace("approver", "agent: a, console"), "keys[0]: an agent's key cannot have"),
+        (
+            CLEAN.replace("keys:\n", f"keys:\n  - {{name: web, sha256: {'a' * 64}, agent: a}}\n"),
+            "the keys named `web` must have the same `agent`",
+        ),
         (CLEAN + "extends: gold\n", "acme.yaml:7: extends: there is no _gold.yaml."),
         (CLEAN.replace("tenant: acme\n", ""), "acme.yaml:1: `tenant` is missing."),
         (

@@ -1,7 +1,8 @@
 import pytest
 
+from sluiceway.redaction.logs import mask_log
 from sluiceway.store.errors import SluicewayError
-from sluiceway.store.sealing import BrokenSeal
+from sluiceway.store.sealing import BrokenSeal, TenantKeys
 from sluiceway.store.store import open_store
 
 
@@ -41,3 +42,30 @@ async def test_a_lost_secret_is_named_and_not_replaced(store):
     with pytest.raises(SluicewayError, match="secret for this data is missing"):
         await store.keyring.of("globex")
     assert not (store.folder / "secret").exists()
+
+
+@pytest.mark.parametrize("length", [0, 1, 5, 21, 36, 43])
+def test_a_value_that_is_cut_short_is_a_broken_seal(length):
+    keys = TenantKeys("acme", bytes(32))
+    with pytest.raises(BrokenSeal):
+        keys.unseal(keys.seal(b"order 7", "row")[:length], "row")
+
+
+def test_no_two_values_share_a_key_and_nonce():
+    keys = TenantKeys("acme", bytes(32))
+    assert len({keys.seal(bytes(16), "row")[-32:] for _ in range(1000)}) == 1000
+
+
+def test_a_value_past_the_ciphers_limit_is_refused():
+    with pytest.raises(SluicewayError, match="too large"):
+        TenantKeys("acme", bytes(32)).seal(bytes(2**31), "row")  # untouched pages, so no memory is used
+
+
+async def test_the_secret_is_the_same_however_it_was_copied(store, monkeypatch):
+    await store.keyring.of("acme")
+    secret = (store.folder / "secret").read_text()
+    (store.folder / "secret").write_bytes(f"\ufeff{secret}\r\n".encode())
+    await store.keyring.of("globex")
+    monkeypatch.setenv("SLUICEWAY_SECRET", f"{secret}\n")
+    await store.keyring.of("initech")
+    assert mask_log(f"started with {secret}") == "started with [SECRET]"

@@ -1,6 +1,5 @@
 """`audit`, `erase` and `secret rotate`."""
 
-import os
 from datetime import datetime
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from sluiceway.policy.audit import write_audit
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.audit import Audit
 from sluiceway.store.records.base import now
-from sluiceway.store.sealing import GATEWAY, SECRET_VARIABLE
+from sluiceway.store.sealing import GATEWAY, SECRET_VARIABLE, secret_in
 from sluiceway.store.store import Store
 from sluiceway.store.warehouse import where
 
@@ -101,8 +100,8 @@ def secret() -> None:
 @config_option
 def rotate(config: Path) -> None:
     """Rewrap the tenants' keys under a new secret: SLUICEWAY_NEW_SECRET, or else a new secret file."""
-    new_secret = os.environ.get(NEW_SECRET_VARIABLE)
-    if os.environ.get(SECRET_VARIABLE) and not new_secret:
+    new_secret = secret_in(NEW_SECRET_VARIABLE) or None
+    if secret_in(SECRET_VARIABLE) and not new_secret:
         raise SluicewayError(
             f"The secret comes from {SECRET_VARIABLE}, so put the new one in {NEW_SECRET_VARIABLE}."
         )
