@@ -22,7 +22,7 @@ from pathlib import Path
 from sluiceway.evals.fitting.examples import gather
 from sluiceway.evals.fitting.fit import DEFAULT_PRECISION
 from sluiceway.evals.fitting.training import train
-from sluiceway.evals.label_files import read_labels
+from sluiceway.evals.labels.files import read_labels
 from sluiceway.graph.learned.encoder import Encoder, find_encoder
 from sluiceway.graph.learned.router import LearnedRouter
 

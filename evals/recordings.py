@@ -5,46 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from sluiceway.evals.label_files import LabelRow
-from sluiceway.evals.scratch import create_table
-from sluiceway.evals.selection import EVERY_RUN, Selection
-from sluiceway.store.store import Store
+from sluiceway.evals.temp_tables import create_table
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 RunKey = tuple[str, str]
 """A tenant and a run id."""
-
-INPUTS = (
-    "(SELECT tenant, run_id, arg_min(body, seq) AS body FROM snapshots WHERE step_id = 'input' GROUP BY ALL)"
-)
-
-
-async def labelled_inputs(
-    store: Store, selection: Selection = EVERY_RUN, *, model_labels: bool = False
-) -> list[LabelRow]:
-    """Labelled runs whose input was captured, oldest first. A model's label never outranks a person's."""
-    runs, parameters = selection.query()
-    rows = await store.warehouse.rows(
-        f"""SELECT tenant, run_id, expected, body
-        FROM ({runs}) JOIN labels USING (tenant, run_id) JOIN {INPUTS} USING (tenant, run_id)
-        WHERE ? OR NOT by_model
-        QUALIFY row_number() OVER (PARTITION BY tenant, run_id ORDER BY by_model) = 1
-        ORDER BY started_at, tenant, run_id""",
-        *parameters,
-        model_labels,
-    )
-    return [
-        LabelRow(
-            line=number,
-            expected=tuple(row["expected"]),
-            input=as_text(row["body"]),
-            run=row["run_id"],
-            tenant=row["tenant"],
-        )
-        for number, row in enumerate(rows, 1)
-    ]
 
 
 def masked_texts(

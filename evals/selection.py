@@ -1,8 +1,19 @@
 """Which recorded runs a command looks at."""
 
+import math
 from datetime import UTC, datetime
+from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import msgspec
+
+from sluiceway.store.warehouse import where
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+SLICE_RECORDS = 1_000_000
+MOST_SLICES = 4
 
 GROUPINGS = {
     "tenant": "tenant",
@@ -43,13 +54,13 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             "started_at >= ?": self.since and _stored(self.since),
             "started_at < ?": self.until and _stored(self.until),
         }
-        given = {sql: value for sql, value in conditions.items() if value is not None}
-        sql = f"SELECT * FROM runs WHERE {' AND '.join([NOT_LABELLING, *given])}"
+        filters, values = where(conditions)
+        sql = f"SELECT * FROM runs WHERE {NOT_LABELLING} AND {filters}"
         if self.batch:
             sql += (
                 " QUALIFY row_number() OVER (PARTITION BY tenant, input_digest ORDER BY started_at DESC) = 1"
             )
-        return sql, list(given.values())
+        return sql, values
 
     def describe(self) -> str:
         given = [
@@ -65,6 +76,27 @@ EVERY_RUN = Selection()
 
 def batch_prefix(batch: str) -> str:
     return f"eval.{batch}."
+
+
+def select_runs(duck: "DuckDBPyConnection", selection: Selection, columns: str) -> None:
+    """Create `selected`. Many runs are gathered a range of ids at a time, to keep memory down."""
+    runs, parameters = selection.query()
+    query = f"SELECT {columns} FROM ({runs})"
+    [(records,)] = duck.execute(
+        "SELECT greatest((SELECT count(*) FROM ledger), count(*)) FROM run_updates"
+    ).fetchall()
+    slices = min(math.ceil(records / SLICE_RECORDS), MOST_SLICES)
+    if slices < 2 or selection.batch or selection.run:
+        duck.execute(f"CREATE OR REPLACE TEMP TABLE selected AS {query}", parameters)
+        return
+    [(cuts,)] = duck.execute(
+        "SELECT quantile_disc(run_id, ?) FROM (SELECT run_id FROM ledger USING SAMPLE 2%)",
+        [[place / slices for place in range(1, slices)]],
+    ).fetchall()
+    duck.execute(f"CREATE OR REPLACE TEMP TABLE selected AS {query} LIMIT 0", parameters)
+    for low, high in pairwise(["", *(cuts or ()), None]):
+        within = "run_id >= ? AND (? IS NULL OR run_id < ?)"
+        duck.execute(f"INSERT INTO selected {query} WHERE {within}", [*parameters, low, high, high])
 
 
 def _stored(moment: datetime) -> datetime:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels.files import LabelRow
+from sluiceway.evals.route import Route
 from sluiceway.graph.learned.scorers import Integers
 from sluiceway.graph.learned.terms import normalise
 from sluiceway.store.errors import SluicewayError
-
-Route = tuple[str, ...]
 
 OUT_OF_SCOPE: Route = ()
 MAX_EXAMPLES = 100_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sluiceway.evals.fitting.report import FitReport
-from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels.files import LabelRow
 from sluiceway.store.errors import SluicewayError
 
 __all__ = ["DEFAULT_PRECISION", "FitReport", "fit_router"]

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import msgspec
 
-from sluiceway.evals import wording
+from sluiceway.evals.scoring import wording
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.store.records.base import Json, now
 

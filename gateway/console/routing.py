@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from litestar import Response, get
 from litestar.di import NamedDependency
 
-from sluiceway.evals import scores
-from sluiceway.evals.matching import Matcher, matcher
-from sluiceway.evals.page import most_confused_part
+from sluiceway.evals.labels.matching import Matcher, matcher
 from sluiceway.evals.recordings import masked_texts
-from sluiceway.evals.report import NO_MEMBER, AgentScore, Confusion, Route, Share, Spend
-from sluiceway.evals.routes import MATRIX_NAMES
+from sluiceway.evals.route import NO_MEMBER, Route
+from sluiceway.evals.scoring import scores
+from sluiceway.evals.scoring.outcomes import PLAIN, Outcome, judge
+from sluiceway.evals.scoring.page import most_confused_part
+from sluiceway.evals.scoring.report import AgentScore, Confusion, Share, Spend
+from sluiceway.evals.scoring.routes import MATRIX_NAMES
 from sluiceway.evals.selection import Selection
-from sluiceway.evals.verdicts import PLAIN, Outcome, judge
 from sluiceway.gateway.console.pages import page
 from sluiceway.gateway.console.visits import Visit
 from sluiceway.store.summaries import narrow_to_runs

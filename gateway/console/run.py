@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from litestar import Response, get, post
 from litestar.di import NamedDependency
 
-from sluiceway.evals.labels import add_label
+from sluiceway.evals.labels.stored import add_label
 from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.gateway.console.approvals import pending
 from sluiceway.gateway.console.pages import page, redirect

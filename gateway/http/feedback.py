@@ -2,7 +2,7 @@
 
 import msgspec
 
-from sluiceway.evals.labels import add_label
+from sluiceway.evals.labels.stored import add_label
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.store.errors import Refusal, bad_request

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import msgspec
 
-from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels.files import LabelRow
 from sluiceway.store.records.base import append
 from sluiceway.store.records.calls import Call
 from sluiceway.store.records.content import Snapshot

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from sluiceway.evals.routes import score_routes
+from sluiceway.evals.scoring.routes import score_routes
 from tests.evals.desk import CALL_COST, ask, by_keyword, supervisor, write_rows
 from tests.evals.recording import labels
 from tests.support.environment import files_holding, shared_path

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from sluiceway.cli.eval_options import selection_options
+from sluiceway.cli.evals.options import selection_options
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.fitting.fit import DEFAULT_PRECISION, FitReport, fit_router
-from sluiceway.evals.label_files import LabelRow, read_labels
+from sluiceway.evals.labels.files import LabelRow, read_labels
 from sluiceway.evals.selection import EVERY_RUN, Selection
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.store.errors import SluicewayError
@@ -81,7 +81,7 @@ def predict(folder: Path, file: Path, config: Path) -> None:
 
 def _recorded(config: Path, selection: Selection, model_labels: bool) -> list[LabelRow]:
     from sluiceway.cli.opening import with_store
-    from sluiceway.evals.recordings import labelled_inputs
+    from sluiceway.evals.labels.stored import labelled_inputs
 
     rows = with_store(config, lambda store: labelled_inputs(store, selection, model_labels=model_labels))
     if not rows:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sluiceway.evals.comparison import Comparison, compare
+from sluiceway.evals.changes.comparison import Comparison, compare
 from sluiceway.evals.costs import cost_rows
-from sluiceway.evals.report import RouteReport
-from sluiceway.evals.routes import score_routes
+from sluiceway.evals.scoring.report import RouteReport
+from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.evals.selection import Selection
 from sluiceway.evals.trajectory import Trajectory, trajectory
 from sluiceway.gateway.gateway import Gateway

@@ -16,10 +16,10 @@ from sluiceway.demo import messages, settings
 from sluiceway.demo.findings import Findings, Routing, Row
 from sluiceway.demo.settings import Model
 from sluiceway.demo.stage import Stage
-from sluiceway.evals.comparison import Comparison
-from sluiceway.evals.report import NO_MEMBER
+from sluiceway.evals.changes.comparison import Comparison
+from sluiceway.evals.route import NO_MEMBER, path
+from sluiceway.evals.scoring.wording import count, interval, money, percent
 from sluiceway.evals.trajectory import Hop, Trajectory
-from sluiceway.evals.wording import count, interval, money, path, percent
 from sluiceway.graph.codec import as_text
 
 WIDEST = 100

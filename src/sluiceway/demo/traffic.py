@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from sluiceway.demo import messages
 from sluiceway.demo.stage import Stage
-from sluiceway.evals.label_files import LabelRow
-from sluiceway.evals.labels import add_label
+from sluiceway.evals.labels.files import LabelRow
+from sluiceway.evals.labels.stored import add_label
 from sluiceway.gateway.protocols.base import Object, string
 from sluiceway.gateway.relay import decode_object
 from sluiceway.store.errors import SluicewayError

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels.files import LabelRow
 from sluiceway.graph.learned.encoder import find_encoder
 from sluiceway.store.errors import SluicewayError
 from tests.support.environment import missing

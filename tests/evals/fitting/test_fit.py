@@ -10,7 +10,7 @@ from sluiceway.evals.fitting.choices import calibrate, choose, choose_threshold
 from sluiceway.evals.fitting.fit import fit_router
 from sluiceway.evals.fitting.meaning_model import RIDGE, even_sample, fit_meaning, score_many
 from sluiceway.evals.fitting.term_model import TermTrainer, term_scorer
-from sluiceway.evals.label_files import LabelRow
+from sluiceway.evals.labels.files import LabelRow
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.graph.learned.scorers import KERNEL_SHARPNESS, TermCounts, centred, confidence
 from sluiceway.graph.learned.terms import FAMILIES

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from sluiceway.evals.fitting.fit import fit_router
-from sluiceway.evals.label_files import read_labels
+from sluiceway.evals.labels.files import read_labels
 from sluiceway.graph.learned.router import LearnedRouter
 from tests.evals.fitting.messages import ENCODER
 from tests.support.environment import shared_path

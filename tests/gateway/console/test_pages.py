@@ -7,7 +7,7 @@ from decimal import Decimal
 from subprocess import PIPE
 from urllib.parse import urlencode
 
-from sluiceway.evals.routes import score_routes
+from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.store import warehouse
 from sluiceway.store.records.base import append, now
 from sluiceway.store.records.calls import Call

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sluiceway.evals.label_files import LabelRow, read_labels
+from sluiceway.evals.labels.files import LabelRow, read_labels
 
 
 def customers() -> list[LabelRow]:

@@ -1,0 +1,1 @@
+"""Proving a change: running a labelled set, comparing two versions, and replaying recorded runs."""

@@ -1,0 +1,183 @@
+"""Two versions, or two batches, side by side on the inputs that both have run."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from sluiceway.evals.labels.masking import PiiRules
+from sluiceway.evals.labels.matching import Labels, matcher
+from sluiceway.evals.labels.use import LabelUse
+from sluiceway.evals.recordings import masked_texts
+from sluiceway.evals.route import Route, decode_route
+from sluiceway.evals.scoring import scores
+from sluiceway.evals.scoring.chance import mcnemar, paired_interval
+from sluiceway.evals.scoring.outcomes import PLAIN, Rules
+from sluiceway.evals.scoring.report import Share, Spend
+from sluiceway.evals.selection import EVERY_RUN, Selection, batch_prefix
+from sluiceway.policy.yaml_files import suggestion
+from sluiceway.store.errors import SluicewayError
+from sluiceway.store.store import Store
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+SIGNIFICANCE = 0.05
+
+
+class Side(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    kind: Literal["batch", "version"]
+    unpaired: int
+    """Inputs that only this side has run."""
+    exact: Share
+    first_hop: Share
+    spend: Spend
+    """On the scored pairs."""
+
+
+class Flip(msgspec.Struct, frozen=True, kw_only=True):
+    change: Literal["broken", "fixed"]
+    tenant: str
+    input: str | None
+    expected: Route
+    before: Route
+    after: Route
+    before_run: str
+    after_run: str
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    scored: int
+    """Labelled inputs that both sides have run."""
+    before: Side
+    after: Side
+    fixed: int
+    broken: int
+    change: float | None
+    """In whole-route accuracy."""
+    change_interval: tuple[float, float] | None
+    p_value: float
+    verdict: Literal["better", "worse", "no clear difference"]
+    unlabelled: int
+    unlabelled_changed: int
+    """Of the pairs with no label, those that took different routes."""
+    labels: LabelUse
+    flips: list[Flip]
+
+
+async def compare(
+    store: Store,
+    before: str,
+    after: str,
+    labels: Labels = "people",
+    selection: Selection = EVERY_RUN,
+    *,
+    rules: Rules = PLAIN,
+    pii: PiiRules | None = None,
+) -> Comparison:
+    """Each name is a batch's, or else a version's. A label on any run of an input holds for that input."""
+    if before == after:
+        raise SluicewayError("Name two different versions or batches.")
+    match = await matcher(store, labels, selection.tenant, pii)
+
+    def work(duck: "DuckDBPyConnection") -> Comparison:
+        use = match.apply(duck, selection, ["graph", "version", "input_digest"])
+        return _compare(duck, (before, after), use, rules)
+
+    return await store.warehouse.query(work)
+
+
+def _compare(duck: "DuckDBPyConnection", names: tuple[str, str], use: LabelUse, rules: Rules) -> Comparison:
+    gathered = [_gather(duck, table, name) for table, name in zip("ab", names, strict=True)]
+    rows = duck.execute(
+        """SELECT tenant, coalesce(b.expected, a.expected, known.expected),
+            a.run_id, a.taken, a.cost_usd, a.duration_ms / 1000, a.unpriced_calls,
+            b.run_id, b.taken, b.cost_usd, b.duration_ms / 1000, b.unpriced_calls
+        FROM a JOIN b USING (tenant, input_digest) LEFT JOIN (
+            SELECT tenant, input_digest, arg_max(expected, started_at) AS expected FROM judged GROUP BY ALL
+        ) AS known USING (tenant, input_digest) ORDER BY a.started_at, a.run_id"""
+    ).fetchall()
+    routes = {text: decode_route(text)[: rules.depth] for text in {row[at] for row in rows for at in (3, 8)}}
+    labels = rules.read({row[1] for row in rows}, routes.values())
+    counts, spends = [Counter[tuple[Route, Route]]() for _ in names], [Spend(), Spend()]
+    flips, changed = [], 0
+    for tenant, label, *both in rows:
+        (old_run, old), (new_run, new) = sides = [(both[at], routes[both[at + 1]]) for at in (0, 5)]
+        if label is None:
+            changed += old != new
+            continue
+        expected = labels[label]
+        for side, (_, taken) in enumerate(sides):
+            counts[side][expected, taken] += 1
+            spends[side] += Spend(1, *both[side * 5 + 2 : side * 5 + 5])
+        if (old == expected) != (new == expected):
+            flips.append(
+                Flip(
+                    change="fixed" if new == expected else "broken",
+                    tenant=tenant,
+                    input=None,
+                    expected=expected,
+                    before=old,
+                    after=new,
+                    before_run=old_run,
+                    after_run=new_run,
+                )
+            )
+    inputs = masked_texts(duck, ((each.tenant, each.after_run) for each in flips))
+    flips = [msgspec.structs.replace(each, input=inputs.get((each.tenant, each.after_run))) for each in flips]
+    before, after = (
+        Side(
+            name=name,
+            kind=kind,
+            unpaired=inputs_run - len(rows),
+            exact=scores.accuracy(tally, scores.exact),
+            first_hop=scores.accuracy(tally, scores.first_hop),
+            spend=spend,
+        )
+        for name, (kind, inputs_run), tally, spend in zip(names, gathered, counts, spends, strict=True)
+    )
+    scored, fixed = before.exact.of, sum(each.change == "fixed" for each in flips)
+    broken = len(flips) - fixed
+    chance = mcnemar(fixed, broken)
+    return Comparison(
+        scored=scored,
+        before=before,
+        after=after,
+        fixed=fixed,
+        broken=broken,
+        change=(fixed - broken) / scored if scored else None,
+        change_interval=paired_interval(fixed, broken, scored) if scored else None,
+        p_value=chance,
+        verdict="no clear difference" if chance >= SIGNIFICANCE else "better" if fixed > broken else "worse",
+        unlabelled=len(rows) - scored,
+        unlabelled_changed=changed,
+        labels=use,
+        flips=sorted(flips, key=lambda each: each.change),
+    )
+
+
+def _gather(duck: "DuckDBPyConnection", table: str, name: str) -> tuple[Literal["batch", "version"], int]:
+    """Make a table of one side's last run of each input, since repeats of an input are not independent."""
+    conditions: dict[Literal["batch", "version"], tuple[str, str]] = {
+        "batch": ("starts_with(run_id, ?)", batch_prefix(name)),
+        "version": ("version = ?", name),
+    }
+    for kind, (condition, value) in conditions.items():
+        duck.execute(
+            f"""CREATE OR REPLACE TEMP TABLE {table} AS
+            FROM judged WHERE {condition} AND status <> 'running' AND input_digest IS NOT NULL
+            QUALIFY 1 = row_number() OVER (PARTITION BY tenant, input_digest, graph ORDER BY started_at DESC)
+            """,
+            [value],
+        )
+        [(inputs, graphs)] = duck.execute(f"SELECT count(*), count(DISTINCT graph) FROM {table}").fetchall()
+        if graphs > 1:
+            raise SluicewayError(f"Several graphs have a {kind} `{name}`. Add --graph.")
+        if inputs:
+            return kind, inputs
+    known = duck.execute(
+        """SELECT DISTINCT unnest([version, regexp_extract(run_id, '^eval\\.([^.]+)\\.', 1)]) FROM judged"""
+    ).fetchall()
+    hint = suggestion(name, sorted(each for (each,) in known if each))
+    raise SluicewayError(f"No finished run belongs to a batch or a version `{name}`. {hint}".strip())

@@ -1,0 +1,137 @@
+"""Joining labels to runs, inside DuckDB.
+
+The result is the temporary table `judged`: a row for each selected run, with `taken` and `expected` as
+JSON text (`expected` is NULL where the run has no label). A label's raw input never enters DuckDB.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Literal
+
+from sluiceway.evals.labels.columns import LabelColumns, columns_of
+from sluiceway.evals.labels.files import LabelRow
+from sluiceway.evals.labels.keys import KEYS, key_tables
+from sluiceway.evals.labels.masking import PiiRules, mask_expected
+from sluiceway.evals.labels.use import LINES_SHOWN, LabelUse
+from sluiceway.evals.selection import Selection, select_runs
+from sluiceway.evals.temp_tables import Chunk, create_table, load_table
+from sluiceway.store.sealing import TenantKeys
+from sluiceway.store.store import Store
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Labels = Sequence[LabelRow] | LabelColumns | Literal["people", "model"]
+"""The rows of a file, or whose stored labels to use."""
+
+
+_KEPT = """tenant, run_id, status::ENUM('running', 'waiting', 'done', 'failed', 'cancelled') AS status,
+    to_json(route)::VARCHAR AS taken, cost_usd, unpriced_calls::INTEGER AS unpriced_calls,
+    duration_ms, started_at"""
+
+
+class Matcher:
+    """Made on the event loop, where tenants' keys are fetched, and then applied in the query's thread."""
+
+    def __init__(
+        self,
+        labels: LabelColumns | str,
+        keys: Sequence[TenantKeys],
+        mask: Callable[["DuckDBPyConnection"], None],
+    ) -> None:
+        self._mask = mask
+        self._labels = labels
+        self._keys = keys
+
+    def apply(self, duck: "DuckDBPyConnection", selection: Selection, also: Sequence[str] = ()) -> LabelUse:
+        """Create `judged`. `also` names more columns of `runs` to keep in it."""
+        labels = self._labels
+        if isinstance(labels, str):
+            select_runs(duck, selection, ", ".join([_KEPT, *also]))
+            return _join_stored(duck, labels)
+        use = LabelUse(source="file", total=len(labels.lines))
+        passing = ["input_digest"] if "input_digest" not in also and not all(labels.runs) else []
+        with ThreadPoolExecutor(1) as beside:  # Python hashes the inputs while DuckDB gathers the runs
+            prepared = beside.submit(key_tables, labels, self._keys, use)
+            select_runs(duck, selection, ", ".join([_KEPT, *also, *passing]))
+        _join_file(duck, labels, *prepared.result(), use, passing)
+        self._mask(duck)
+        if use.unmatched:
+            use.absent_tenants = _absent_tenants(duck, labels)
+        return use
+
+
+async def matcher(store: Store, labels: Labels, tenant: str | None, pii: PiiRules | None = None) -> Matcher:
+    loop = asyncio.get_running_loop()
+
+    @functools.cache
+    def keys_of(name: str) -> TenantKeys:
+        return asyncio.run_coroutine_threadsafe(store.keyring.of(name), loop).result()
+
+    mask = functools.partial(mask_expected, keys_of=keys_of, pii=pii or {})
+    found = labels if isinstance(labels, str | LabelColumns) else columns_of(labels)
+    if isinstance(found, str) or all(found.runs):
+        return Matcher(found, [], mask)
+    tenants = await store.warehouse.rows(
+        "SELECT DISTINCT tenant FROM run_updates WHERE tenant = coalesce(?, tenant)", tenant
+    )
+    return Matcher(found, [await store.keyring.of(row["tenant"]) for row in tenants], mask)
+
+
+def _absent_tenants(duck: "DuckDBPyConnection", labels: LabelColumns) -> dict[str, str | None]:
+    present = {tenant for (tenant,) in duck.execute("SELECT DISTINCT tenant FROM judged").fetchall()}
+    alike = {tenant.casefold(): tenant for tenant in present}
+    absent = sorted(set(filter(None, labels.tenants)) - present)
+    return {tenant: alike.get(tenant.casefold()) for tenant in absent}
+
+
+def _join_stored(duck: "DuckDBPyConnection", whose: str) -> LabelUse:
+    duck.execute(
+        """CREATE OR REPLACE TEMP TABLE judged AS
+        SELECT selected.*, to_json(expected)::VARCHAR AS expected
+        FROM selected LEFT JOIN (FROM labels WHERE by_model = ?) USING (tenant, run_id)""",
+        [whose == "model"],
+    )
+    duck.execute("DROP TABLE selected")
+    return LabelUse(source=whose, total=duck.execute("SELECT count(expected) FROM judged").fetchall()[0][0])
+
+
+def _join_file(
+    duck: "DuckDBPyConnection",
+    labels: LabelColumns,
+    tables: dict[str, list[Chunk]],
+    replaced: list[int],
+    use: LabelUse,
+    passing: list[str],
+) -> None:
+    import numpy as np
+
+    for name, chunks in tables.items():
+        load_table(duck, name, {"key": "VARCHAR", "place": "INTEGER", "expected": "VARCHAR"}, chunks)
+        chunks.clear()
+    duck.execute(
+        f"""CREATE OR REPLACE TEMP TABLE judged AS
+        SELECT selected.* {"".join(f"EXCLUDE ({name})" for name in passing)},
+            coalesce({", ".join(f"{name}.expected" for name in tables)}) AS expected,
+            {", ".join(f"{name}.place AS {name}" for name in tables)}
+        FROM selected {" ".join(f"LEFT JOIN {name} ON {name}.key = {KEYS[name]}" for name in tables)}"""
+    )
+    duck.execute("DROP TABLE selected")
+    unmatched = np.ones(use.total, dtype=bool)
+    unmatched[replaced] = False
+    for name in tables:
+        duck.execute(f"DROP TABLE {name}")
+        places = duck.execute(f"SELECT {name} FROM judged WHERE {name} IS NOT NULL").fetchnumpy()[name]
+        unmatched[places] = False
+        if name == "by_run" and (shared := np.flatnonzero(np.bincount(places) > 1).tolist()):
+            use.ambiguous, use.ambiguous_lines = (
+                len(shared),
+                [labels.lines[at] for at in shared[:LINES_SHOWN]],
+            )
+            unless_named = " AND by_tenant_run IS NULL" if "by_tenant_run" in tables else ""
+            create_table(duck, "shared", {"place": "INTEGER"}, zip(shared, strict=True))
+            duck.execute(f"UPDATE judged SET expected = NULL WHERE by_run IN (FROM shared){unless_named}")
+    use.unmatched = int(unmatched.sum())
+    use.unmatched_lines = [labels.lines[at] for at in np.flatnonzero(unmatched)[:LINES_SHOWN].tolist()]

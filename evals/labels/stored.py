@@ -1,0 +1,154 @@
+"""The labels that the database holds: adding them, and reading them to fit a router."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sluiceway.evals.labels.columns import LabelColumns
+from sluiceway.evals.labels.files import LabelRow
+from sluiceway.evals.labels.matching import matcher
+from sluiceway.evals.labels.use import LabelUse
+from sluiceway.evals.recordings import as_text
+from sluiceway.evals.route import NO_MEMBER, decode_route
+from sluiceway.evals.selection import EVERY_RUN, Selection
+from sluiceway.graph import runs
+from sluiceway.policy.authority import Authority
+from sluiceway.policy.identity import Caller
+from sluiceway.policy.model import LONGEST_NAME
+from sluiceway.store.database import Row
+from sluiceway.store.errors import bad_request, not_found
+from sluiceway.store.records.base import append, now
+from sluiceway.store.records.labels import Label
+from sluiceway.store.store import Store
+from sluiceway.store.summaries import narrow_to_runs
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+LONGEST_ROUTE = 100
+SAVED_AT_ONCE = 2000
+
+
+async def add_label(
+    store: Store,
+    tenant: str,
+    run_id: str,
+    expected: Sequence[str],
+    source: str,
+    *,
+    authority: Authority,
+    caller: Caller | None = None,
+) -> Label:
+    """Label one of a tenant's runs. With a `caller`, only one that this caller may see."""
+    names = await _storable(authority, tenant, expected)
+    # A run id that held personal data was masked when the run was tagged.
+    found = await _find_run(store, tenant, run_id, await authority.label(tenant, run_id))
+    if found is None or (caller and not _may_label(caller, *found)):
+        raise not_found("run")
+    label = Label(
+        tenant=tenant, run_id=found[0], user_id=found[1], expected=names, source=source, labelled_at=now()
+    )
+    await save_labels(store, [label])
+    return label
+
+
+async def import_labels(
+    store: Store, labels: LabelColumns, selection: Selection, *, authority: Authority
+) -> tuple[int, LabelUse]:
+    """Store a file's labels on the runs that they match. Returns how many runs those are."""
+    match = await matcher(store, labels, selection.tenant)
+
+    def work(duck: "DuckDBPyConnection") -> tuple[LabelUse, list[Row]]:
+        use = match.apply(duck, selection, ["user_id"])
+        sql = "SELECT tenant, expected, run_id, user_id FROM judged WHERE expected IS NOT NULL"
+        return use, duck.execute(sql).fetchall()
+
+    use, rows = await store.warehouse.query(work)
+    names = {
+        (tenant, route): await _storable(authority, tenant, decode_route(route))
+        for tenant, route in {row[:2] for row in rows}
+    }
+    for start in range(0, len(rows), SAVED_AT_ONCE):
+        some = [
+            Label(
+                tenant=tenant,
+                run_id=run,
+                user_id=user,
+                expected=names[tenant, route],
+                source="file",
+                labelled_at=now(),
+            )
+            for tenant, route, run, user in rows[start : start + SAVED_AT_ONCE]
+        ]
+        await save_labels(store, some)
+    return len(rows), use
+
+
+async def labelled_inputs(
+    store: Store, selection: Selection = EVERY_RUN, *, model_labels: bool = False
+) -> list[LabelRow]:
+    """Labelled runs whose input was captured, oldest first. A model's label never outranks a person's."""
+    runs, parameters = selection.query()
+    rows = await store.warehouse.rows(
+        f"""SELECT tenant, run_id, expected, body
+        FROM ({runs}) JOIN labels USING (tenant, run_id) JOIN (
+            SELECT tenant, run_id, arg_min(body, seq) AS body FROM snapshots
+            WHERE step_id = 'input' GROUP BY ALL
+        ) USING (tenant, run_id)
+        WHERE ? OR NOT by_model
+        QUALIFY row_number() OVER (PARTITION BY tenant, run_id ORDER BY by_model) = 1
+        ORDER BY started_at, tenant, run_id""",
+        *parameters,
+        model_labels,
+    )
+    return [
+        LabelRow(
+            line=number,
+            expected=tuple(row["expected"]),
+            input=as_text(row["body"]),
+            run=row["run_id"],
+            tenant=row["tenant"],
+        )
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+async def _storable(authority: Authority, tenant: str, route: Sequence[str]) -> list[str]:
+    """A route's names, which anybody may have typed, bounded and masked."""
+    if len(route) > LONGEST_ROUTE:
+        raise bad_request(f"`expected` has more than {LONGEST_ROUTE} names.")
+    if not all(0 < len(name.strip()) <= LONGEST_NAME and name.strip().isprintable() for name in route):
+        raise bad_request(f"Each name in `expected` must have 1 to {LONGEST_NAME} printable characters.")
+    return [await authority.label(tenant, name.strip()) for name in route if name.strip() != NO_MEMBER]
+
+
+async def save_labels(store: Store, labels: Sequence[Label]) -> None:
+    await store.db.write(lambda tx: append(tx, labels))
+
+
+async def _find_run(store: Store, tenant: str, given: str, masked: str) -> tuple[str, str | None] | None:
+    """The run's id and end user. A graph's run is found without opening the DuckDB file."""
+    if not given.isprintable() or len(given) > LONGEST_NAME:
+        return None
+    where = "run_id IN (?, ?) ORDER BY started_at"
+    if row := await store.db.read(lambda tx: runs.first(tx, tenant, where, given, masked)):
+        return row.run_id, row.user_id or None
+
+    def look_up(duck: "DuckDBPyConnection") -> Row | None:
+        narrow_to_runs(duck, [given, masked], ("ledger", "run_updates"))
+        return duck.execute(
+            """SELECT run_id, any_value(user_id)
+            FROM (
+                SELECT tenant, run_id, user_id FROM run_updates
+                UNION ALL SELECT tenant, run_id, user_id FROM ledger
+            )
+            WHERE tenant = ? AND run_id IN (?, ?) GROUP BY run_id""",
+            [tenant, given, masked],
+        ).fetchone()
+
+    found = await store.warehouse.query(look_up)
+    return (found[0], found[1]) if found else None
+
+
+def _may_label(caller: Caller, run_id: str, user_id: str | None) -> bool:
+    """A run token speaks for its own run alone."""
+    return caller.may_see(user_id) and (run_id == caller.run_id or not caller.run_proven)

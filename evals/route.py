@@ -1,0 +1,40 @@
+"""A route is the members that a run went to, in order."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+
+import msgspec
+
+Route = tuple[str, ...]
+
+NO_MEMBER = "(none)"
+"""Stands for a hop that a route does not have."""
+
+decode_route = msgspec.json.Decoder(Route).decode
+
+
+def path(route: Sequence[str]) -> str:
+    return " > ".join(route) or NO_MEMBER
+
+
+def departure(expected: Route, taken: Route) -> tuple[int, str, str] | None:
+    """The first hop at which two routes differ, counted from 1, and what each has there."""
+    for hop, (wanted, chosen) in enumerate(zip_longest(expected, taken), 1):
+        if wanted != chosen:
+            return hop, wanted or NO_MEMBER, chosen or NO_MEMBER
+    return None
+
+
+def speller(known: Iterable[str]) -> Callable[[str], str]:
+    """Spells a name as the records do, where it differs from just one of theirs by case or width alone."""
+
+    def fold(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold()
+
+    alike = defaultdict[str, set[str]](set)
+    for name in known:
+        alike[fold(name)].add(name)
+    spellings = {folded: names.pop() for folded, names in alike.items() if len(names) == 1}
+    return lambda name: spellings.get(fold(name), name)

@@ -1,0 +1,1 @@
+"""Scoring recorded routes against labels. It starts at `routes.score_routes`."""

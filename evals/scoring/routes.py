@@ -1,0 +1,133 @@
+"""Scoring recorded routes against labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sluiceway.evals.labels.masking import PiiRules
+from sluiceway.evals.labels.matching import Labels, matcher
+from sluiceway.evals.labels.use import LabelUse
+from sluiceway.evals.recordings import masked_texts
+from sluiceway.evals.route import Route, departure
+from sluiceway.evals.scoring import scores
+from sluiceway.evals.scoring.chance import share
+from sluiceway.evals.scoring.health import health
+from sluiceway.evals.scoring.outcomes import PLAIN, Outcome, Rules, judge
+from sluiceway.evals.scoring.report import ConfusedPair, Example, Group, RouteReport, Spend
+from sluiceway.evals.selection import EVERY_RUN, GROUPINGS, Selection
+from sluiceway.evals.temp_tables import create_table
+from sluiceway.store.store import Store
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+PAIRS_SHOWN = 10
+EXAMPLES_EACH = 3
+MATRIX_NAMES = 500
+
+
+async def score_routes(
+    store: Store,
+    labels: Labels = "people",
+    selection: Selection = EVERY_RUN,
+    *,
+    rules: Rules = PLAIN,
+    by: Sequence[str] = (),
+    matrix_level: int = 1,
+    pii: PiiRules | None = None,
+) -> RouteReport:
+    """Score the selected runs against a file's rows, or against stored labels. `by` names `GROUPINGS`."""
+    match = await matcher(store, labels, selection.tenant, pii)
+
+    def work(duck: "DuckDBPyConnection") -> RouteReport:
+        use = match.apply(duck, selection, [name for name in by if name in ("graph", "version")])
+        return _report(duck, selection, use, judge(duck, rules), by, matrix_level)
+
+    return await store.warehouse.query(work)
+
+
+def _report(
+    duck: "DuckDBPyConnection",
+    selection: Selection,
+    use: LabelUse,
+    outcomes: list[Outcome],
+    by: Sequence[str],
+    matrix_level: int,
+) -> RouteReport:
+    counts = Counter[tuple[Route, Route]]()
+    unlabelled = unfinished = failed = 0
+    right = wrong = Spend()
+    for each in outcomes:
+        if each.expected is None:
+            unlabelled += each.spend.runs
+        elif each.running:
+            unfinished += each.spend.runs
+        else:
+            counts[each.expected, each.taken] += each.spend.runs
+            failed += each.failed
+            if each.expected == each.taken:
+                right += each.spend
+            else:
+                wrong += each.spend
+    exact, agents = scores.accuracy(counts, scores.exact), scores.agents(counts)
+    chosen = {name for each in outcomes for name in each.taken}
+    use.never_chosen = [each.agent for each in agents if each.agent not in chosen]
+    return RouteReport(
+        scored=exact.of,
+        accuracy=exact.value,
+        runs=exact.of + unlabelled + unfinished,
+        unlabelled=unlabelled,
+        unfinished=unfinished,
+        failed=failed,
+        selection=selection,
+        labels=use,
+        exact=exact,
+        first_hop=scores.accuracy(counts, scores.first_hop),
+        in_order=scores.accuracy(counts, scores.in_order),
+        unordered=scores.accuracy(counts, scores.unordered),
+        levels=scores.levels(counts),
+        agents=agents,
+        confusion=scores.confusion(counts, matrix_level, MATRIX_NAMES),
+        confused=_most_confused(duck, outcomes),
+        spend=right + wrong,
+        wrong=wrong,
+        groups=_groups(duck, by) if by else [],
+        days=_groups(duck, ["day"]),
+        health=health(duck, selection, outcomes),
+    )
+
+
+def _groups(duck: "DuckDBPyConnection", by: Sequence[str]) -> list[Group]:
+    rows = duck.execute(
+        f"""SELECT {", ".join(GROUPINGS[name] for name in by)}, count(*), count(exact),
+            count(*) FILTER (exact), count(*) FILTER (first_hop), sum(if(NOT exact, cost_usd, NULL))
+        FROM (SELECT * REPLACE (if(status = 'running', NULL, expected) AS expected) FROM judged)
+        LEFT JOIN verdicts USING (expected, taken)
+        GROUP BY ALL ORDER BY ALL"""
+    ).fetchall()
+    return [
+        Group(dict(zip(by, key, strict=True)), runs, share(exact, scored), share(first_hop, scored), cost)
+        for *key, runs, scored, exact, first_hop, cost in rows
+    ]
+
+
+def _most_confused(duck: "DuckDBPyConnection", outcomes: list[Outcome]) -> list[ConfusedPair]:
+    places = defaultdict[tuple[str, str], list[int]](list)
+    for place, each in enumerate(outcomes):
+        if each.expected is not None and not each.running and (at := departure(each.expected, each.taken)):
+            places[at[1:]].append(place)
+    runs = Counter({names: sum(outcomes[at].spend.runs for at in places[names]) for names in sorted(places)})
+    pairs = [
+        ConfusedPair(*names, count, sum((outcomes[at].spend for at in places[names]), Spend()).cost_usd)
+        for names, count in runs.most_common(PAIRS_SHOWN)
+    ]
+    members = ((at, rank) for rank, pair in enumerate(pairs) for at in places[pair.expected, pair.chosen])
+    create_table(duck, "confused", {"outcome": "INTEGER", "pair": "INTEGER"}, members)
+    latest = duck.execute(
+        f"""SELECT pair, unnest(arg_max([tenant, run_id], started_at, {EXAMPLES_EACH}))
+        FROM scored JOIN confused USING (outcome) GROUP BY pair"""
+    ).fetchall()
+    inputs = masked_texts(duck, (run for _, run in latest))
+    for rank, (tenant, run_id) in latest:
+        pairs[rank].examples.append(Example(tenant, run_id, inputs.get((tenant, run_id))))
+    return pairs

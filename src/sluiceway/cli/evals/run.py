@@ -1,0 +1,144 @@
+"""`eval run`: sending a labelled set through a graph, and scoring it."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from sluiceway.cli.evals import options as shared
+from sluiceway.cli.evals.opening import one_of, pii_rules, progress_bar, with_gateway
+from sluiceway.cli.evals.routes import GateFailed, gate, write_page
+from sluiceway.cli.evals.tables import print_report, say
+from sluiceway.cli.opening import with_store
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json, printable
+from sluiceway.evals.labels.files import LabelRow, read_labels
+from sluiceway.evals.scoring.outcomes import Rules
+from sluiceway.evals.scoring.routes import score_routes
+from sluiceway.evals.scoring.wording import count, counted, money
+from sluiceway.store.errors import SluicewayError
+from sluiceway.store.records.base import Json, now
+
+if TYPE_CHECKING:
+    from sluiceway.evals.changes.batch import Batch, Plan
+    from sluiceway.gateway.gateway import Gateway
+
+
+def batch_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", text):
+        raise ValueError("Use at most 40 letters, digits, `_` and `-`.")
+    return text
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--graph", help="The graph to run, if there are several.")
+@click.option("--version", help="Its version, if there are several.")
+@click.option("--tenant", help="Whose policy and budget apply, if there are several.")
+@click.option(
+    "--router-only", is_flag=True, help="Stop each run once a member is chosen, and call no member."
+)
+@click.option("--name", type=batch_name, metavar="NAME", help="The batch's name.  [default: the time]")
+@click.option("--resume", is_flag=True, help="Run only what the batch NAME has not finished.")
+@click.option("--json-inputs", is_flag=True, help="Read each input as JSON, for a graph that takes data.")
+@shared.concurrency_option
+@shared.max_cost_option
+@shared.min_accuracy_option
+@shared.rules_options
+@shared.html_option
+@json_option
+@config_option
+def run(
+    file: Path,
+    graph: str | None,
+    version: str | None,
+    tenant: str | None,
+    router_only: bool,
+    name: str | None,
+    resume: bool,
+    json_inputs: bool,
+    concurrency: int,
+    max_cost: Decimal | None,
+    min_accuracy: float | None,
+    rules: Rules,
+    html: Path | None,
+    as_json: bool,
+    config: Path,
+) -> None:
+    """Send the inputs of FILE through a graph, and score their routes."""
+    from sluiceway.evals.changes.batch import Plan, run_batch
+
+    if resume and not name:
+        raise click.UsageError("--resume needs the batch's --name.")
+    inputs, rows = _read(file, json_inputs)
+    named = sorted({row.tenant for row in rows if row.tenant} | ({tenant} if tenant else set()))
+    if len(named) > 1:
+        raise SluicewayError(f"A batch runs as one tenant, but these are named: {', '.join(named)}.")
+
+    async def send(gateway: "Gateway") -> tuple["Plan", "Batch"]:
+        chosen = one_of("graph", graph, gateway.runtime.names())
+        plan = Plan(
+            name=name or f"{now():%Y%m%d-%H%M%S}",
+            tenant=one_of("tenant", next(iter(named), None), sorted(gateway.authority.policies.by_tenant)),
+            graph=chosen,
+            version=one_of("version", version, gateway.runtime.versions(chosen)),
+            router_only=router_only,
+            concurrency=concurrency,
+            max_cost=max_cost,
+            resume=resume,
+        )
+        click.echo(
+            printable(f"Batch {plan.name}: {chosen} at version {plan.version}, as {plan.tenant}."), err=True
+        )
+        with progress_bar("Running") as progress:
+            return plan, await run_batch(
+                gateway.store, gateway.authority, gateway.runtime, plan, inputs, progress
+            )
+
+    plan, batch = with_gateway(config, send, calls_out=True)
+    pii = pii_rules(config)
+    report = with_store(config, lambda store: score_routes(store, rows, plan.selection, rules=rules, pii=pii))
+    if as_json:
+        print_json({"batch": batch} | msgspec.structs.asdict(report))
+    else:
+        _print_batch(batch)
+        print_report(report)
+    write_page(html, report, min_accuracy)
+    if batch.stopped:
+        again = f"Carry on with --name {batch.name} --resume."
+        raise GateFailed(
+            printable(f"Stopped with {count(batch.left, 'input')} left. {batch.stopped} {again}")
+        )
+    gate(report, min_accuracy)
+
+
+def _read(file: Path, json_inputs: bool) -> tuple[list[Json], list[LabelRow]]:
+    """The inputs to send, and the rows that will match their runs."""
+    from sluiceway.graph.codec import as_text
+
+    inputs, rows = [], []
+    for row in read_labels(file):
+        if row.input is None:
+            raise SluicewayError(f"{file}:{row.line}: this row has no `input` to send.")
+        try:
+            inputs.append(msgspec.json.decode(row.input) if json_inputs else row.input)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise SluicewayError(f"{file}:{row.line}: `input` is not JSON ({error}).") from error
+        rows.append(msgspec.structs.replace(row, run=None, input=as_text(inputs[-1])))
+    if not rows:
+        raise SluicewayError(f"{file} has no rows.")
+    return inputs, rows
+
+
+def _print_batch(batch: "Batch") -> None:
+    say(f"Ran {batch.ran:,} of {count(batch.inputs, 'input')}, for {money(batch.cost_usd)}.")
+    for note in counted(
+        (batch.earlier, "Done earlier", ""),
+        (batch.failed, "Failed", ". --resume tries them again"),
+        (batch.paused, "Paused for a person, and cancelled there", ""),
+    ):
+        say(note)
+    say()

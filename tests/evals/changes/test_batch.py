@@ -1,0 +1,130 @@
+import asyncio
+from decimal import Decimal
+
+import pytest
+
+from sluiceway.evals.changes.batch import Plan, run_batch
+from sluiceway.evals.scoring.routes import score_routes
+from sluiceway.evals.selection import Selection
+from sluiceway.store.errors import SluicewayError
+from tests.evals.desk import ROWS, by_keyword, supervisor, write_rows
+from tests.support.upstream import json_reply
+
+INPUTS = [row["input"] for row in ROWS]
+TOPIC_FLOW = """
+from sluiceway import Graph, Router, State, node
+
+
+class Ticket(State):
+    input: dict[str, str]
+    output: str
+
+
+@node(writes="output")
+def answer() -> str:
+    return "Done."
+
+
+def rule(input: dict[str, str]) -> str:
+    return input["topic"]
+
+
+graph = Graph(Ticket, Router({"billing": answer, "refunds": answer}, rule=rule))
+"""
+
+
+@pytest.fixture(autouse=True)
+def support(site, upstream):
+    site.configure(graphs={"support": supervisor()})
+    upstream.answer = by_keyword
+
+
+async def batch(site, inputs=INPUTS, **plan):
+    gateway = site.gateway or (await site.start()).gateway
+    [version] = gateway.runtime.versions("support")
+    plan = Plan(**{"name": "trial", "tenant": "acme", "graph": "support", "version": version} | plan)
+    return await run_batch(gateway.store, gateway.authority, gateway.runtime, plan, inputs, lambda *_: None)
+
+
+async def test_the_cost_cap_holds_and_a_resume_runs_only_the_rest(site, upstream):
+    first = await batch(site, max_cost=Decimal("0.0045"))
+    calls = len(upstream.requests)
+    second = await batch(site, resume=True)
+
+    assert (first.ran, first.left, first.cost_usd, calls) == (10, 14, Decimal("0.0042"), 30)
+    assert "cost cap of $0.0045" in first.stopped
+    assert (second.earlier, second.ran, second.stopped, len(upstream.requests)) == (10, 14, None, 72)
+    with pytest.raises(SluicewayError, match="already a batch `trial`"):
+        await batch(site)
+    with pytest.raises(SluicewayError, match="without --router-only"):
+        await batch(site, resume=True, router_only=True)
+
+
+async def test_a_cost_cap_stops_at_a_model_with_no_price(site):
+    site.configure(models={"fast": {"upstream": "main", "model": "unheard-of"}})
+
+    result = await batch(site, max_cost=Decimal(5))
+
+    assert (result.ran, "No price is known for `unheard-of`" in result.stopped) == (1, True)
+
+
+async def test_router_only_calls_no_member_and_concurrency_is_bounded(site, upstream):
+    at_once = []
+
+    async def slowly(received):
+        at_once.append(upstream.open_requests)
+        await asyncio.sleep(0.05)
+        return by_keyword(received)
+
+    upstream.answer = slowly
+
+    result = await batch(site, [*INPUTS, INPUTS[0]], router_only=True, concurrency=4)
+
+    assert (result.ran, len(upstream.requests), max(at_once)) == (24, 24, 4)
+
+
+async def test_an_outage_stops_the_batch_and_only_the_last_try_is_scored(site, upstream):
+    upstream.answer = json_reply({"error": {"message": "Down."}}, 500)
+    broken = await batch(site, concurrency=1)
+    upstream.answer = by_keyword
+    mended = await batch(site, resume=True)
+
+    assert (broken.ran, broken.failed, mended.ran, mended.failed) == (10, 10, 24, 0)
+    report = await score_routes(site.gateway.store, selection=Selection(batch="trial"))
+    assert report.runs == 24
+
+
+async def test_a_batch_obeys_the_budget_and_leaves_nothing_to_approve(site):
+    site.configure(graphs={"support": supervisor(approval=True)})
+    site.policy("globex", budget={"day": 0.0000001})
+
+    paused = await batch(site, INPUTS[:3])
+    refused = await batch(site, tenant="globex", concurrency=1)
+
+    assert (paused.paused, await site.gateway.runtime.inbox(None)) == (3, [])
+    assert sorted(row["route"] for row in await site.sql("SELECT route FROM runs WHERE tenant = 'acme'")) == [
+        row["expected"] for row in ROWS[:3]
+    ]
+    assert (refused.ran, "budget" in refused.stopped) == (1, True)
+
+
+@pytest.mark.on_request  # waits out a whole minute
+async def test_a_rate_limit_slows_a_batch_and_fails_none_of_it(site):
+    site.policy("acme", limits={"requests_per_minute": 60})
+
+    result = await batch(site, [f"billing {n}" for n in range(62)], router_only=True, concurrency=62)
+
+    [tries] = await site.sql("SELECT count(*) AS runs FROM runs")
+    assert (result.ran, result.failed, result.stopped, tries["runs"] > 62) == (62, 0, None, True)
+
+
+async def test_inputs_that_are_data_match_however_their_json_is_spaced(site):
+    file = write_rows(site, [{"input": '{ "topic":  "refunds" }', "expected": ["refunds"]}])
+    (site.folder / "topic_flow.py").write_text(TOPIC_FLOW)
+    site.configure(graphs={"topics": {"python": "topic_flow:graph"}})
+
+    done = await site.cli(
+        "eval", "run", file, "--json-inputs", "--graph", "topics", "--tenant", "acme", "--json"
+    )
+
+    assert (done.json["scored"], done.json["accuracy"]) == (1, 1)

@@ -1,0 +1,60 @@
+import pytest
+from scipy.stats import binomtest
+
+from sluiceway.evals.changes.comparison import compare
+from sluiceway.evals.scoring.chance import mcnemar, paired_interval
+from sluiceway.evals.selection import Selection
+from sluiceway.store.errors import SluicewayError
+from tests.evals.recording import labels, record_run
+
+
+@pytest.mark.parametrize(("fixed", "broken"), [(0, 1), (3, 3), (2, 9), (40, 61), (5200, 5000)])
+def test_the_paired_test_agrees_with_scipy(fixed, broken):
+    assert mcnemar(fixed, broken) == pytest.approx(binomtest(fixed, fixed + broken).pvalue)
+    low, high = paired_interval(fixed, broken, 20_000)
+    assert low < (fixed - broken) / 20_000 < high
+
+
+async def test_pairs_are_the_last_run_of_an_input_on_each_side(store):
+    for at, (text, version, route) in enumerate(
+        [
+            ("fixed", "v1", "b"),
+            ("fixed", "v2", "b"),
+            ("fixed", "v2", "a"),
+            ("broken", "v1", "a"),
+            ("broken", "v2", "b"),
+            ("kept", "v1", "a"),
+            ("kept", "v2", "a"),
+            ("bare", "v1", "a"),
+            ("bare", "v2", "b"),
+            ("alone", "v1", "a"),
+        ]
+    ):
+        await record_run(store, f"r{at}", route, text, version=version, at=at)
+    await record_run(store, "other", "a", "alone", version="v2", tenant="globex")
+    rows = labels(("a", {"run": "r0"}), *(("A", {"input": text}) for text in ("broken", "kept", "alone")))
+
+    result = await compare(store, "v1", "v2", rows)
+
+    assert (result.scored, result.fixed, result.broken, result.verdict) == (3, 1, 1, "no clear difference")
+    assert (result.unlabelled, result.unlabelled_changed, result.before.unpaired, result.after.unpaired) == (
+        1,
+        1,
+        1,
+        1,
+    )
+    assert [(each.change, each.input, each.after_run) for each in result.flips] == [
+        ("broken", "broken", "r4"),
+        ("fixed", "fixed", "r2"),
+    ]
+
+
+async def test_a_side_that_is_unknown_or_spans_graphs_is_refused(store):
+    for graph in "support", "orders":
+        for version in "stable", "canary":
+            await record_run(store, graph + version, "a", "hi", graph=graph, version=version)
+
+    with pytest.raises(SluicewayError, match="Add --graph"):
+        await compare(store, "stable", "canary")
+    with pytest.raises(SluicewayError, match=r"`canry`.*canary"):
+        await compare(store, "stable", "canry", selection=Selection(graph="orders"))
