@@ -41,7 +41,11 @@ class Takeover:
                 continue
             turns[key] = now + patience
             if (row := await self._find(key)) and row.status == "running" and row.owner in free:
-                (self._driver.launch if row.owner == self._me else self._driver.hand_out)(row)
+                # The scheduler has had its turn, and may answer without ever acting.
+                if row.owner == self._me or await self._can_advance(row):
+                    self._driver.launch(row)
+                else:
+                    self._driver.hand_out(row)
 
     async def offer(self, tenant: str, run: str, lost: str | None) -> Standing:
         await self._desk.expire_due_of(tenant, run, NOBODY)
