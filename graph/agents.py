@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from sluiceway.graph.calling import chat, send
 from sluiceway.graph.calls import AgentReply
 from sluiceway.graph.codec import as_text, decode, json_schema
-from sluiceway.graph.durable import chat, send, together, wait_for
+from sluiceway.graph.concurrency import together
+from sluiceway.graph.durable import wait_for
 from sluiceway.graph.errors import Failure, GraphError, HandBack, LimitReached
 from sluiceway.graph.frame import Frame, Message, Span
 from sluiceway.graph.journal import Entry
@@ -30,6 +32,8 @@ class Agent(Worker):
 
     `options` go into each request as they are, such as `{"temperature": 0}`.
     """
+
+    kind = "agent"
 
     def __init__(
         self,
@@ -145,6 +149,8 @@ class Agent(Worker):
 
 class Remote(Worker):
     """An A2A agent from the config. Unless it is `idempotent`, a message to it counts as a side effect."""
+
+    kind = "remote"
 
     def __init__(self, agent: str, *, description: str = "", idempotent: bool = False) -> None:
         self.name = agent

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from sluiceway.graph import stored
 from sluiceway.graph.codec import encode
 from sluiceway.graph.errors import Interrupt
 from sluiceway.graph.journal import Entry
@@ -60,10 +61,12 @@ class ApprovalRow(msgspec.Struct, frozen=True):
     answer: bytes | None
 
     def open_request(self, keys: TenantKeys) -> Request:
-        return msgspec.json.decode(keys.unseal(self.request, "graph_approvals", self.id), type=Request)
+        return stored.unseal(keys, self.request, Request, "graph_approvals", self.id)
 
-    def open_answer(self, keys: TenantKeys) -> bytes | None:
-        return self.answer and keys.unseal(self.answer, "graph_approvals", self.id, "answer")
+    def open_answer(self, keys: TenantKeys) -> Answer | None:
+        if self.answer is None:
+            return None
+        return stored.unseal(keys, self.answer, Answer, "graph_approvals", self.id, "answer")
 
     def view(self, keys: TenantKeys) -> Approval:
         request = self.open_request(keys)
@@ -98,7 +101,7 @@ def of_run(tx: Tx, run: RunRow) -> list[ApprovalRow]:
 
 def answers(tx: Tx, keys: TenantKeys, run: RunRow) -> list[Entry]:
     return [
-        Entry(row.open_request(keys).key, "answer", msgspec.Raw(answer))
+        Entry(row.open_request(keys).key, "answer", msgspec.Raw(encode(answer)))
         for row in of_run(tx, run)
         if (answer := row.open_answer(keys))
     ]
@@ -114,7 +117,7 @@ def rows_for(
         # An unknown outcome does not settle itself by being left alone.
         lifetime = None if request.kind == "unknown_outcome" else request.seconds or seconds
         times = asked_at, lifetime and asked_at + lifetime, asked_at if notify else None
-        sealed = keys.seal(encode(request), "graph_approvals", approval)
+        sealed = stored.seal(keys, request, "graph_approvals", approval)
         rows.append(
             ApprovalRow(
                 run.tenant,
@@ -143,12 +146,13 @@ def keep_pending(tx: Tx, run: RunRow, wanted: Sequence[ApprovalRow]) -> list[App
         if row.answer is None and row.status != status:
             tx.run(f"UPDATE graph_approvals SET status = ? WHERE {_ONE}", status, run.tenant, run.id, row.id)
     fresh = [row for row in wanted if row.id not in known]
-    tx.many(f"INSERT INTO graph_approvals VALUES ({marks(_COLUMNS)})", map(msgspec.structs.astuple, fresh))
+    sql = f"INSERT INTO graph_approvals ({', '.join(_COLUMNS)}) VALUES ({marks(_COLUMNS)})"
+    tx.many(sql, map(msgspec.structs.astuple, fresh))
     return fresh
 
 
 def settle(tx: Tx, keys: TenantKeys, run: RunRow, row: ApprovalRow, answer: Answer) -> None:
-    sealed = keys.seal(encode(answer), "graph_approvals", row.id, "answer")
+    sealed = stored.seal(keys, answer, "graph_approvals", row.id, "answer")
     sql = f"UPDATE graph_approvals SET status = ?, answer = ? WHERE {_ONE}"
     tx.run(sql, answer.verdict, sealed, row.tenant, row.run, row.id)
     request = row.open_request(keys)

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from sluiceway.graph.codec import decode, encode
-from sluiceway.graph.durable import foremost, together
+from sluiceway.graph.concurrency import foremost, together
 from sluiceway.graph.errors import GraphError, Halt
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.journal import Entry
@@ -22,6 +22,8 @@ Job = Callable[[], Awaitable[Values]]
 
 
 class Fork(Node):
+    kind = "parallel"
+
     def __init__(self, branches: Sequence[NodeLike], join: Join, at_once: int, name: str) -> None:
         self.branches = [as_node(each) for each in branches]
         self.join = join
@@ -56,6 +58,8 @@ class Fork(Node):
 
 
 class FanOut(Fork):
+    kind = "fan_out"
+
     def __init__(self, each: NodeLike, over: str, item: str, join: Join, at_once: int, name: str) -> None:
         super().__init__([each], join, at_once, name)
         self.over = over

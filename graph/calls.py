@@ -51,6 +51,17 @@ class Models(Protocol):
         """The seconds that one attempt at this model may wait, or None if there is no such model."""
 
 
+class TaskKeeper(Protocol):
+    """Remembers the task that a message began, for as long as somebody means to wait for it."""
+
+    async def keep(self, task_id: str) -> None: ...
+
+    def forget(self) -> None: ...
+
+    def will_be_followed(self) -> bool:
+        """Whether a call that is being interrupted should leave its task running."""
+
+
 class Agents(Protocol):
     async def send(
         self,
@@ -61,8 +72,17 @@ class Agents(Protocol):
         task_id: str | None = None,
         context_id: str | None = None,
         on_text: OnText | None = None,
+        keeper: TaskKeeper,
     ) -> AgentReply:
         """Send a message to a remote A2A agent, and wait until its task ends or needs input."""
+
+    async def follow(
+        self, caller: Caller, agent: str, task_id: str, on_text: OnText | None, keeper: TaskKeeper
+    ) -> AgentReply:
+        """Wait in the same way for a task that is under way, and send no message."""
+
+    def is_idempotent(self, agent: str) -> bool:
+        """Whether the config says that this agent may get a message twice."""
 
     def timeout(self, agent: str) -> float | None:
         """The seconds that this agent may take, or None if there is no such agent."""

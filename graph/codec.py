@@ -1,11 +1,15 @@
 """Values to JSON and back, by their declared types. Nothing in a run is ever pickled."""
 
 import hashlib
+import json
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from sluiceway.store.records.base import Json
+
+_CONTAINERS = list, dict
 
 
 def _dump(value: Any) -> Any:
@@ -25,7 +29,6 @@ def _describe(kind: Any) -> dict[str, Any]:
 
 
 encode = msgspec.json.Encoder(enc_hook=_dump).encode
-_canonical = msgspec.json.Encoder(enc_hook=_dump, order="deterministic").encode
 
 
 def decode(data: bytes | str | msgspec.Raw, kind: Any = Any) -> Any:
@@ -33,17 +36,20 @@ def decode(data: bytes | str | msgspec.Raw, kind: Any = Any) -> Any:
 
 
 def plain(value: object) -> Json:
-    """The value as lists, dicts and scalars."""
-    return decode(encode(value))
+    """The value as lists, dicts and scalars, with each set in an order that every process agrees on."""
+    data = decode(encode(value))
+    if type(data) in _CONTAINERS:
+        _sort_sets(value, data)
+    return data
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else encode(value).decode()
+    return value if isinstance(value, str) else encode(plain(value)).decode()
 
 
 def fingerprint(value: object) -> str:
     """Tells values apart. It has no key, so it is stored only inside sealed values, or made of names."""
-    return hashlib.blake2b(_canonical(value), digest_size=12).hexdigest()
+    return hashlib.blake2b(_canonical(plain(value)).encode(), digest_size=12).hexdigest()
 
 
 def json_schema(kind: Any) -> dict[str, Json]:
@@ -57,3 +63,33 @@ def json_schema(kind: Any) -> dict[str, Json]:
         if definitions:
             schema["$defs"] = definitions
     return schema
+
+
+def _canonical(data: Json) -> str:
+    """By the standard library, whose spelling of numbers and escapes does not move between releases."""
+    return json.dumps(data, sort_keys=True, separators=(",", ":"))
+
+
+def _sort_sets(value: object, data: Json) -> None:
+    """Sort each list in `data` that was a set in `value`. A set's own order follows the hash seed."""
+    inner = data.values() if isinstance(data, dict) else data
+    for source, each in zip(_sources(value, data), inner, strict=False):
+        if type(each) in _CONTAINERS:
+            _sort_sets(source, each)
+    if isinstance(value, set | frozenset) and isinstance(data, list):
+        data.sort(key=_canonical)
+
+
+def _sources(value: Any, data: Json) -> Iterable[object]:
+    """What each entry of `data` was made from."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, msgspec.Struct):
+        names: dict[str, str] = dict(zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True))
+    else:  # a Pydantic model may rename its fields too, and a dataclass does not
+        fields = getattr(type(value), "model_fields", {})
+        names = {field.serialization_alias: name for name, field in fields.items()}
+    keys: Iterable[str] = data if isinstance(data, dict) else ()
+    return [getattr(value, names.get(key, key), None) for key in keys]

@@ -5,9 +5,10 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
-from sluiceway.graph import durable
+from sluiceway.graph import calling, durable
 from sluiceway.graph.calls import ModelReply
-from sluiceway.graph.codec import as_text, decode, encode, fingerprint, plain
+from sluiceway.graph.codec import as_text, decode, encode, fingerprint
+from sluiceway.graph.concurrency import invoke
 from sluiceway.graph.errors import HandBack
 from sluiceway.graph.frame import Anchor, Frame, Message
 from sluiceway.graph.journal import Action, Journal
@@ -93,7 +94,7 @@ class Context:
         check_timeout(self._node, self._timeout, model, self._frame.run.services.models.timeout(model))
         place = self._at(f"chat {model}", request)
         with self._working():
-            return await durable.chat(place.but(final=place.final and final), request)
+            return await calling.chat(place.but(final=place.final and final), request)
 
     @overload
     async def call(
@@ -109,9 +110,7 @@ class Context:
                 place = self._at(function.name, (args, kwargs), function.approval)
                 return await function.use(place, args, kwargs)
             place = self._at(name_of(function), (args, kwargs))
-            return await durable.once(
-                place, lambda: durable.invoke(function, *args, **kwargs), returned_by(function)
-            )
+            return await durable.once(place, lambda: invoke(function, *args, **kwargs), returned_by(function))
 
     async def run(self, worker: Worker, task: Json, *, final: bool = False) -> Any:
         """Give a task to an agent, a supervisor or a graph."""
@@ -163,7 +162,7 @@ class Context:
 
     def _at(self, name: str, arguments: object, lasting: bool = False) -> Frame:
         """Calls are told apart by their arguments. A `lasting` one is shared by all of a node's attempts."""
-        return self._frame.child(f"{name}@{fingerprint(plain(arguments))}", self._place if lasting else None)
+        return self._frame.child(f"{name}@{fingerprint(arguments)}", self._place if lasting else None)
 
     async def _once(self, name: str, arguments: object, work: durable.Work) -> Any:
         with self._working():

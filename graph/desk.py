@@ -103,7 +103,7 @@ class Desk:
             now, row = runs.locked(tx, run), approvals.find(tx, run, approval)
             if now is None or row is None:
                 raise not_found("approval")
-            if row.open_answer(keys) == encode(answer):
+            if encode(row.open_answer(keys)) == encode(answer):
                 return now  # the same decision again joins the first
             late = row.status == "pending" and row.expires_at and row.expires_at <= time.time()
             if row.status != "pending" or (late and answer.verdict != "expired"):

@@ -14,6 +14,7 @@ from sluiceway.graph.frame import Services
 from sluiceway.graph.passes import make_pass
 from sluiceway.graph.runs import FINISHED, RunRow
 from sluiceway.graph.scheduling import NOBODY, Notify
+from sluiceway.graph.stored import NewerFormat
 from sluiceway.graph.views import Event, Listener, Started
 from sluiceway.store.errors import StoreUnavailable, not_found
 
@@ -140,6 +141,7 @@ class Driver:
         self.closing = True
         if self._tasks:
             _, unfinished = await asyncio.wait(self._tasks.values(), timeout=grace)
+            self._services.leaving.set()
             for task in unfinished:
                 task.cancel()
             if unfinished:
@@ -150,7 +152,7 @@ class Driver:
         try:
             row = await self._db.write(lambda tx: runs.claim(tx, seen, self._me))
             while row and row.status == "running":
-                row = await make_pass(self._services, self._catalog, row, Followers(self._followers, key))
+                row = await self._pass(row)
             if row and row.status == "waiting":
                 self._on_pause()
             if row and row.status in FINISHED:
@@ -164,6 +166,14 @@ class Driver:
             self._broken.add(key)
             return error
         return None
+
+    async def _pass(self, row: RunRow) -> RunRow | None:
+        followers = Followers(self._followers, (row.tenant, row.id))
+        try:
+            return await make_pass(self._services, self._catalog, row, followers)
+        except NewerFormat:  # in a rolling deploy, a newer replica can take it
+            await self._db.write(lambda tx: runs.claim(tx, row, NOBODY))
+            raise
 
     def _ended(self, key: RunKey) -> None:
         self._forget(key)

@@ -1,36 +1,29 @@
-"""Reaching outside a run, at most once: models, agents, functions, side effects and people."""
+"""Reaching outside a run, at most once: calls, side effects, and pauses for people."""
 
-import asyncio
 import contextlib
-import contextvars
-import functools
-import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 
 from sluiceway.graph.approvals import Answer, Pause, Request
-from sluiceway.graph.calls import AgentReply, ModelReply, OnText
+from sluiceway.graph.calls import ModelReply
 from sluiceway.graph.codec import decode, encode, fingerprint, plain
 from sluiceway.graph.errors import (
     Expired,
     Failure,
     GraphError,
     Halt,
-    Interrupt,
     NotRecorded,
     Rejected,
     Routed,
 )
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.journal import Entry
-from sluiceway.graph.views import PauseKind, Token
+from sluiceway.graph.views import PauseKind
 from sluiceway.store.errors import StoreUnavailable
 from sluiceway.store.records.base import Json
 
-T = TypeVar("T")
 Work = Callable[[], Awaitable[Any]]
 
 LONGEST_PAUSE_SECONDS = 3650 * 86_400
@@ -38,25 +31,6 @@ UNKNOWN_OUTCOME = (
     "`{}` was begun, and may or may not have happened. If it did, answer with its result."
     " If it did not, approve to run it again, or reject to give it up."
 )
-
-# Apart from the loop's own threads, which the database needs however long users' functions block.
-_threads = ThreadPoolExecutor(64, "sluiceway-node")
-
-
-async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an async function on the event loop, and any other off it."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    call = functools.partial(contextvars.copy_context().run, _in_thread, function, args, kwargs)
-    result = await asyncio.get_running_loop().run_in_executor(_threads, call)
-    return await result if inspect.isawaitable(result) else result
-
-
-def _in_thread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except StopIteration as error:  # a future cannot carry it, and would never finish
-        raise RuntimeError("The function raised StopIteration.") from error
 
 
 async def once(
@@ -84,8 +58,13 @@ async def once(
     return _typed(entry.value, kind)
 
 
-async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, arguments: Json) -> Any:
-    """Like `once`, but the intent is journaled first. An intent with no result waits for a person."""
+async def effect(
+    frame: Frame, work: Work, kind: Any = Any, *, name: str, arguments: Json, rejoin: Work | None = None
+) -> Any:
+    """Like `once`, but the intent is journaled first. An intent with no result waits for a person.
+
+    Before that, `rejoin` may find the result of what an earlier pass began. It gives None where it cannot.
+    """
     run, journal = frame.run, frame.run.journal
     if run.start.route_only:
         raise Routed
@@ -93,6 +72,11 @@ async def effect(frame: Frame, work: Work, kind: Any = Any, *, name: str, argume
         raise GraphError(f'`{name}` is a side effect, and a branch with `join="any"` may be cancelled.')
 
     async def attempt() -> Any:
+        if rejoin:
+            run.open_effects.add(frame.key)
+            if (found := await rejoin()) is not None:
+                return found
+            run.open_effects.discard(frame.key)
         # A function that comes back with other arguments must not pay a second time unasked.
         # Nor may a model or an error edge simply try again what may have happened.
         begun = journal.is_in_doubt(name, arguments) or any(
@@ -165,62 +149,6 @@ def wait_for(
     raise Pause([request])
 
 
-async def chat(frame: Frame, request: dict[str, Json], own_functions: Iterable[str] = ()) -> ModelReply:
-    def work() -> Awaitable[ModelReply]:
-        caller = msgspec.structs.replace(frame.caller, own_functions=tuple(own_functions))
-        return frame.run.services.models.chat(caller, plain(request), _on_text(frame))
-
-    reply: ModelReply = await once(frame, work, ModelReply, request=fingerprint(request))
-    return reply
-
-
-async def send(
-    frame: Frame, agent: str, text: str, earlier: AgentReply | None, *, idempotent: bool
-) -> AgentReply:
-    def work() -> Awaitable[AgentReply]:
-        return frame.run.services.agents.send(
-            frame.caller,
-            agent,
-            text,
-            task_id=earlier.task_id if earlier else None,
-            context_id=earlier.context_id if earlier else None,
-            on_text=_on_text(frame),
-        )
-
-    reply: AgentReply = await (once if idempotent else effect)(
-        frame, work, AgentReply, name=agent, arguments={"task": text}
-    )
-    return reply
-
-
-async def together(jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int = 16) -> list[T]:
-    """Run all to their ends, so that no call is cut off by another's failure or pause."""
-    if len(jobs) == 1:
-        return [await jobs[0]()]
-    slots = asyncio.Semaphore(at_once)
-
-    async def run(job: Callable[[], Awaitable[T]]) -> T:
-        async with slots:
-            return await job()
-
-    outcomes = await asyncio.gather(*map(run, jobs), return_exceptions=True)
-    if stops := [each for each in outcomes if isinstance(each, BaseException)]:
-        raise foremost(stops, pause_first=False)
-    return [each for each in outcomes if not isinstance(each, BaseException)]
-
-
-def foremost(stops: Sequence[BaseException], *, pause_first: bool) -> BaseException:
-    """The one that speaks for several branches that did not finish."""
-    pauses = [each for each in stops if isinstance(each, Pause)]
-    others = [each for each in stops if not isinstance(each, Pause)]
-    if interrupts := [each for each in others if isinstance(each, Interrupt)]:
-        return interrupts[0]
-    in_doubt = any(request.kind == "unknown_outcome" for pause in pauses for request in pause.requests)
-    if pauses and (pause_first or in_doubt or not others):
-        return Pause([request for pause in pauses for request in pause.requests])
-    return others[0]
-
-
 def _stored(result: object, name: str) -> msgspec.Raw:
     try:
         return msgspec.Raw(encode(result))
@@ -237,10 +165,3 @@ def _typed(value: msgspec.Raw, kind: Any) -> Any:
         return decode(value, kind)
     except (TypeError, ValueError):
         return decode(value)
-
-
-def _on_text(frame: Frame) -> OnText | None:
-    async def tell(text: str) -> None:
-        frame.run.audience.tell(Token(text=text, path=frame.path, final=frame.final))
-
-    return tell if frame.run.audience.is_listening() else None

@@ -1,6 +1,7 @@
 """What can go wrong in a graph, and how an error is stored and raised again with no pickling."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -8,6 +9,10 @@ import msgspec
 from sluiceway.store.errors import SluicewayError
 
 _ATTACHED = "_sluiceway_failure"
+_PUBLIC = {"SluicewayError", "Refusal", "CallFailed", "CircuitOpen", "LimitReached"}
+_PUBLIC |= {"GraphError", "Rejected", "Expired", "HandBack"}
+_FOLDER_MARK = re.compile(r"_in_[0-9a-f]{8}$")
+"""Ends the name of a user's module whose own name was taken. It changes when the folder moves."""
 
 
 class GraphError(SluicewayError):
@@ -66,7 +71,7 @@ class NotRecorded(Interrupt):
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     kinds: list[str]
-    """The error's class and its bases, by their full names."""
+    """The error's class and its bases, by their lasting names."""
     message: str
     attributes: dict[str, str | int | float | bool | None] = {}
     node: str | None = None
@@ -77,7 +82,7 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         known: Failure | None = vars(error).get(_ATTACHED)
         if known is None:
             simple = {k: v for k, v in vars(error).items() if v is None or type(v) in (str, int, float, bool)}
-            kinds = [_full_name(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)]
+            kinds = [name for kind in type(error).__mro__ if (name := _lasting_name(kind))]
             known = cls(kinds, str(error).encode(errors="replace").decode(), simple)
         if known.node is None:
             known = vars(error)[_ATTACHED] = msgspec.structs.replace(known, node=node)
@@ -85,7 +90,7 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def error(self) -> Exception:
         """An error of the same class, or of its nearest base that this process has. Nothing is imported."""
-        loaded = {_full_name(kind): kind for kind in _descendants(Exception)}
+        loaded = {_lasting_name(kind): kind for kind in _descendants(Exception)}
         for name in self.kinds:
             with contextlib.suppress(KeyError, TypeError):
                 error = loaded[name].__new__(loaded[name])
@@ -102,8 +107,13 @@ def code_of(error: Exception) -> str:
     return "timeout" if isinstance(error, TimeoutError) else type(error).__name__
 
 
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def _lasting_name(kind: type) -> str | None:
+    """Our own errors go by their public names, wherever a release defines them. Our others have none."""
+    if not issubclass(kind, Exception):
+        return None
+    if kind.__module__.startswith("sluiceway."):
+        return f"sluiceway.{kind.__name__}" if kind.__name__ in _PUBLIC else None
+    return f"{_FOLDER_MARK.sub('', kind.__module__)}.{kind.__qualname__}"
 
 
 def _descendants(kind: type[Exception]) -> Iterator[type[Exception]]:

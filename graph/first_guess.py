@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from sluiceway.graph.codec import decode, encode
-from sluiceway.graph.durable import invoke
+from sluiceway.graph.concurrency import invoke
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.journal import Entry

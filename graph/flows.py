@@ -11,7 +11,7 @@ import msgspec
 
 from sluiceway.graph.binding import FunctionReader, Names
 from sluiceway.graph.codec import decode, encode
-from sluiceway.graph.durable import invoke
+from sluiceway.graph.concurrency import invoke
 from sluiceway.graph.errors import Failure, GraphError, HandBack, LimitReached
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.frozen import running_node
@@ -128,6 +128,8 @@ class Exits:
 
 
 class Flow(Node):
+    kind = "flow"
+
     def __init__(
         self, edges: Mapping[Any, Target | Edges], *, name: str = "", limits: Mapping[Any, int] | None = None
     ) -> None:
@@ -138,7 +140,7 @@ class Flow(Node):
         self._names: dict[object, str] = {}
         for number, thing in enumerate(edges, 1):
             step = as_node(thing)
-            label = step.name or f"{type(step).__name__.lower()} {number}"
+            label = step.name or f"{step.kind} {number}"
             if self.steps.setdefault(label, step) is not step:
                 raise GraphError(f"A flow has two nodes named `{label}`. Give one another `name`.")
             self._names[thing] = self._names[label] = label

@@ -1,6 +1,7 @@
 """A place in a running graph: who is acting there, and how its steps and decisions are recorded."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -36,6 +37,8 @@ class Services:
     redactor: Redactor
     models: Models
     agents: Agents
+    leaving: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when this process stops, and leaves its unfinished runs for another to resume."""
 
 
 class Audience(Protocol):
@@ -108,6 +111,8 @@ class Frame:
     """The rest of a route that a learned router was sure of, and its confidence."""
     anchors: tuple[Anchor, ...] = ()
     racing: bool = False
+    deadline: float = math.inf
+    """When the nearest node's timeout runs out, on the event loop's clock."""
     visits: dict[str, int] = field(default_factory=dict)
     children: int = 0
 
@@ -127,6 +132,7 @@ class Frame:
             self.hint,
             self.anchors,
             self.racing,
+            self.deadline,
         )
 
     def but(self, **changes: Any) -> "Frame":
@@ -213,7 +219,9 @@ class Span:
             await run.journal.commit(
                 Entry(key, "decision", order=place.order, hop=(time.time(), choice)), step
             )
-            run.audience.tell(Decided(choice=choice, path=place.path, decided_by=by, confidence=confidence))
+            run.audience.tell(
+                Decided(choice=choice, path=list(place.path), decided_by=by, confidence=confidence)
+            )
 
     def conclude(self, place: Frame, by: str, confidence: float | None = None, snapshot: Json = None) -> None:
         """Record a decision that chose nobody, unless an earlier pass has."""
@@ -253,7 +261,7 @@ class Span:
                 StepEnded(
                     node=step.node,
                     kind=step.kind,
-                    path=frame.path,
+                    path=step.path,
                     stage=step.stage,
                     status=status,
                     attempt=step.attempt,

@@ -18,6 +18,8 @@ CALLER = "caller"
 class Graph(Worker):
     """Runs its nodes in order. It can be served, be a supervisor's member, or be a node of another graph."""
 
+    kind = "graph"
+
     def __init__(self, state: type[State], *nodes: NodeLike, name: str = "", description: str = "") -> None:
         self.schema = Schema(state)
         self.body = as_node(nodes[0]) if len(nodes) == 1 else Chain(nodes, "")

@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from sluiceway.graph.codec import encode
+from sluiceway.graph import stored
 from sluiceway.graph.errors import Failure, Halt
 from sluiceway.graph.runs import Hop, RunRow, holds
 from sluiceway.store.database import Database, Tx
@@ -21,8 +21,12 @@ from sluiceway.store.sealing import TenantKeys
 NULL = msgspec.Raw(b"null")
 UNANSWERED = ("upstream_timeout", "upstream_broken")
 RETRY_SECONDS = (0.1, 0.4, 1, 2, 4, 8)
+_INSERT = (
+    "INSERT INTO graph_journal (tenant, run, seq, user_id, entries) VALUES (?, ?, ?, ?, ?)"
+    " ON CONFLICT DO NOTHING"
+)
 
-Kind = Literal["step", "branch", "decision", "winner", "call", "intent", "answer"]
+Kind = Literal["step", "branch", "decision", "winner", "call", "intent", "task", "answer"]
 
 
 class Action(msgspec.Struct, frozen=True):
@@ -156,14 +160,13 @@ class StoredJournal(Journal):
         """The write of all that has been noted. It says whether this process still owns the run."""
         row, records = self._row, self._records
         self._seq = seq = self._seq + 1
-        sealed = self._keys.seal(encode(self._entries), "graph_journal", row.id, seq)
+        sealed = stored.seal(self._keys, self._entries, "graph_journal", row.id, seq)
         self._entries, self._records = [], []
 
         def write(tx: Tx) -> bool:
             if not holds(tx, row):
                 return False
-            sql = "INSERT INTO graph_journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-            if tx.run(sql, row.tenant, row.id, seq, row.user_id, sealed) and records:
+            if tx.run(_INSERT, row.tenant, row.id, seq, row.user_id, sealed) and records:
                 append(tx, records)
             return True
 
@@ -174,6 +177,5 @@ def read_entries(tx: Tx, keys: TenantKeys, run: str) -> tuple[list[Entry], int]:
     """A run's entries in order, and the number of its last commit."""
     sql = "SELECT seq, entries FROM graph_journal WHERE tenant = ? AND run = ? ORDER BY seq"
     rows = tx.all(sql, keys.tenant, run)
-    batches = (keys.unseal(sealed, "graph_journal", run, seq) for seq, sealed in rows)
-    entries = [entry for batch in batches for entry in msgspec.json.decode(batch, type=list[Entry])]
-    return entries, rows[-1][0] if rows else 0
+    batches = (stored.unseal(keys, sealed, list[Entry], "graph_journal", run, seq) for seq, sealed in rows)
+    return [entry for batch in batches for entry in batch], rows[-1][0] if rows else 0

@@ -26,7 +26,7 @@ def build(spec: VersionSpec | MemberSpec, folder: Path) -> Worker:
         return _supervisor(spec.supervisor, folder)
     assert isinstance(spec, MemberSpec)
     if spec.agent:
-        return Remote(spec.agent, idempotent=spec.idempotent)
+        return Remote(spec.agent)
     return Agent(spec.model or "", spec.instruction, hand_back=spec.hand_back)
 
 
@@ -83,7 +83,7 @@ def _module(name: str, folder: Path) -> ModuleType:
     source = file.read_bytes()
     taken = sys.modules.get(name) or importlib.util.find_spec(name)
     if taken and (getattr(taken, "__file__", None) or getattr(taken, "origin", None)) != str(file):
-        name = f"{name}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+        name = f"{name}_in_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     former = sys.modules.get(name)
     if former and vars(former).setdefault(_SOURCE, source) == source:
         return former

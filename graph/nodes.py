@@ -10,8 +10,9 @@ import msgspec
 from sluiceway.graph.approvals import Pause
 from sluiceway.graph.binding import FunctionReader, Names, Reader, Writer, listed
 from sluiceway.graph.codec import plain
+from sluiceway.graph.concurrency import invoke
 from sluiceway.graph.context import Context
-from sluiceway.graph.durable import effect, invoke, wait_for
+from sluiceway.graph.durable import effect, wait_for
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.frozen import running_node
@@ -43,11 +44,13 @@ class Options(TypedDict, total=False):
 
 
 class Leaf(Node):
+    kind = "node"
+
     def __init__(self, work: Worker | Callable[..., Any], **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise GraphError(f"A node has no option `{min(unknown)}`.")
         self.work = work
-        self.name = options.get("name") or (work.name if isinstance(work, Part) else name_of(work))
+        self.name = options.get("name") or (work.name if isinstance(work, Worker) else name_of(work))
         self.timeout = options.get("timeout")
         self.side_effect = options.get("side_effect", False)
         self.approval = options.get("approval", False)
@@ -129,8 +132,10 @@ class Leaf(Node):
         if self.timeout is None:
             return await self._produce(frame, place, values)
         try:
-            async with asyncio.timeout(self.timeout):
-                return await self._produce(frame.but(visits={}), place, values)
+            deadline = asyncio.get_running_loop().time() + self.timeout
+            async with asyncio.timeout_at(deadline):
+                inside = frame.but(visits={}, deadline=min(deadline, frame.deadline))
+                return await self._produce(inside, place, values)
         except TimeoutError:
             if not any(key.startswith(f"{place}/") for key in frame.run.open_effects):
                 raise TimeoutError(f"The node `{self.name}` took more than {self.timeout:g} s.") from None

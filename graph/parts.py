@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from sluiceway.graph.codec import fingerprint
 from sluiceway.graph.errors import GraphError
@@ -16,6 +16,8 @@ Callee = tuple[Literal["models", "agents"], str]
 
 
 class Part:
+    kind: ClassVar[str]
+    """What it is called in a stored shape, whatever its class is called."""
     name: str = ""
     timeout: float | None = None
     side_effect = False
@@ -41,7 +43,7 @@ class Part:
             yield from part.walk()
 
     def shape(self) -> str:
-        return fingerprint([(type(p).__name__, p.name, len(p.parts()), p.outline()) for p in self.walk()])
+        return fingerprint([(p.kind, p.name, len(p.parts()), p.outline()) for p in self.walk()])
 
     def has_side_effect(self) -> bool:
         return any(part.side_effect for part in self.walk())

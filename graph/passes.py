@@ -48,7 +48,7 @@ async def make_pass(services: Services, catalog: Catalog, row: RunRow, audience:
     rest = await _go(services, catalog, row, start, journal, audience)
     spec = listing.spec if (listing := catalog.listings.get(row.graph)) else None
     wanted = approvals.rows_for(
-        keys, row, rest.requests, spec.approval_seconds if spec else None, bool(spec and spec.webhook)
+        keys, row, rest.requests, spec.approval_timeout if spec else None, bool(spec and spec.webhook)
     )
     write_journal = journal.take_pending()
 

@@ -13,6 +13,8 @@ from sluiceway.graph.values import Values
 
 
 class Chain(Node):
+    kind = "sequence"
+
     def __init__(self, steps: Sequence[NodeLike], name: str) -> None:
         if not steps:
             raise GraphError("A sequence needs at least one node.")
@@ -28,11 +30,15 @@ class Chain(Node):
 
 
 class Stage(Chain):
+    kind = "stage"
+
     async def run(self, frame: Frame, values: Values) -> None:
         await super().run(frame.child(f"stage {self.name}").but(stage=self.name), values)
 
 
 class Validation(Node):
+    kind = "validate"
+
     def __init__(
         self,
         make: NodeLike,

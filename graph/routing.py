@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from sluiceway.graph.binding import Reader
+from sluiceway.graph.calling import chat
 from sluiceway.graph.codec import as_text, encode
-from sluiceway.graph.durable import chat, wait_for
+from sluiceway.graph.durable import wait_for
 from sluiceway.graph.errors import GraphError, HandBack, LimitReached, Routed
 from sluiceway.graph.first_guess import FirstGuess, Guess, clarifying_question, named_in
 from sluiceway.graph.flows import Condition
@@ -34,6 +35,7 @@ class Route:
 
 
 class Router(Node):
+    kind = "router"
     decides = True
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from sluiceway.graph.codec import encode
+from sluiceway.graph import stored
 from sluiceway.graph.spec import VersionSpec
 from sluiceway.graph.views import RunError
 from sluiceway.policy.identity import Caller
@@ -72,12 +72,12 @@ class RunRow(msgspec.Struct, frozen=True):
         return msgspec.json.decode(self.route, type=list[Hop])
 
     def open_start(self, keys: TenantKeys) -> Start:
-        return msgspec.json.decode(keys.unseal(self.start, "graph_runs", self.id, "start"), type=Start)
+        return stored.unseal(keys, self.start, Start, "graph_runs", self.id, "start")
 
     def open_outcome(self, keys: TenantKeys) -> Outcome:
         if self.outcome is None:
             return Outcome()
-        return msgspec.json.decode(keys.unseal(self.outcome, "graph_runs", self.id, "outcome"), type=Outcome)
+        return stored.unseal(keys, self.outcome, Outcome, "graph_runs", self.id, "outcome")
 
 
 _COLUMNS = RunRow.__struct_fields__
@@ -86,7 +86,7 @@ _UNFINISHED = "status IN ('queued', 'running', 'waiting')"
 
 
 def seal(keys: TenantKeys, run: str, part: Start | Outcome) -> bytes:
-    return keys.seal(encode(part), "graph_runs", run, "start" if isinstance(part, Start) else "outcome")
+    return stored.seal(keys, part, "graph_runs", run, "start" if isinstance(part, Start) else "outcome")
 
 
 def select(tx: Tx, tenant: str, where: str, *parameters: object) -> list[RunRow]:
@@ -119,7 +119,10 @@ def holds(tx: Tx, row: RunRow) -> bool:
 
 
 def insert(tx: Tx, keys: TenantKeys, row: RunRow) -> None:
-    tx.run(f"INSERT INTO graph_runs VALUES ({marks(_COLUMNS)})", *msgspec.structs.astuple(row))
+    tx.run(
+        f"INSERT INTO graph_runs ({', '.join(_COLUMNS)}) VALUES ({marks(_COLUMNS)})",
+        *msgspec.structs.astuple(row),
+    )
     _record(tx, keys, row)
 
 

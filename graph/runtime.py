@@ -140,7 +140,9 @@ class Runtime:
         row = await self._find(caller, run_id)
         if row.status not in runs.FINISHED:
             await self._authority.require(caller, "graphs", row.graph)
-            self._catalog.worker_of(row, row.open_start(await self._store.keyring.of(row.tenant)))
+            keys = await self._store.keyring.of(row.tenant)
+            row.open_outcome(keys)  # refused here if a newer release brought it to rest
+            self._catalog.worker_of(row, row.open_start(keys))
         if not approval_id.isprintable():
             raise not_found("approval")
         value = _storable(answer, "answer")

@@ -12,6 +12,7 @@ Reference = tuple[KeyPath, Literal["models", "agents"], str]
 
 DEFAULT_HOPS = 25
 FUNCTION_NAME = re.compile(r"[\w-]{1,64}")
+_WEBHOOK_SECRET = re.compile(r"whsec_([A-Za-z0-9+/]{4}){8,}([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -25,7 +26,6 @@ class MemberSpec(Section, frozen=True, kw_only=True):
     model: str | None = None
     instruction: str = ""
     agent: Annotated[str, Meta(description="A remote agent, from `agents`.")] | None = None
-    idempotent: Annotated[bool, Meta(description="After a crash, `agent` may get its task again.")] = False
     supervisor: "SupervisorSpec | None" = None
     python: Annotated[str, Meta(description="`module:name` of a graph or an agent.")] | None = None
     approval: Annotated[bool, Meta(description="A person approves each task before it starts.")] = False
@@ -84,6 +84,22 @@ class VersionSpec(Section, frozen=True, kw_only=True):
         _check_import(self.python)
 
 
+class WebhookSpec(Section, frozen=True, kw_only=True):
+    """Where each pause is announced."""
+
+    url: str
+    secret: Annotated[str, Meta(description="Signs each notice: `whsec_`, then 24 or more bytes in base64.")]
+
+    def __post_init__(self) -> None:
+        if not self.url.startswith(("http://", "https://", "${")):
+            raise ValueError("`url` must start with http:// or https://.")
+        if not (self.secret.startswith("${") or _WEBHOOK_SECRET.fullmatch(self.secret)):
+            raise ValueError('make the `secret` with: echo "whsec_$(openssl rand -base64 32)"')
+
+    def __repr__(self) -> str:
+        return "WebhookSpec(...)"  # the URL may hold a secret too
+
+
 class GraphSpec(Section, frozen=True, kw_only=True):
     """One graph, or several versions of it that share its traffic."""
 
@@ -93,18 +109,16 @@ class GraphSpec(Section, frozen=True, kw_only=True):
     )
     supervisor: SupervisorSpec | None = None
     versions: dict[str, VersionSpec] | None = None
-    approval_seconds: Annotated[float, Meta(description="When a pause expires, by default.")] | None = None
-    webhook: Annotated[str, Meta(description="A URL that is told of each pause.")] | None = None
+    approval_timeout: Annotated[float, Meta(description="Seconds until a pause expires.")] | None = None
+    webhook: WebhookSpec | None = None
 
     def __post_init__(self) -> None:
         _one_of(self, "python", "supervisor", "versions")
         _check_import(self.python)
         if self.versions is not None and not any(each.weight for each in self.versions.values()):
             raise ValueError("at least one version needs a `weight` above 0.")
-        if self.approval_seconds == 0:
-            raise ValueError("`approval_seconds` must be above 0. Leave it out to wait with no limit.")
-        if self.webhook and not self.webhook.startswith(("http://", "https://", "${")):
-            raise ValueError("`webhook` must start with http:// or https://.")
+        if self.approval_timeout == 0:
+            raise ValueError("`approval_timeout` must be above 0. Leave it out to wait with no limit.")
 
 
 def references(spec: GraphSpec) -> Iterator[Reference]:

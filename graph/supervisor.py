@@ -7,9 +7,11 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from sluiceway.graph.calling import chat
 from sluiceway.graph.calls import CallFailed
 from sluiceway.graph.codec import as_text, decode
-from sluiceway.graph.durable import chat, together, wait_for
+from sluiceway.graph.concurrency import together
+from sluiceway.graph.durable import wait_for
 from sluiceway.graph.errors import CircuitOpen, GraphError, HandBack, LimitReached, Rejected, Routed, code_of
 from sluiceway.graph.first_guess import FirstGuess, Guess, clarifying_question, named_in
 from sluiceway.graph.frame import Frame, Message, Span
@@ -39,6 +41,7 @@ class Report(NamedTuple):
 
 
 class Supervisor(Worker):
+    kind = "supervisor"
     decides = True
 
     def __init__(

@@ -11,7 +11,8 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 import msgspec
 
 from sluiceway.graph.codec import decode, json_schema, plain
-from sluiceway.graph.durable import effect, invoke, once, wait_for
+from sluiceway.graph.concurrency import invoke
+from sluiceway.graph.durable import effect, once, wait_for
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frame import Frame, Span
 from sluiceway.graph.parts import Part
@@ -24,6 +25,8 @@ R = TypeVar("R")
 
 class Tool(Part, Generic[P, R]):
     """Still callable as the plain function, so it can be tested alone."""
+
+    kind = "tool"
 
     def __init__(
         self,
@@ -154,6 +157,8 @@ def one_argument(name: str, kind: str = "string", **more: Json) -> dict[str, Jso
 
 def name_of(function: Callable[..., Any]) -> str:
     function = function.func if isinstance(function, functools.partial) else function
+    if isinstance(function, Part):
+        return function.name
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 

@@ -79,7 +79,7 @@ class Started(msgspec.Struct, frozen=True, kw_only=True, tag="started"):
 
 class Token(msgspec.Struct, frozen=True, kw_only=True, tag="token"):
     text: str
-    path: tuple[str, ...]
+    path: list[str]
     final: bool
     """It comes from the model whose reply is the run's answer."""
 
@@ -87,7 +87,7 @@ class Token(msgspec.Struct, frozen=True, kw_only=True, tag="token"):
 class StepEnded(msgspec.Struct, frozen=True, kw_only=True, tag="step"):
     node: str
     kind: str
-    path: tuple[str, ...]
+    path: list[str]
     stage: str | None
     status: str
     attempt: int
@@ -95,7 +95,7 @@ class StepEnded(msgspec.Struct, frozen=True, kw_only=True, tag="step"):
 
 class Decided(msgspec.Struct, frozen=True, kw_only=True, tag="decision"):
     choice: str
-    path: tuple[str, ...]
+    path: list[str]
     decided_by: str
     confidence: float | None
 

@@ -1,14 +1,17 @@
 """Telling a graph's webhook of each pause, at least once. A notice holds names and ids, and no content."""
 
 import asyncio
+import base64
 import functools
+import hmac
 import logging
 import time
 
 from sluiceway.graph import approvals
 from sluiceway.graph.approvals import ApprovalRow
 from sluiceway.graph.catalog import Catalog
-from sluiceway.graph.codec import plain
+from sluiceway.graph.codec import encode, plain
+from sluiceway.graph.spec import WebhookSpec
 from sluiceway.store.database import marks
 from sluiceway.store.errors import StoreUnavailable
 from sluiceway.store.store import Store
@@ -29,9 +32,11 @@ class Webhooks:
 
     def nudge(self) -> None:
         """Send what is due, in the background."""
-        urls = {name: each.spec.webhook for name, each in self._catalog.listings.items() if each.spec.webhook}
-        if urls and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self._send_due(urls))
+        hooks = {
+            name: each.spec.webhook for name, each in self._catalog.listings.items() if each.spec.webhook
+        }
+        if hooks and (self._task is None or self._task.done()):
+            self._task = asyncio.create_task(self._send_due(hooks))
 
     async def close(self) -> None:
         if self._task:
@@ -39,17 +44,17 @@ class Webhooks:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _send_due(self, urls: dict[str, str]) -> None:
-        where = f"status = 'pending' AND notify_at <= ? AND graph IN ({marks(list(urls))}) LIMIT {BATCH}"
+    async def _send_due(self, hooks: dict[str, WebhookSpec]) -> None:
+        where = f"status = 'pending' AND notify_at <= ? AND graph IN ({marks(list(hooks))}) LIMIT {BATCH}"
         try:
             while due := await self._store.db.read(
-                lambda tx: approvals.select(tx, where, time.time(), *urls)
+                lambda tx: approvals.select(tx, where, time.time(), *hooks)
             ):
-                await asyncio.gather(*(self._send(urls[row.graph], row) for row in due))
+                await asyncio.gather(*(self._send(hooks[row.graph], row) for row in due))
         except StoreUnavailable as error:
             log.warning("Webhooks are held up: %s", error)
 
-    async def _send(self, url: str, row: ApprovalRow) -> None:
+    async def _send(self, hook: WebhookSpec, row: ApprovalRow) -> None:
         import aiohttp
 
         # The next try is booked first, so that a crash loses no notice. The wait doubles each time.
@@ -60,10 +65,12 @@ class Webhooks:
         view = plain(row.view(await self._store.keyring.of(row.tenant)))
         notice = {"event": "run.waiting", "tenant": row.tenant, "graph": row.graph, "run": row.run}
         notice |= {name: view[name] for name in ("id", "kind", "node", "path", "asked_at", "expires_at")}
+        body = encode(notice)
+        headers = {"content-type": "application/json"} | _signature(hook.secret, row.id, body)
         try:
             timeout = aiohttp.ClientTimeout(TIMEOUT_SECONDS)
             async with aiohttp.request(
-                "POST", url, json=notice, timeout=timeout, allow_redirects=False
+                "POST", hook.url, data=body, headers=headers, timeout=timeout, allow_redirects=False
             ) as reply:
                 problem = None if reply.status < 300 else f"status {reply.status}"
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -74,3 +81,14 @@ class Webhooks:
             await self._store.db.write(
                 functools.partial(approvals.reschedule, row=row, old=retry_at, new=None)
             )
+
+
+def _signature(secret: str, notice_id: str, body: bytes) -> dict[str, str]:
+    """The headers of the Standard Webhooks scheme, which receivers' libraries already check."""
+    sent_at, key = str(int(time.time())), base64.b64decode(secret.removeprefix("whsec_"))
+    signed = base64.b64encode(hmac.digest(key, f"{notice_id}.{sent_at}.".encode() + body, "sha256"))
+    return {
+        "webhook-id": notice_id,
+        "webhook-timestamp": sent_at,
+        "webhook-signature": f"v1,{signed.decode()}",
+    }

@@ -3,4 +3,4 @@ upstreams:
 models:
   fast: {upstream: openai, model: gpt-4o-mini}
 graphs:
-  orders: {python: "order_flow:graph", approval_seconds: 259200}
+  orders: {python: "order_flow:graph", approval_timeout: 259200}

@@ -17,7 +17,8 @@ from sluiceway.gateway.protocols.base import string
 from sluiceway.gateway.relay import decode_object
 from sluiceway.gateway.sse import EventParser
 from sluiceway.gateway.upstream import UpstreamFailure
-from sluiceway.graph.calls import AgentReply, CallFailed, OnText
+from sluiceway.graph.calls import AgentReply, CallFailed, OnText, TaskKeeper
+from sluiceway.graph.errors import Halt
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, SluicewayError
 
@@ -43,51 +44,85 @@ class PipelineAgents:
         task_id: str | None = None,
         context_id: str | None = None,
         on_text: OnText | None = None,
+        keeper: TaskKeeper,
+    ) -> AgentReply:
+        dialect, streams = await self._dialect(agent)
+        message = dialect.message(str(uuid.uuid4()), "user", [text], taskId=task_id, contextId=context_id)
+        params = {"message": message} | ({"configuration": {"blocking": True}} if dialect.legacy else {})
+        request = Request(Operation.STREAM if streams else Operation.SEND, dialect, params, 1)
+        return await self._see_through(caller, agent, request, on_text, keeper)
+
+    async def follow(
+        self, caller: Caller, agent: str, task_id: str, on_text: OnText | None, keeper: TaskKeeper
+    ) -> AgentReply:
+        dialect, _ = await self._dialect(agent)
+        request = Request.about(Operation.GET, dialect, task_id)
+        return await self._see_through(caller, agent, request, on_text, keeper)
+
+    def is_idempotent(self, agent: str) -> bool:
+        settings = self._gateway.config.agents.get(agent)
+        return bool(settings and settings.idempotent)
+
+    def timeout(self, agent: str) -> float | None:
+        settings = self._gateway.config.agents.get(agent)
+        return min(settings.timeout, settings.task_timeout) if settings else None
+
+    async def _dialect(self, agent: str) -> tuple[Dialect, bool]:
+        """The best that the agent's card offers, and whether it streams."""
+        try:
+            listing = await self.proxy.listing(agent)
+        except UpstreamFailure:  # the call itself will say so, and be recorded
+            return Dialect(), False
+        return listing.best_dialect(), listing.offers("streaming")
+
+    async def _see_through(
+        self, caller: Caller, agent: str, request: Request, on_text: OnText | None, keeper: TaskKeeper
     ) -> AgentReply:
         if caller.agents[-1:] == (agent,):
             # A member named as its agent: the agent's rules bind what it does, not who may call it.
             caller = msgspec.structs.replace(caller, agents=caller.agents[:-1])
-        dialect, streams = Dialect(), False
-        with contextlib.suppress(UpstreamFailure):  # the call itself will say so, and be recorded
-            listing = await self.proxy.listing(agent)
-            dialect, streams = listing.best_dialect(), listing.offers("streaming")
-        message = dialect.message(str(uuid.uuid4()), "user", [text], taskId=task_id, contextId=context_id)
-        params = {"message": message} | ({"configuration": {"blocking": True}} if dialect.legacy else {})
-        errand = _Errand(self.proxy, caller, agent, dialect, on_text)
+        errand = _Errand(self.proxy, caller, agent, request.dialect, on_text, keeper)
         seconds = self._gateway.config.agents[agent].task_timeout
         try:
             async with asyncio.timeout(seconds):
-                return await errand.run(
-                    Request(Operation.STREAM if streams else Operation.SEND, dialect, params, 1)
-                )
+                return await errand.run(request)
         except TimeoutError:
             await errand.cancel()
             raise CallFailed(
                 504, "upstream_timeout", f"`{agent}` did not finish within {seconds:g} s."
             ) from None
-        except (asyncio.CancelledError, CallFailed):
+        except CallFailed:
             await errand.cancel()
             raise
-
-    def timeout(self, agent: str) -> float | None:
-        settings = self._gateway.config.agents.get(agent)
-        return min(settings.timeout, settings.task_timeout) if settings else None
+        except (asyncio.CancelledError, Halt):
+            if not keeper.will_be_followed():
+                keeper.forget()
+                await errand.cancel()
+            raise
 
 
 class _Errand:
     """One message to an agent, followed until its task comes to rest. It is the sink of its own calls."""
 
     def __init__(
-        self, proxy: AgentProxy, caller: Caller, agent: str, dialect: Dialect, on_text: OnText | None
+        self,
+        proxy: AgentProxy,
+        caller: Caller,
+        agent: str,
+        dialect: Dialect,
+        on_text: OnText | None,
+        keeper: TaskKeeper,
     ) -> None:
         self._proxy = proxy
         self._caller = caller
         self._agent = agent
         self._dialect = dialect
         self._on_text = on_text
+        self._keeper = keeper
         self._progress = Progress()
         self._call_id = ""
         self._streamed = ""
+        self._is_cancelling = False
         self._error: str | None = None
         self._parser: EventParser | None = None
 
@@ -113,6 +148,7 @@ class _Errand:
     async def cancel(self) -> None:
         """Stop work that nobody waits for any more, if the agent listens."""
         if self._progress.task_id and self._progress.state not in AT_REST:
+            self._is_cancelling = True
             with contextlib.suppress(SluicewayError, TimeoutError):
                 async with asyncio.timeout(CANCEL_SECONDS):
                     await self._call(Request.about(Operation.CANCEL, self._dialect, self._progress.task_id))
@@ -128,6 +164,8 @@ class _Errand:
             kind, fields = unwrapped(value.get("result") if self._dialect.binding == JSONRPC else value)
             if kind:
                 self._progress.take(kind, fields)
+            if self._progress.task_id and self._progress.state not in AT_REST and not self._is_cancelling:
+                await self._keeper.keep(self._progress.task_id)
             if kind == "artifactUpdate" and (fields.get("append") or not self._streamed):
                 await self._pass_on(text_of(parts_of(fields.get("artifact")), between=""))
 

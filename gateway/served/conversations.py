@@ -17,6 +17,7 @@ from sluiceway.gateway.protocols.base import Object
 from sluiceway.gateway.served.turns import Turn
 from sluiceway.graph.admission import RETRY_WINDOW_SECONDS
 from sluiceway.graph.codec import fingerprint
+from sluiceway.graph.stored import FORMAT, check_format
 from sluiceway.graph.views import Approval, Listener, RunView
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, not_found
@@ -81,7 +82,7 @@ class Conversation:
         said = [*turn.history, _message("user", turn.text), _message("assistant", reply)]
         if response_id:
             note = {"history": [] if turn.thread else said[-REMEMBERED_MESSAGES:], "thread": turn.thread}
-            await self._ownership.claim(self._caller, RESPONSES, [response_id], note)
+            await self._write(response_id, note, RESPONSES)
         if (question := _question(view)) and not turn.thread:
             name = self._transcript_name(said)
             async with _lock(name):
@@ -160,7 +161,8 @@ class Conversation:
         return receipt
 
     def _request(self) -> str:
-        return fingerprint(self._turn)
+        turn = self._turn
+        return fingerprint((turn.graph, turn.text, turn.history, turn.thread, turn.previous_response))
 
     def _receipt_name(self) -> str:
         key = self._repeat.idempotency_key
@@ -175,10 +177,12 @@ class Conversation:
         return fingerprint((caller.tenant, caller.key, caller.agents, caller.user_id, about))
 
     async def _read(self, name: str, space: str = NOTES) -> Json:
-        return (await self._ownership.look_up(self._caller, space, [name])).own.get(name)
+        found, note = (await self._ownership.look_up(self._caller, space, [name])).own.get(name) or (0, None)
+        check_format(found)
+        return note
 
-    async def _write(self, name: str, note: object) -> None:
-        await self._ownership.claim(self._caller, NOTES, [name], note)
+    async def _write(self, name: str, note: object, space: str = NOTES) -> None:
+        await self._ownership.claim(self._caller, space, [name], [FORMAT, note])
 
 
 def _lock(name: str) -> asyncio.Lock:

@@ -7,6 +7,7 @@ import pytest
 
 from sluiceway import (
     END,
+    Agent,
     Breaker,
     CallFailed,
     CircuitOpen,
@@ -23,6 +24,9 @@ from sluiceway import (
     tool,
     validate,
 )
+from sluiceway.graph import calling
+from sluiceway.metering import ledger
+from tests.support.site import eventually
 from tests.support.upstream import Say, json_reply
 
 
@@ -59,6 +63,41 @@ async def test_a_refusal_is_not_retried(run, site):
     view = await run(Graph(Text, talk))
     assert (view.reason, view.error.status, view.error.node) == ("permission_denied", 403, "talk")
     assert len(await site.sql("SELECT * FROM steps")) == 1
+
+
+@pytest.mark.parametrize(
+    ("rules", "code"),
+    [({"limits": {"concurrency": 1}}, "rate_limit_exceeded"), ({"budget": {"day": 0.04}}, "budget_busy")],
+)
+@pytest.mark.parametrize("is_patient", [True, False])
+async def test_a_call_waits_out_its_tenants_own_limit(
+    serve, site, upstream, monkeypatch, rules, code, is_patient
+):
+    site.policy("acme", **rules)
+    monkeypatch.setattr(ledger, "WAIT_SECONDS", 0)
+    if not is_patient:
+        monkeypatch.setattr(calling, "PATIENCE_SECONDS", 0.5)
+    app = await serve(Agent("fast", options={"max_tokens": 15_000}))
+    upstream.script(Say("first", delay=0.3), Say("second"))
+    first = asyncio.create_task(app.run("g", "hi"))
+    await eventually(lambda: upstream.requests)
+
+    second = await app.run("g", "hi")
+
+    assert ((await first).output, second.output or second.reason) == (
+        "first",
+        "second" if is_patient else code,
+    )
+
+
+async def test_a_limit_that_outlasts_the_nodes_timeout_is_refused_at_once(serve, site):
+    site.policy("acme", limits={"requests_per_minute": 1})
+    site.configure(models={"fast": {"upstream": "main", "timeout": 5}})
+    app = await serve(Graph(Text, node(Agent("fast"), name="talk", timeout=5)))
+
+    first, second = await app.run("g", "hi"), await app.run("g", "hi")
+
+    assert (first.status, second.reason, second.error.status) == ("done", "rate_limit_exceeded", 429)
 
 
 @pytest.mark.parametrize("nested", [False, True])

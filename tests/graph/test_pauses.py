@@ -1,14 +1,19 @@
 """Approvals, questions and side effects whose outcome is unknown."""
 
 import asyncio
+import base64
 import itertools
 
+import openai
 import pytest
 
-from sluiceway import Context, Graph, Refusal, State, Text, node, parallel, tool
+from sluiceway import Context, Graph, Refusal, SluicewayError, State, Text, node, parallel, tool
+from sluiceway.gateway.config import load_config
 from sluiceway.graph import webhooks
 from tests.support.site import eventually
-from tests.support.upstream import Upstream, json_reply
+from tests.support.upstream import Say, Upstream, json_reply
+
+SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
 
 
 def refunding(paid, seconds=None):
@@ -152,8 +157,6 @@ async def test_a_side_effect_that_times_out_waits_for_a_person(serve, limit, ver
 
 
 async def test_a_pause_passes_through_except_and_lets_the_nodes_other_calls_finish(serve, upstream):
-    from tests.support.upstream import Say
-
     upstream.script(Say("slow", delay=0.05))
 
     @node(writes="output")
@@ -197,23 +200,25 @@ async def test_the_inbox_is_masked_and_kept_by_tenant(each_database, serve):
     assert await refused(app.approve(mine)) == (409, "already_decided")
 
 
-async def test_a_webhook_hears_of_a_pause_until_it_accepts_and_gets_no_content(
+async def test_a_webhook_gets_a_signed_notice_with_no_content_until_it_accepts(
     serve, site, upstream, monkeypatch
 ):
-    from tests.support.upstream import Say
-
     monkeypatch.setattr(webhooks, "FIRST_RETRY_SECONDS", 0.2)
     async with Upstream() as hook:
         hook.script(json_reply({}, 500), json_reply({}))
         team = {"model": "fast", "members": {"refunds": {"model": "fast", "approval": True}}}
-        site.configure(
-            graphs={"g": {"supervisor": team, "webhook": f"{hook.origin}/hook", "approval_seconds": 60}}
-        )
+        webhook = {"url": f"{hook.origin}/hook", "secret": SECRET}
+        site.configure(graphs={"g": {"supervisor": team, "webhook": webhook, "approval_timeout": 60}})
         upstream.script(Say(tools=[("refunds", {"task": "secret task"})]))
         app = await serve()
         waiting = await app.run("g", "secret input")
-        await eventually(lambda: len(hook.requests) == 2)
-        await asyncio.sleep(0.05)
+
+        async def is_delivered():
+            await site.gateway.runtime.housekeep()
+            return await site.table("SELECT notify_at FROM graph_approvals") == [(None,)]
+
+        await eventually(is_delivered)
+        assert len(hook.requests) == 2
         notice = hook.requests[1].body
         assert (notice["tenant"], notice["run"], notice["id"]) == (
             "acme",
@@ -221,6 +226,18 @@ async def test_a_webhook_hears_of_a_pause_until_it_accepts_and_gets_no_content(
             waiting.approvals[0].id,
         )
         assert notice["expires_at"] and b"secret" not in hook.requests[1].raw
-        assert await app.gateway.store.db.read(
-            lambda tx: tx.all("SELECT notify_at FROM graph_approvals")
-        ) == [(None,)]
+
+    # OpenAI's SDK checks the same scheme, and is no code of ours.
+    verify, sent = openai.OpenAI(api_key="unused").webhooks.verify_signature, hook.requests[1]
+    verify(sent.raw, sent.headers, secret=SECRET)
+    with pytest.raises(openai.InvalidWebhookSignatureError):
+        verify(sent.raw.replace(b"acme", b"else"), sent.headers, secret=SECRET)
+    assert sent.headers["webhook-id"] == hook.requests[0].headers["webhook-id"]
+
+
+@pytest.mark.parametrize("secret", [{}, {"secret": "hunter2"}, {"secret": "whsec_c2hvcnQ="}])
+def test_a_webhook_needs_a_real_secret(site, secret):
+    site.configure(graphs={"g": {"python": "a:b", "webhook": {"url": "http://127.0.0.1:1"} | secret}})
+    with pytest.raises(SluicewayError, match=r"graphs\.g\.webhook: .*secret") as caught:
+        load_config(site.config_path)
+    assert "hunter2" not in str(caught.value)

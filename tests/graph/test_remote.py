@@ -11,31 +11,94 @@ from tests.support.environment import free_port
 from tests.support.site import eventually
 
 
-@pytest.mark.parametrize(
-    ("idempotent", "outcome", "sends"), [(False, "unknown_outcome", 1), (True, "Paid.", 2)]
-)
-async def test_a_message_cut_short_is_sent_again_only_to_an_idempotent_agent(
-    site, serve, idempotent, outcome, sends
-):
-    turns = []
+class Billing:
+    """An agent whose first task goes on until the test lets it end."""
 
-    async def billing(turn):
-        turns.append(turn)
-        await asyncio.sleep(1 if len(turns) == 1 else 0)
-        await turn.answer("Paid.")
+    def __init__(self, fails=False):
+        self.may_end = asyncio.Event()
+        self.is_first = True
+        self.fails = fails
 
+    async def __call__(self, turn):
+        if self.is_first:
+            self.is_first = False
+            await turn.start_work()
+            await self.may_end.wait()
+        await (turn.failed() if self.fails else turn.answer("Paid."))
+
+
+@pytest.fixture
+async def town(site):
     async with contextlib.AsyncExitStack() as stack:
-        await Town(site, stack).agent("billing", billing)
-        graph = Graph(Text, Remote("billing", idempotent=idempotent))
-        app = await serve(graph)
-        running = asyncio.create_task(app.run("g", "Pay", run_id="r1"))
-        await eventually(lambda: turns)
-        await app.gateway.runtime.close(0)
-        await running
-        app = await serve(graph)
-        await app.gateway.runtime.housekeep()
-        view = await app.wait("r1")
-    assert (view.output or view.reason, len(turns)) == (outcome, sends)
+        yield Town(site, stack)
+
+
+async def begin(site, serve, graph, commits):
+    """Starts the run `r1`, and waits until its journal has this many commits."""
+    app = await serve(graph)
+    running = asyncio.create_task(app.run("g", "Pay", run_id="r1"))
+
+    async def has_committed():
+        return len(await site.table("SELECT seq FROM graph_journal")) == commits
+
+    await eventually(has_committed)
+    return app, running
+
+
+async def stop(site, running):
+    await site.gateway.runtime.close(0)
+    await running
+
+
+async def resume(site, serve, graph):
+    app = await serve(graph)
+    await site.gateway.runtime.housekeep()
+    return app
+
+
+@pytest.mark.parametrize(("fails", "outcome"), [(False, "Paid."), (True, "task_failed")])
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_resumed_run_follows_the_task_that_it_left_running(
+    site, serve, town, idempotent, fails, outcome
+):
+    agent = await town.agent("billing", billing := Billing(fails))
+    graph = Graph(Text, Remote("billing", idempotent=idempotent))
+    _, running = await begin(site, serve, graph, commits=2 if idempotent else 3)
+    await stop(site, running)
+
+    app = await resume(site, serve, graph)
+    await eventually(lambda: len(agent.paths) > 1)
+    billing.may_end.set()
+
+    view = await app.wait("r1")
+    assert (view.output or view.reason, len(agent.turns), agent.cancelled) == (outcome, 1, [])
+
+
+@pytest.mark.parametrize("lost", ["never named", "forgotten by the agent"])
+@pytest.mark.parametrize(("idempotent", "outcome"), [(False, "unknown_outcome"), (True, "Paid.")])
+async def test_a_message_whose_task_is_lost_is_sent_again_only_to_an_idempotent_agent(
+    site, serve, town, lost, idempotent, outcome
+):
+    settings, is_named = {"idempotent": idempotent}, lost != "never named"
+    first = await town.agent("billing", billing := Billing(), settings, streaming=is_named)
+    graph = Graph(Text, Remote("billing"))
+    _, running = await begin(site, serve, graph, commits=1 + is_named + (not idempotent))
+    await eventually(lambda: first.turns)
+    await stop(site, running)
+    restarted = await town.agent("billing", billing, settings)
+
+    view = await (await resume(site, serve, graph)).wait("r1")
+
+    assert (view.output or view.reason, len(restarted.turns)) == (outcome, int(idempotent))
+
+
+async def test_cancelling_the_run_cancels_its_task(site, serve, town):
+    agent = await town.agent("billing", Billing())
+    app, running = await begin(site, serve, Graph(Text, Remote("billing")), commits=3)
+
+    await app.cancel("r1")
+
+    assert ((await running).status, agent.cancelled) == ("cancelled", [agent.turns[0].task_id])
 
 
 async def test_a_dead_agent_takes_the_error_edge(site, run):

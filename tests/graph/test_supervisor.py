@@ -86,7 +86,7 @@ async def test_domain_then_agent_is_one_route_and_one_tree_of_spans(support, sit
     assert [each.choice for each in events if isinstance(each, Decided)] == view.route
     streamed = {}
     for each in (each for each in events if isinstance(each, Token)):
-        streamed.setdefault((each.path, each.final), []).append(each.text)
+        streamed.setdefault((tuple(each.path), each.final), []).append(each.text)
     assert {key: "".join(pieces) for key, pieces in streamed.items()} == {
         (("orders", "shipping"), False): "a b c d e f",
         (("orders",), False): "inner",
@@ -187,7 +187,7 @@ async def test_a_hand_back_is_recorded_and_the_supervisor_chooses_again(support,
     events = []
     view = await app.run("support", "How much?", listen=events.append)
     assert (view.output, view.route, len(upstream.requests)) == ("$5.", ["shipping", "sales"], 4)
-    assert [(each.path, each.final) for each in events if isinstance(each, Token)] == [(("sales",), True)]
+    assert [(each.path, each.final) for each in events if isinstance(each, Token)] == [(["sales"], True)]
     assert "A price" in sent(upstream, 2)[-1]["content"]
     assert await site.sql("SELECT node FROM steps WHERE kind = 'handback'") == [{"node": "shipping"}]
 

@@ -73,6 +73,23 @@ async def test_the_next_message_answers_a_question_with_no_thread_named(shop, ap
     assert (read, await statuses(shop)) == ([0, 100, 0], ["done"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_every_reply_names_its_run_in_the_headers(shop, upstream, stream):
+    upstream.answer = lambda _: BROKEN
+    said = talk("Hi")
+    bodies = {
+        "chat/completions": {"messages": said},
+        "responses": {"input": said},
+        "messages": {"messages": said},
+    }
+    for path, body in bodies.items():
+        for graph, status in {"reciting": "done", "asking": "waiting", "support": "failed"}.items():
+            asked = body | {"model": f"graph/{graph}", "max_tokens": 9, "stream": stream}
+            headers = (await shop.request("POST", f"/v1/{path}", asked)).headers
+            run = (await shop.request("GET", f"/v1/runs/{headers['x-sluiceway-call']}")).json
+            assert (run["graph"], run["status"], run["run_id"]) == (graph, status, headers["x-sluiceway-run"])
+
+
 @every_api
 async def test_a_failure_raises_in_the_clients_own_way(shop, upstream, api):
     upstream.script(BROKEN)
