@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import aiohttp
 import msgspec
 
 from sluiceway.gateway import spending
@@ -16,9 +15,11 @@ from sluiceway.gateway.destinations import Destination
 from sluiceway.gateway.inference.joiner import Placing
 from sluiceway.gateway.protocols.base import Exchange, Reader
 from sluiceway.gateway.protocols.text import restore
+from sluiceway.gateway.quoting import Size
 from sluiceway.gateway.relay import Relay, Sink
-from sluiceway.gateway.spending import Size, Spending
-from sluiceway.gateway.upstream import UpstreamFailure, Upstreams, read_whole, without_key
+from sluiceway.gateway.scrubbing import Scrubber
+from sluiceway.gateway.spending import Spending
+from sluiceway.gateway.upstream import Reply, UpstreamFailure, Upstreams
 from sluiceway.metering.ledger import Entry
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.redactor import Redactor
@@ -84,8 +85,8 @@ class Attempt:
         self._job = job
         self._to = to
         self._began = time.monotonic()
-        self._key = to.api_key(job.caller.tenant)
-        self._relay = Relay(job.exchange, job.restorer, job.sink, self._key)
+        self._scrub = Scrubber(to, job.caller.tenant)
+        self._relay = Relay(job.exchange, job.restorer, job.sink, self._scrub)
         self._worked = False
         """The upstream may have spent tokens."""
         self.was_sent = False
@@ -123,20 +124,18 @@ class Attempt:
         return self._relay.reader
 
     async def run(self) -> Failure | None:
-        job, call = self._job, self.call
+        job, call, to = self._job, self.call, self._to
         try:
-            bounds = await self._services.spending.hold(job.caller, self._entry, self._to, job.size)
+            bounds = await self._services.spending.hold(job.caller, self._entry, to, job.size)
         except asyncio.CancelledError:  # the hold may have been taken all the same
             await self._settle_as(CALLER_LEFT, "caller_left", capture=False)
             raise
         try:
-            request = await job.exchange.outgoing(self._to, job.caller, call, bounds)
+            request = await job.exchange.outgoing(to, job.caller, call, bounds)
             call.overhead_ms = _milliseconds_since(job.began if call.attempt == 1 else self._began)
             self.was_sent = self._worked = True
-            async with self._services.upstreams.send(
-                request, self._to.upstream_name, self._to.timeout
-            ) as response:
-                return await self._receive(response)
+            async with self._services.upstreams.send(request, to.upstream_name, to.timeout) as reply:
+                return await self._receive(reply)
         except asyncio.CancelledError:
             await self._settle_as(CALLER_LEFT, "caller_left")
             raise
@@ -145,20 +144,20 @@ class Attempt:
         finally:
             await self._settle_as(500, "internal_error")
 
-    async def _receive(self, response: aiohttp.ClientResponse) -> Failure | None:
-        self.call.status = response.status
+    async def _receive(self, reply: Reply) -> Failure | None:
+        self.call.status = reply.status
         names = (*RETURNED_HEADERS, *self._job.exchange.returned_headers)
-        headers = {name: value for name in names if (value := response.headers.get(name))}
+        headers = {name: value for name in names if (value := reply.headers.get(name))}
         headers |= {"x-sluiceway-call": self.call.call_id, "x-sluiceway-run": self.call.run_id}
-        if response.status >= 400:
+        if reply.status >= 400:
             self._worked = False
-            self._error_body = without_key(await read_whole(response), self._key, is_error=True)
-            await self._settle_as(response.status, "upstream_error")
-            return Failure(self.call.call_id, response.status, headers, self._restored_error())
-        if "event-stream" in headers.get("content-type", ""):
-            await self._relay.stream(response, headers, self)
+            self._error_body = self._scrub.error(await reply.whole())
+            await self._settle_as(reply.status, "upstream_error")
+            return Failure(self.call.call_id, reply.status, headers, self._restored_error())
+        if reply.is_stream:
+            await self._relay.stream(reply, headers, self)
         else:
-            await self._relay.whole(response, headers, self)
+            await self._relay.whole(reply, headers, self)
         return None
 
     async def _refused(self, refusal: Refusal) -> Failure | None:

@@ -17,9 +17,9 @@ from sluiceway.gateway.inference.joiner import Joiner
 from sluiceway.gateway.limiting import Limiter, Slot
 from sluiceway.gateway.protocols.base import Exchange, Reader
 from sluiceway.gateway.protocols.text import Contents
+from sluiceway.gateway.quoting import Size
 from sluiceway.gateway.relay import Sink
-from sluiceway.gateway.spending import Size
-from sluiceway.gateway.upstream import is_passing, retry_wait
+from sluiceway.gateway.retries import is_passing, retry_wait
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, current_caller
 from sluiceway.redaction.restorer import Restorer

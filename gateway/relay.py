@@ -12,8 +12,9 @@ import msgspec
 from sluiceway.gateway.protocols.base import Exchange, Object, Reader, is_too_deep
 from sluiceway.gateway.protocols.text import restore
 from sluiceway.gateway.restoring import EventRestorer
+from sluiceway.gateway.scrubbing import Scrubber
 from sluiceway.gateway.sse import Event, EventParser
-from sluiceway.gateway.upstream import UpstreamFailure, read_whole, without_key
+from sluiceway.gateway.upstream import Reply, UpstreamFailure
 from sluiceway.redaction.restorer import Restorer
 
 DRAIN_SECONDS = 1.0
@@ -36,7 +37,7 @@ class Checkpoints(Protocol):
 
 
 class Relay:
-    def __init__(self, exchange: Exchange, restorer: Restorer | None, sink: Sink, upstream_key: str) -> None:
+    def __init__(self, exchange: Exchange, restorer: Restorer | None, sink: Sink, scrub: Scrubber) -> None:
         self.reader: Reader = exchange.reader()
         self.has_started = False
         self.first_event_at: float | None = None
@@ -44,10 +45,10 @@ class Relay:
         self._restorer = restorer
         self._events = EventRestorer(restorer, self.reader, exchange.wants_json) if restorer else None
         self._sink = sink
-        self._upstream_key = upstream_key
+        self._scrub = scrub
 
-    async def whole(self, response: aiohttp.ClientResponse, headers: dict[str, str], at: Checkpoints) -> None:
-        data = await read_whole(response)
+    async def whole(self, reply: Reply, headers: dict[str, str], at: Checkpoints) -> None:
+        data = await reply.whole()
         body = decode_object(data)
         if body is None and (data or self._exchange.demand()):
             raise UpstreamFailure(
@@ -64,14 +65,12 @@ class Relay:
                 )
                 data = msgspec.json.encode(restored)
         await at.settle()
-        data = without_key(data, self._upstream_key, self.reader.failed)
+        data = self._scrubbed(data)
         self.has_started = True
-        await self._sink.start(response.status, headers | {"content-length": str(len(data))})
+        await self._sink.start(reply.status, headers | {"content-length": str(len(data))})
         await self._sink.send(data)
 
-    async def stream(
-        self, response: aiohttp.ClientResponse, headers: dict[str, str], at: Checkpoints
-    ) -> None:
+    async def stream(self, reply: Reply, headers: dict[str, str], at: Checkpoints) -> None:
         """Nothing is sent before the first event, so that an attempt that dies at once can be retried."""
         parser, reader = EventParser(), self.reader
         headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -86,12 +85,12 @@ class Relay:
                 await at.settle()
             if data and not self.has_started:
                 self.has_started = True
-                await self._sink.start(response.status, headers)
+                await self._sink.start(reply.status, headers)
             if data:
-                await self._sink.send(without_key(data, self._upstream_key, reader.failed))
+                await self._sink.send(self._scrubbed(data))
 
         try:
-            while not reader.ended and (chunk := await response.content.readany()):
+            while not reader.ended and (chunk := await reply.read()):
                 await forward(parser.feed(chunk))
         except aiohttp.ClientError:
             if not reader.is_whole():
@@ -99,7 +98,7 @@ class Relay:
         if reader.ended:  # read on briefly, for what trails the last event and to keep the connection
             with contextlib.suppress(TimeoutError, aiohttp.ClientError):
                 async with asyncio.timeout(DRAIN_SECONDS):
-                    while chunk := await response.content.readany():
+                    while chunk := await reply.read():
                         await forward(parser.feed(chunk))
         rest = parser.rest()
         if rest and rest.data is not None and (rest.data.strip() == b"[DONE]" or decode_object(rest.data)):
@@ -117,11 +116,12 @@ class Relay:
         if self._events and (held_back := self._events.flush()):
             await self._sink.send(held_back)
 
+    def _scrubbed(self, data: bytes) -> bytes:
+        return self._scrub.error(data) if self.reader.failed else self._scrub.reply(data)
+
     def _pass(self, event: Event) -> bytes:
         if event.data is None:
-            if (
-                b"error:" in event.raw and event.field(b"error") is not None
-            ):  # llama.cpp's; SDKs would skip it
+            if event.field(b"error") is not None:  # llama.cpp's; SDKs would skip it
                 raise UpstreamFailure(
                     502, "upstream_error", "The upstream reported an error during its reply."
                 )

@@ -1,21 +1,21 @@
-"""What a call may cost, which budgets it counts against, and what it did cost."""
+"""The hold and settle steps: which budgets a call counts against, and what it did cost."""
 
 import functools
 import itertools
 import logging
-import math
 import time
 from collections.abc import Iterator
 from datetime import date, datetime
 from decimal import Decimal
 
 from sluiceway.gateway.destinations import Destination
-from sluiceway.gateway.protocols.base import Bounds, Demand, Exchange, Reader
+from sluiceway.gateway.protocols.base import Bounds, Demand, Reader
 from sluiceway.gateway.protocols.text import Contents
-from sluiceway.metering.budgets import FREE, Cap, Counter, Quote, picodollars
+from sluiceway.gateway.quoting import Size, added_tool_limit, covers, quote
+from sluiceway.metering.budgets import FREE, Cap, Counter, picodollars
 from sluiceway.metering.ledger import Entry, Ledger
 from sluiceway.metering.prices import ZERO, Tariff
-from sluiceway.metering.tokens import TokenCounter, rough_count
+from sluiceway.metering.tokens import TokenCounter
 from sluiceway.metering.usage import Usage
 from sluiceway.policy.audit import write_audit
 from sluiceway.policy.authority import Authority
@@ -26,35 +26,6 @@ from sluiceway.store.records.calls import Call
 from sluiceway.store.store import Store
 
 log = logging.getLogger(__name__)
-
-HIDDEN_PROMPT_TOKENS = 80
-IMAGES_PER_FILE = 10
-TOOL_USES = 5
-TOKENS_PER_TOOL_USE = 8000
-
-
-class Size:
-    """How large a request is, worked out only as far as something needs to know."""
-
-    def __init__(self, exchange: Exchange, stored_tokens: int, counter: TokenCounter) -> None:
-        self.demand = exchange.demand()
-        self.starts_work = exchange.starts_work
-        self.contents = exchange.contents()
-        self._extra = (
-            stored_tokens + self.contents.token_ids + (self.demand.hidden_tokens if self.demand else 0)
-        )
-        self._counter = counter
-        self._counted: int | None = None
-
-    @property
-    def input_tokens(self) -> int:
-        if self._counted is None:
-            self._counted = self._counter.count(self.contents.texts()) + self._extra if self.demand else 0
-        return self._counted
-
-    @property
-    def rough_input_tokens(self) -> int:
-        return sum(map(rough_count, self.contents.texts())) + self._extra if self.demand else 0
 
 
 class Spending:
@@ -68,7 +39,7 @@ class Spending:
         """Open the call in the ledger, and return the limits that keep it within its hold."""
         policy, call = self._authority.policy(caller.tenant), entry.call
         caps = list(_caps(policy, caller, call.started_at))
-        quote, tool_uses = FREE, None
+        most, tool_uses = FREE, None
         if size.demand is None:
             caps = caps if size.starts_work else []  # reading back what was paid for is always open
             call.cost_usd = ZERO
@@ -77,9 +48,10 @@ class Spending:
             call.input_tokens, call.usage_source = size.rough_input_tokens, "estimated"
             call.cost_usd = tariff.cost(Usage(input=call.input_tokens)) if tariff else None
         try:
-            if size.demand and any(cap.dollars is not None for cap in caps):
-                quote, tool_uses = _quote(size, size.demand, to, call.alias or "")
-            await self.ledger.open(entry, quote, caps, wait=policy.mode == "enforce")
+            if size.demand and (budgets := [cap.dollars for cap in caps if cap.dollars is not None]):
+                most = quote(size, size.demand, to, call.alias or "", min(budgets))
+                tool_uses = added_tool_limit(size.demand)
+            await self.ledger.open(entry, most, caps, wait=policy.mode == "enforce")
         except Refusal as refusal:
             await self._authority.refuse(caller, refusal)
             await self.ledger.open(entry, FREE, [Cap(cap.counter, cap.rule) for cap in caps])
@@ -180,43 +152,6 @@ def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
         yield Cap(run, "limits.run_calls", calls=policy.limits.run_calls)
 
 
-def _quote(size: Size, demand: Demand, to: Destination, alias: str) -> tuple[Quote, int | None]:
-    """The most that a call can cost, and the limit to put on hosted tools where the caller set none."""
-    tool_uses = (demand.tool_use_limit or TOOL_USES) if demand.hosted_tools else 0
-    media = (size.contents.images + IMAGES_PER_FILE * size.contents.files) * to.settings.image_tokens
-    tokens = math.ceil(size.input_tokens * demand.margin) + HIDDEN_PROMPT_TOKENS + media
-    tokens += tool_uses * TOKENS_PER_TOOL_USE
-    dearest_inputs = ["input", "cache_write", *["cache_write_1h"] * demand.long_cache_write]
-    dearest_inputs += ["audio_input"] * bool(size.contents.files)
-    fixed = per_output_token = ZERO
-    for model in (None, *demand.other_models):
-        tariff = to.tariff(demand.tier) if model is None else to.listed_tariff(demand.tier, model)
-        if tariff is None or not _covers(tariff, demand):
-            raise _unpriced(
-                f"`{alias}`" + (" on this service tier" if demand.tier else "")
-                if model is None
-                else "one of `models`"
-            )
-        per_use = _dearest_use(tariff, demand.hosted_tools) if demand.hosted_tools else ZERO
-        per_million = max([tariff.rate(unit, tokens) for unit in dearest_inputs])
-        fixed = max(fixed, (per_million * tokens).scaleb(-6) + per_use * tool_uses + tariff.per_request)
-        output_rates = [tariff.rate(unit, tokens) for unit in ["output", *["audio_output"] * demand.audio]]
-        per_output_token = max(per_output_token, max(output_rates).scaleb(6))
-    quote = Quote(
-        fixed=math.ceil(fixed.scaleb(12)),
-        per_output_token=per_output_token * demand.choices,
-        output_tokens=to.settings.max_output if demand.output_limit is None else demand.output_limit,
-        may_shorten=demand.output_limit is None,
-    )
-    return quote, tool_uses if tool_uses and not demand.tool_use_limit else None
-
-
-def _dearest_use(tariff: Tariff, hosted_tools: list[str]) -> Decimal:
-    if any(tool not in tariff.per_tool_use for tool in hosted_tools if tool != "mcp"):
-        raise _unpriced("one of this request's hosted tools")
-    return max(tariff.per_tool_use.get(tool, ZERO) for tool in hosted_tools)
-
-
 def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tariff | None:
     """The reply says which tier served it, and which model where the request left that open."""
     served_tier = reader.tier if reader and isinstance(reader.tier, str) else demand.tier
@@ -226,19 +161,9 @@ def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tari
         tariff = to.tariff(tier)
         if is_alternative or (tariff is None and to.provider):  # an Azure deployment's name tells nothing
             tariff = to.listed_tariff(tier, model) or tariff
-        if tariff and _covers(tariff, demand):
+        if tariff and covers(tariff, demand):
             return tariff
     return None
-
-
-def _covers(tariff: Tariff, demand: Demand) -> bool:
-    """A price of input alone does for embeddings, and must not make a chat's output free."""
-    return demand.output_limit == 0 or "output" in tariff.per_million or "input" not in tariff.per_million
-
-
-def _unpriced(what: str) -> Refusal:
-    message = f"No price is known for {what}, so it cannot be used under a budget. Set `price` in the config."
-    return Refusal(403, "price_unknown", message, rule="budget")
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,8 @@
 """Server-sent events, parsed from bytes cut anywhere and kept byte for byte."""
 
 import re
-from typing import NamedTuple
+
+import msgspec
 
 LARGEST_EVENT = 64 * 2**20
 LARGEST_STREAM = 512 * 2**20
@@ -15,7 +16,7 @@ class EventTooLarge(ValueError):
     """One event is past its limit, or all of them are: a reader keeps their text until the call ends."""
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True, gc=False):
     raw: bytes
     data: bytes | None
     """None for a comment, or for anything else that carries no data."""

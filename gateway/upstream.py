@@ -1,15 +1,11 @@
-"""The HTTP client, and when a failed attempt is worth another."""
+"""The send step: the HTTP client, and the limits on what comes back."""
 
 import asyncio
 import contextlib
-import email.utils
 import functools
-import random
-import re
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
-from typing import Any, cast
+from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -21,16 +17,87 @@ from sluiceway.metering.ledger import LONGEST_CALL_SECONDS
 from sluiceway.store.errors import Refusal
 
 CONNECT_SECONDS = 10
-FIRST_BACKOFF_SECONDS = 0.25
-LONGEST_RETRY_WAIT = 10
 LARGEST_REPLY = 128 * 2**20
 LARGEST_EXPANSION = 100
 FREE_EXPANSION_BYTES = 2**20
-REDACTED = b"[redacted]"
 
 
 class UpstreamFailure(Refusal):
     """The upstream gave no usable answer. The message never holds its address or its words."""
+
+
+class Reply:
+    """An upstream's answer, from its headers on.
+
+    A plain reply must be whole by the request's deadline. A stream may be silent for `timeout` at a time.
+    """
+
+    def __init__(
+        self, response: aiohttp.ClientResponse, name: str, timeout: float, deadline: asyncio.Timeout
+    ) -> None:
+        self.status = response.status
+        self.headers = response.headers
+        if 300 <= self.status < 400:
+            raise UpstreamFailure(
+                502, "upstream_redirect", f"`{name}` answered with a redirect. Check its URL."
+            )
+        if not 200 <= self.status < 600:
+            raise UpstreamFailure(502, "upstream_broken", f"`{name}` answered with no valid status.")
+        self.is_stream = self.status < 300 and "event-stream" in self.headers.get("content-type", "")
+        self._is_compressed = "content-encoding" in self.headers
+        self._content = response.content
+        self._name = name
+        self._timeout = timeout
+        self._deadline = deadline
+        self._waiting_since: float | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        if self.is_stream:
+            deadline.reschedule((deadline.when() or 0) - timeout + LONGEST_CALL_SECONDS)
+            self._watch_for_silence()
+
+    async def read(self) -> bytes:
+        """What has arrived, or nothing at the end."""
+        if self._is_compressed:
+            await self._check_expansion()
+        self._waiting_since = time.monotonic()
+        chunk = await self._content.readany()
+        self._waiting_since = None
+        return chunk
+
+    async def whole(self) -> bytes:
+        chunks, size = [], 0
+        while chunk := await self.read():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > LARGEST_REPLY:
+                raise UpstreamFailure(
+                    502, "upstream_broken", f"The reply is larger than {LARGEST_REPLY} bytes."
+                )
+        if not self._deadline.expired():  # what is done with a whole reply is not the upstream's time
+            self._deadline.reschedule(None)
+        return b"".join(chunks)
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+
+    def _watch_for_silence(self) -> None:
+        """One timer for each `timeout`, where aiohttp's own would set one for each chunk."""
+        silent_for = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+        if silent_for >= self._timeout:
+            self._content.set_exception(aiohttp.SocketTimeoutError())
+        else:
+            self._watch = asyncio.get_running_loop().call_later(
+                self._timeout - silent_for, self._watch_for_silence
+            )
+
+    async def _check_expansion(self) -> None:
+        """No compression was asked for, and a few kilobytes of it can hold gigabytes."""
+        await asyncio.sleep(0)  # expanding waits for no socket, so nothing else would get a turn
+        content = self._content
+        if content.total_bytes > FREE_EXPANSION_BYTES + LARGEST_EXPANSION * content.total_raw_bytes:
+            message = f"The reply of `{self._name}` expands to over {LARGEST_EXPANSION} times its size."
+            raise UpstreamFailure(502, "upstream_broken", message)
 
 
 class Upstreams:
@@ -43,133 +110,54 @@ class Upstreams:
         )
 
     @contextlib.asynccontextmanager
-    async def send(
-        self, request: Outgoing, name: str, timeout: float
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving the block closes the connection, unless the reply was read to its end.
-
-        A plain reply must be whole within `timeout`. A stream may be silent for that long at a time.
-        """
+    async def send(self, request: Outgoing, name: str, timeout: float) -> AsyncIterator[Reply]:
+        """Leaving the block closes the connection, unless the reply was read to its end."""
         url, proxy = _address(request.url)
-        is_stream = False
+        timeout, reply = min(timeout, LONGEST_CALL_SECONDS), None
         try:
             async with (
-                asyncio.timeout(min(timeout, LONGEST_CALL_SECONDS)) as deadline,
+                asyncio.timeout(timeout) as deadline,
                 self._session.request(
                     request.method,
                     url,
                     data=request.body,
                     headers=request.headers,
-                    timeout=_timeouts(timeout),
+                    timeout=_connect_timeout(timeout),
                     allow_redirects=False,
                     proxy=proxy,
                 ) as response,
             ):
-                if 300 <= response.status < 400:
-                    raise UpstreamFailure(
-                        502, "upstream_redirect", f"`{name}` answered with a redirect. Check its URL."
-                    )
-                if not 200 <= response.status < 600:
-                    raise UpstreamFailure(502, "upstream_broken", f"`{name}` answered with no valid status.")
-                is_stream = response.status < 300 and "event-stream" in response.headers.get(
-                    "content-type", ""
-                )
-                if is_stream:
-                    began = (deadline.when() or 0) - min(timeout, LONGEST_CALL_SECONDS)
-                    deadline.reschedule(began + LONGEST_CALL_SECONDS)
-                else:  # what the block does with a whole reply is not the upstream's time
-                    response.content.on_eof(lambda: _lift(deadline))
-                if "content-encoding" in response.headers:
-                    response.content = cast(aiohttp.StreamReader, _Expanding(response.content, name))
-                yield response
+                yield (reply := Reply(response, name, timeout, deadline))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise UpstreamFailure(502, "upstream_unreachable", f"`{name}` could not be reached.") from error
         except TimeoutError as error:
-            seconds = LONGEST_CALL_SECONDS if is_stream and deadline.expired() else timeout
+            seconds = LONGEST_CALL_SECONDS if reply and reply.is_stream and deadline.expired() else timeout
             raise UpstreamFailure(
                 504, "upstream_timeout", f"`{name}` did not answer within {seconds:g} s."
             ) from error
         except (aiohttp.ClientError, EventTooLarge) as error:
             raise UpstreamFailure(502, "upstream_broken", f"`{name}` broke off its reply.") from error
+        finally:
+            if reply:
+                reply.close()
 
     async def close(self) -> None:
         await self._session.close()
 
 
-class _Expanding:
-    """A body that came compressed although none was asked for. A few kilobytes of it can hold gigabytes."""
-
-    def __init__(self, content: aiohttp.StreamReader, name: str) -> None:
-        self._content = content
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._content, name)
-
-    async def readany(self) -> bytes:
-        await asyncio.sleep(0)  # expanding waits for no socket, so nothing else would get a turn
-        content = self._content
-        if content.total_bytes > FREE_EXPANSION_BYTES + LARGEST_EXPANSION * content.total_raw_bytes:
-            message = f"The reply of `{self._name}` expands to over {LARGEST_EXPANSION} times its size."
-            raise UpstreamFailure(502, "upstream_broken", message)
-        return await content.readany()
-
-
-def _lift(deadline: asyncio.Timeout) -> None:
-    with contextlib.suppress(RuntimeError):  # it has passed, or its block has been left
-        deadline.reschedule(None)
-
-
-async def read_whole(response: aiohttp.ClientResponse) -> bytes:
-    chunks, size = [], 0
-    while chunk := await response.content.readany():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > LARGEST_REPLY:
-            raise UpstreamFailure(502, "upstream_broken", f"The reply is larger than {LARGEST_REPLY} bytes.")
-    return b"".join(chunks)
-
-
-def is_passing(status: int, headers: Mapping[str, str]) -> bool:
-    """Whether the same request might succeed later, or somewhere else."""
-    verdict = headers.get("x-should-retry")
-    return verdict == "true" if verdict in ("true", "false") else status in (408, 409, 429) or status >= 500
-
-
-def retry_wait(headers: Mapping[str, str], retries_made: int) -> float | None:
-    """Seconds to wait before a retry, or None if the upstream asks for longer than a caller should wait."""
-    wait = FIRST_BACKOFF_SECONDS * 2**retries_made * random.uniform(0.75, 1)
-    with contextlib.suppress(ValueError, OverflowError):
-        if "retry-after-ms" in headers:
-            wait = float(headers["retry-after-ms"]) / 1000
-        elif (asked := headers.get("retry-after")) and asked[0].isdigit():
-            wait = float(asked)
-        elif asked:
-            wait = email.utils.parsedate_to_datetime(asked).timestamp() - time.time()
-    return max(wait, 0) if wait <= LONGEST_RETRY_WAIT else None
-
-
-def without_key(data: bytes, key: str, is_error: bool) -> bytes:
-    """Servers quote a rejected key, whole or starred out. A short key is an ordinary word anywhere else."""
-    if len(key) >= (8 if is_error else 16):
-        data = data.replace(key.encode(), REDACTED)
-        if is_error:
-            data = re.sub(re.escape(key[:3].encode()) + rb"[\w-]{0,16}\*{3,400}[\w-]{0,8}", REDACTED, data)
-    return data
+read_whole = Reply.whole
 
 
 @functools.lru_cache(maxsize=256)
 def _address(url: str) -> tuple[URL, str | None]:
     # aiohttp's own reading of the proxy variables costs a thread hand-off on every request.
     parts = urlsplit(url)
-    is_direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(
-        parts.netloc
-    )
-    return URL(url, encoded=url.isascii()), None if is_direct else urllib.request.getproxies().get(
-        parts.scheme
-    )
+    is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+    is_direct = is_local or urllib.request.proxy_bypass(parts.netloc)
+    proxy = None if is_direct else urllib.request.getproxies().get(parts.scheme)
+    return URL(url, encoded=url.isascii()), proxy
 
 
 @functools.lru_cache(maxsize=64)
-def _timeouts(seconds: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, connect=min(seconds, CONNECT_SECONDS), sock_read=seconds)
+def _connect_timeout(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=min(seconds, CONNECT_SECONDS))

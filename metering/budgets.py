@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import NamedTuple
 
 import msgspec
 
@@ -49,7 +48,7 @@ class Quote(msgspec.Struct, frozen=True):
 FREE = Quote(0, Decimal(0), 0, may_shorten=False)
 
 
-class Hold(NamedTuple):
+class Hold(msgspec.Struct, frozen=True):
     amount: int
     output_limit: int | None = None
     """Set where the remainder cannot pay for a reply of full length."""

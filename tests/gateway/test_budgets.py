@@ -370,3 +370,22 @@ async def test_a_caller_who_leaves_before_its_hold_is_taken_pays_nothing(site, u
     rows = await eventually(lambda: site.sql("SELECT status, cost_usd FROM calls WHERE tenant = 'acme'"))
     assert (rows, len(upstream.requests)) == ([{"status": 499, "cost_usd": 0}], 1)
     await site.assert_books_balance()
+
+
+@pytest.mark.parametrize(
+    ("budget", "words", "by_bytes"), [(50, 400, True), (1, 400, False), (50, 900, False)]
+)
+async def test_only_a_short_request_under_an_ample_budget_is_held_by_its_bytes(
+    site, upstream, budget, words, by_bytes
+):
+    site.policy("acme", budget={"day": budget, "month": 500})
+    await site.start()
+    upstream.script(Say(delay=60))
+
+    call = asyncio.create_task(site.chat("word " * words, body={"max_tokens": 1}))
+    await eventually(lambda: upstream.requests)
+
+    ((held,),) = await site.table("SELECT max(held) FROM spend")
+    tokens_a_word = held / 10**6 / words
+    assert 5 < tokens_a_word < 7 if by_bytes else 1 < tokens_a_word < 2
+    call.cancel()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sluiceway.gateway.upstream import retry_wait
+from sluiceway.gateway.retries import retry_wait
 from tests.support.environment import free_port
 from tests.support.site import UPSTREAM_KEY
 from tests.support.upstream import Raw, Say, chunk, json_reply, sse
@@ -186,3 +186,13 @@ async def test_a_dead_upstream_is_named_and_costs_nothing(site):
         await site.calls("status, cost_usd, usage_source")
         == [{"status": 502, "cost_usd": 0, "usage_source": "none"}] * 2
     )
+
+
+async def test_a_credential_in_a_header_or_the_url_is_not_echoed(site, upstream):
+    token, code = "tok-0123456789abcdefghij", "code-0123456789abcdefghij"
+    headers = {"proxy-token": f"Bearer {token}", "x-region": "east"}
+    site.configure(upstreams={"main": {"base_url": f"{upstream.url}?code={code}", "headers": headers}})
+    await site.start()
+    upstream.script(json_reply({"error": {"message": f"{token} and {code} are unknown in east."}}, 401))
+
+    assert (await site.chat()).json["error"]["message"] == "[redacted] and [redacted] are unknown in east."
