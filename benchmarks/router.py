@@ -47,7 +47,8 @@ def remembering_encoder(name):
 def fit_and_try(training, unseen, encoder):
     encoder = encoder and remembering_encoder(encoder)
     model, _ = train(gather(training, OUT_OF_SCOPE), encoder, DEFAULT_PRECISION)
-    return list(zip(unseen, LearnedRouter(model).predict_many(row.input for row in unseen), strict=True))
+    router = LearnedRouter(model)
+    return [(row, router.predict(row.input)) for row in unseen]
 
 
 def figures(results):

@@ -11,6 +11,8 @@ Route = tuple[str, ...]
 
 NO_MEMBER = "(none)"
 """Stands for a hop that a route does not have."""
+FAILED = "(failed)"
+"""The route of a run that failed before it chose anybody. Unlike the empty route, it is never right."""
 
 decode_route = msgspec.json.Decoder(Route).decode
 

@@ -43,6 +43,7 @@ class Batch(msgspec.Struct, kw_only=True):
     """Done before this resume."""
     ran: int = 0
     failed: int = 0
+    last_failure: str | None = None
     paused: int = 0
     """Runs that asked for an approval or an answer. They are cancelled there, so that nobody acts on them."""
     left: int = 0
@@ -78,7 +79,8 @@ async def run_batch(
                 break
             await asyncio.sleep(seconds)
             run = await attempt(value)
-        batch.failed += run.status == "failed"
+        if run.status == "failed":
+            batch.failed, batch.last_failure = batch.failed + 1, run.error.message if run.error else None
         # A run that ends at its hop limit, say, is a result. Only an outage is a reason to give up.
         pacer.note(run.error.message if run.error and run.error.status == 502 else None)
         if run.error and run.error.code in _HOPELESS:

@@ -1,7 +1,7 @@
 """Two versions, or two batches, side by side on the inputs that both have run."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
@@ -88,55 +88,38 @@ async def compare(
     return await store.warehouse.query(work)
 
 
+class _Run(NamedTuple):
+    id: str
+    route: Route
+    spend: Spend
+
+
+class _Pair(NamedTuple):
+    tenant: str
+    expected: Route | None
+    before: _Run
+    after: _Run
+
+
 def _compare(duck: "DuckDBPyConnection", names: tuple[str, str], use: LabelUse, rules: Rules) -> Comparison:
-    gathered = [_gather(duck, table, name) for table, name in zip("ab", names, strict=True)]
-    rows = duck.execute(
-        """SELECT tenant, coalesce(b.expected, a.expected, known.expected),
-            a.run_id, a.taken, a.cost_usd, a.duration_ms / 1000, a.unpriced_calls,
-            b.run_id, b.taken, b.cost_usd, b.duration_ms / 1000, b.unpriced_calls
-        FROM a JOIN b USING (tenant, input_digest) LEFT JOIN (
-            SELECT tenant, input_digest, arg_max(expected, started_at) AS expected FROM judged GROUP BY ALL
-        ) AS known USING (tenant, input_digest) ORDER BY a.started_at, a.run_id"""
-    ).fetchall()
-    routes = {text: decode_route(text)[: rules.depth] for text in {row[at] for row in rows for at in (3, 8)}}
-    labels = rules.read({row[1] for row in rows}, routes.values())
-    counts, spends = [Counter[tuple[Route, Route]]() for _ in names], [Spend(), Spend()]
-    flips, changed = [], 0
-    for tenant, label, *both in rows:
-        (old_run, old), (new_run, new) = sides = [(both[at], routes[both[at + 1]]) for at in (0, 5)]
-        if label is None:
-            changed += old != new
-            continue
-        expected = labels[label]
-        for side, (_, taken) in enumerate(sides):
-            counts[side][expected, taken] += 1
-            spends[side] += Spend(1, *both[side * 5 + 2 : side * 5 + 5])
-        if (old == expected) != (new == expected):
-            flips.append(
-                Flip(
-                    change="fixed" if new == expected else "broken",
-                    tenant=tenant,
-                    input=None,
-                    expected=expected,
-                    before=old,
-                    after=new,
-                    before_run=old_run,
-                    after_run=new_run,
-                )
-            )
-    inputs = masked_texts(duck, ((each.tenant, each.after_run) for each in flips))
-    flips = [msgspec.structs.replace(each, input=inputs.get((each.tenant, each.after_run))) for each in flips]
-    before, after = (
-        Side(
+    gathered = {name: _gather(duck, table, name) for table, name in zip("ab", names, strict=True)}
+    pairs = _pairs(duck, rules)
+
+    def side(name: str, runs: list[tuple[Route, _Run]]) -> Side:
+        kind, inputs = gathered[name]
+        counts = Counter((expected, run.route) for expected, run in runs)
+        return Side(
             name=name,
             kind=kind,
-            unpaired=inputs_run - len(rows),
-            exact=scores.accuracy(tally, scores.exact),
-            first_hop=scores.accuracy(tally, scores.first_hop),
-            spend=spend,
+            unpaired=inputs - len(pairs),
+            exact=scores.accuracy(counts, scores.exact),
+            first_hop=scores.accuracy(counts, scores.first_hop),
+            spend=sum((run.spend for _, run in runs), Spend()),
         )
-        for name, (kind, inputs_run), tally, spend in zip(names, gathered, counts, spends, strict=True)
-    )
+
+    before = side(names[0], [(each.expected, each.before) for each in pairs if each.expected is not None])
+    after = side(names[1], [(each.expected, each.after) for each in pairs if each.expected is not None])
+    flips = _flips(duck, pairs)
     scored, fixed = before.exact.of, sum(each.change == "fixed" for each in flips)
     broken = len(flips) - fixed
     chance = mcnemar(fixed, broken)
@@ -150,11 +133,54 @@ def _compare(duck: "DuckDBPyConnection", names: tuple[str, str], use: LabelUse, 
         change_interval=paired_interval(fixed, broken, scored) if scored else None,
         p_value=chance,
         verdict="no clear difference" if chance >= SIGNIFICANCE else "better" if fixed > broken else "worse",
-        unlabelled=len(rows) - scored,
-        unlabelled_changed=changed,
+        unlabelled=len(pairs) - scored,
+        unlabelled_changed=sum(
+            each.before.route != each.after.route for each in pairs if each.expected is None
+        ),
         labels=use,
         flips=sorted(flips, key=lambda each: each.change),
     )
+
+
+def _pairs(duck: "DuckDBPyConnection", rules: Rules) -> list[_Pair]:
+    run = "({0}.run_id, {0}.taken, {0}.cost_usd, {0}.duration_ms / 1000, {0}.unpriced_calls)".format
+    rows = duck.execute(
+        f"""SELECT tenant, coalesce(b.expected, a.expected, known.expected), {run("a")}, {run("b")}
+        FROM a JOIN b USING (tenant, input_digest) LEFT JOIN (
+            SELECT tenant, input_digest, arg_max(expected, started_at) AS expected FROM judged GROUP BY ALL
+        ) AS known USING (tenant, input_digest) ORDER BY a.started_at, a.run_id"""
+    ).fetchall()
+    taken = duck.execute("SELECT taken FROM a UNION SELECT taken FROM b").fetchall()
+    routes = {text: decode_route(text)[: rules.depth] for (text,) in taken}
+    labels = rules.read({label for _, label, _, _ in rows}, routes.values())
+    return [
+        _Pair(
+            tenant,
+            labels.get(label),
+            *(_Run(id, routes[text], Spend(1, *spent)) for id, text, *spent in runs),
+        )
+        for tenant, label, *runs in rows
+    ]
+
+
+def _flips(duck: "DuckDBPyConnection", pairs: list[_Pair]) -> list[Flip]:
+    """The labelled pairs in which just one side is right."""
+    differing = [each for each in pairs if each.before.route != each.after.route]
+    inputs = masked_texts(duck, ((each.tenant, each.after.id) for each in differing))
+    return [
+        Flip(
+            change="fixed" if after.route == expected else "broken",
+            tenant=tenant,
+            input=inputs.get((tenant, after.id)),
+            expected=expected,
+            before=before.route,
+            after=after.route,
+            before_run=before.id,
+            after_run=after.id,
+        )
+        for tenant, expected, before, after in differing
+        if expected is not None and expected in (before.route, after.route)
+    ]
 
 
 def _gather(duck: "DuckDBPyConnection", table: str, name: str) -> tuple[Literal["batch", "version"], int]:

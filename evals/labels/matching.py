@@ -15,6 +15,7 @@ from sluiceway.evals.labels.files import LabelRow
 from sluiceway.evals.labels.keys import KEYS, key_tables
 from sluiceway.evals.labels.masking import PiiRules, mask_expected
 from sluiceway.evals.labels.use import LINES_SHOWN, LabelUse
+from sluiceway.evals.route import FAILED
 from sluiceway.evals.selection import Selection, select_runs
 from sluiceway.evals.temp_tables import Chunk, create_table, load_table
 from sluiceway.store.sealing import TenantKeys
@@ -27,9 +28,9 @@ Labels = Sequence[LabelRow] | LabelColumns | Literal["people", "model"]
 """The rows of a file, or whose stored labels to use."""
 
 
-_KEPT = """tenant, run_id, status::ENUM('running', 'waiting', 'done', 'failed', 'cancelled') AS status,
-    to_json(route)::VARCHAR AS taken, cost_usd, unpriced_calls::INTEGER AS unpriced_calls,
-    duration_ms, started_at"""
+_KEPT = f"""tenant, run_id, status::ENUM('running', 'waiting', 'done', 'failed', 'cancelled') AS status,
+    if(status = 'failed' AND route = [], '["{FAILED}"]', to_json(route)::VARCHAR) AS taken,
+    cost_usd, unpriced_calls::INTEGER AS unpriced_calls, duration_ms, started_at"""
 
 
 class Matcher:

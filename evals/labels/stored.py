@@ -1,7 +1,7 @@
 """The labels that the database holds: adding them, and reading them to fit a router."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sluiceway.evals.labels.columns import LabelColumns
 from sluiceway.evals.labels.files import LabelRow
@@ -42,10 +42,15 @@ async def add_label(
     names = await _storable(authority, tenant, expected)
     # A run id that held personal data was masked when the run was tagged.
     found = await _find_run(store, tenant, run_id, await authority.label(tenant, run_id))
-    if found is None or (caller and not _may_label(caller, *found)):
+    if found is None or (caller and not found.is_open_to(caller)):
         raise not_found("run")
     label = Label(
-        tenant=tenant, run_id=found[0], user_id=found[1], expected=names, source=source, labelled_at=now()
+        tenant=tenant,
+        run_id=found.id,
+        user_id=found.user_id,
+        expected=names,
+        source=source,
+        labelled_at=now(),
     )
     await save_labels(store, [label])
     return label
@@ -125,30 +130,41 @@ async def save_labels(store: Store, labels: Sequence[Label]) -> None:
     await store.db.write(lambda tx: append(tx, labels))
 
 
-async def _find_run(store: Store, tenant: str, given: str, masked: str) -> tuple[str, str | None] | None:
-    """The run's id and end user. A graph's run is found without opening the DuckDB file."""
+class _Run(NamedTuple):
+    id: str
+    user_id: str | None
+    keys: list[str | None]
+    """The names of the keys that began it, or made its calls."""
+
+    def is_open_to(self, caller: Caller) -> bool:
+        """A run token speaks for its own run alone, and an agent's key for the runs that it made."""
+        if not caller.may_see(self.user_id):
+            return False
+        if caller.run_proven:
+            return self.id == caller.run_id
+        return not caller.agents or self.keys == [caller.key]
+
+
+async def _find_run(store: Store, tenant: str, given: str, masked: str) -> _Run | None:
+    """A graph's run is found without opening the DuckDB file."""
     if not given.isprintable() or len(given) > LONGEST_NAME:
         return None
     where = "run_id IN (?, ?) ORDER BY started_at"
     if row := await store.db.read(lambda tx: runs.first(tx, tenant, where, given, masked)):
-        return row.run_id, row.user_id or None
+        starter = row.open_start(await store.keyring.of(tenant)).caller
+        return _Run(row.run_id, row.user_id or None, [starter.key])
 
     def look_up(duck: "DuckDBPyConnection") -> Row | None:
-        narrow_to_runs(duck, [given, masked], ("ledger", "run_updates"))
+        narrow_to_runs(duck, [given, masked], ("ledger", "run_updates"), whole_calls=True)
         return duck.execute(
-            """SELECT run_id, any_value(user_id)
+            """SELECT run_id, any_value(user_id), list(DISTINCT key) FILTER (is_call)
             FROM (
-                SELECT tenant, run_id, user_id FROM run_updates
-                UNION ALL SELECT tenant, run_id, user_id FROM ledger
+                SELECT tenant, run_id, user_id, NULL AS key, false AS is_call FROM run_updates
+                UNION ALL SELECT tenant, run_id, user_id, key, true FROM ledger
             )
             WHERE tenant = ? AND run_id IN (?, ?) GROUP BY run_id""",
             [tenant, given, masked],
         ).fetchone()
 
     found = await store.warehouse.query(look_up)
-    return (found[0], found[1]) if found else None
-
-
-def _may_label(caller: Caller, run_id: str, user_id: str | None) -> bool:
-    """A run token speaks for its own run alone."""
-    return caller.may_see(user_id) and (run_id == caller.run_id or not caller.run_proven)
+    return _Run(found[0], found[1], found[2] or []) if found else None

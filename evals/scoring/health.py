@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from sluiceway.evals.route import FAILED
 from sluiceway.evals.scoring.outcomes import Outcome
 from sluiceway.evals.scoring.report import AgentHealth
 from sluiceway.evals.selection import EVERY_RUN, NOT_LABELLING, Selection
@@ -23,7 +24,7 @@ def health(
         return found.setdefault(agent or UNTAGGED, AgentHealth(agent or UNTAGGED))
 
     for outcome in outcomes:
-        for agent, visits in Counter(outcome.whole_route).items():
+        for agent, visits in Counter(name for name in outcome.whole_route if name != FAILED).items():
             of(agent).runs += outcome.spend.runs
             of(agent).loops += outcome.spend.runs * (visits > 1)
     selected = "" if selection == EVERY_RUN else "SEMI JOIN judged USING (tenant, run_id)"
@@ -39,6 +40,9 @@ def health(
         f"""SELECT node, count_if(kind = 'handback'), count_if(attempt > 1)
         FROM (FROM step_attempts WHERE kind = 'handback' OR attempt > 1) {selected} GROUP BY ALL"""
     ).fetchall():
-        of(agent).handbacks += handbacks
-        of(agent).retries += retries
+        # A hand-back is recorded by the member, and also by the node inside it that began it.
+        if agent in found and found[agent].runs:
+            of(agent).handbacks += handbacks
+        if retries:
+            of(agent).retries += retries
     return [found[agent] for agent in sorted(found)]

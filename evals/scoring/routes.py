@@ -33,7 +33,6 @@ async def score_routes(
     *,
     rules: Rules = PLAIN,
     by: Sequence[str] = (),
-    matrix_level: int = 1,
     pii: PiiRules | None = None,
 ) -> RouteReport:
     """Score the selected runs against a file's rows, or against stored labels. `by` names `GROUPINGS`."""
@@ -41,7 +40,7 @@ async def score_routes(
 
     def work(duck: "DuckDBPyConnection") -> RouteReport:
         use = match.apply(duck, selection, [name for name in by if name in ("graph", "version")])
-        return _report(duck, selection, use, judge(duck, rules), by, matrix_level)
+        return _report(duck, selection, use, judge(duck, rules), by)
 
     return await store.warehouse.query(work)
 
@@ -52,7 +51,6 @@ def _report(
     use: LabelUse,
     outcomes: list[Outcome],
     by: Sequence[str],
-    matrix_level: int,
 ) -> RouteReport:
     counts = Counter[tuple[Route, Route]]()
     unlabelled = unfinished = failed = 0
@@ -87,7 +85,7 @@ def _report(
         unordered=scores.accuracy(counts, scores.unordered),
         levels=scores.levels(counts),
         agents=agents,
-        confusion=scores.confusion(counts, matrix_level, MATRIX_NAMES),
+        confusion=scores.confusion(counts, 1, MATRIX_NAMES),
         confused=_most_confused(duck, outcomes),
         spend=right + wrong,
         wrong=wrong,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from sluiceway.evals.route import NO_MEMBER, Route
+from sluiceway.evals.route import FAILED, NO_MEMBER, Route
 from sluiceway.evals.scoring.chance import share
 from sluiceway.evals.scoring.report import AgentScore, Confusion, Level, Share
 
@@ -61,6 +61,7 @@ def agents(counts: Counts) -> list[AgentScore]:
             f1=2 * right[name] / (due[name] + chosen[name]),
         )
         for name in sorted(due | chosen)
+        if name != FAILED
     ]
 
 

@@ -66,7 +66,9 @@ class Encoder:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         try:
             self._tokenizer = Tokenizer.from_file(str(files.tokenizer)).compile()
-            self._session = onnxruntime.InferenceSession(files.model, options, ["CPUExecutionProvider"])
+            # From its bytes, since a router keeps only this file: weights beside it must fail in the fit.
+            model = files.model.read_bytes()
+            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             self._inputs = [node.name for node in self._session.get_inputs()]
             self._outputs = [self._session.get_outputs()[0].name]
             self.width = len(self.embed("hello"))

@@ -78,7 +78,7 @@ class Model:
         parts = [part for part in (self.vocabulary, self.terms, self.meaning) if part]
         arrays: dict[str, Any] = {f.name: getattr(part, f.name) for part in parts for f in fields(part)}
         weights = io.BytesIO()
-        np.savez(weights, allow_pickle=False, **arrays)
+        np.savez(weights, **arrays)
         files = {WEIGHTS: weights.getvalue()}
         try:
             if self.encoder:
@@ -124,7 +124,7 @@ def _read_manifest(folder: Path) -> _Manifest:
         if version != FORMAT:
             raise SluicewayError(
                 f"The router in {folder} has format {version}, and this version of Sluiceway reads "
-                f"format {FORMAT}. Fit it again."
+                f"format {FORMAT}. Use the version that fitted it, or fit it again."
             )
         return msgspec.json.decode(source, type=_Manifest)
     except OSError as error:

@@ -1,6 +1,5 @@
 """Deciding a route with a saved router. Importing this is cheap: numpy and ONNX wait for `load`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -34,6 +33,3 @@ class LearnedRouter:
     def predict(self, text: str) -> Prediction:
         route, confidence = self._model.decide(text)
         return Prediction(route, confidence, sure=confidence >= self._model.settings.threshold)
-
-    def predict_many(self, texts: Iterable[str]) -> list[Prediction]:
-        return [self.predict(text) for text in texts]

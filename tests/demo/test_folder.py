@@ -35,3 +35,10 @@ def test_only_what_is_as_the_demo_left_it_is_written_again(tmp_path):
         "mine",
     ]
     assert (tmp_path / "keys.json").stat().st_mode & 0o077 == 0
+
+
+def test_a_newer_versions_folder_is_refused(tmp_path):
+    (tmp_path / ".sluiceway-demo.json").write_text('{"format": 2}')
+
+    with pytest.raises(SluicewayError, match="A newer Sluiceway"), claim(tmp_path):
+        pass

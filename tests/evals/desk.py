@@ -1,7 +1,13 @@
 """A small supervisor, and a scripted model that routes by the member's name in the message."""
 
+import asyncio
+import contextlib
 import json
 
+from click.testing import CliRunner
+
+from sluiceway.cli.main import main
+from tests.support.site import Finished
 from tests.support.upstream import Say
 
 MEMBERS = ("billing", "refunds", "shipping")
@@ -36,3 +42,12 @@ async def ask(site, text, graph="support", **options):
     reply = await site.request("POST", "/v1/runs", {"graph": graph, "input": text}, **options)
     assert reply.status == 200, reply.raw
     return reply.json["id"]
+
+
+async def command(site, *arguments, stdin=""):
+    """As `site.cli`, but in a thread of this process, which saves seconds of importing."""
+    with contextlib.chdir(site.folder):
+        done = await asyncio.to_thread(
+            CliRunner().invoke, main, list(map(str, arguments)), stdin, catch_exceptions=False
+        )
+    return Finished(done.exit_code, done.stdout, done.stderr)

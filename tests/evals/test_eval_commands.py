@@ -4,10 +4,10 @@ import json
 import pytest
 
 from sluiceway.evals.scoring.routes import score_routes
-from tests.evals.desk import CALL_COST, ask, by_keyword, supervisor, write_rows
+from tests.evals.desk import CALL_COST, ask, by_keyword, command, supervisor, write_rows
 from tests.evals.recording import labels
 from tests.support.environment import files_holding, shared_path
-from tests.support.upstream import Say
+from tests.support.upstream import Say, json_reply
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,7 @@ def support(site, upstream):
     upstream.answer = by_keyword
 
 
+@pytest.mark.slow
 async def test_a_thousand_clinc_rows_go_through_a_ten_member_supervisor(site, upstream):
     lines = shared_path("data", "routing", "clinc150_val.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines[:3000:3]]
@@ -35,7 +36,7 @@ async def test_a_thousand_clinc_rows_go_through_a_ten_member_supervisor(site, up
         await asyncio.gather(*(ask(site, row["input"]) for row in rows[start : start + 50]))
     file = write_rows(site, [row | {"expected": row["expected"][:1]} for row in rows])
 
-    report = (await site.cli("eval", "routes", "--labels", file, "--json")).json
+    report = (await command(site, "eval", "routes", "--labels", file, "--json")).json
 
     assert (len(domains), report["scored"], report["labels"]["unmatched"]) == (10, 1000, 0)
     assert report["accuracy"] == sum(guess(row["input"]) == row["expected"][0] for row in rows) / 1000
@@ -50,10 +51,12 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
     file = write_rows(site)
     run = ("eval", "run", file, "--tenant", "acme", "--min-accuracy", "95%", "--json")
 
-    good = await site.cli(*run, "--version", "v1", "--name", "old")
-    bad = await site.cli(*run, "--version", "v2", "--name", "new")
-    gate = await site.cli("eval", "routes", "--labels", file, "--version", "v2", "--min-accuracy", "0.95")
-    compared = await site.cli("eval", "compare", "old", "v2", "--labels", file, "--fail-if-worse")
+    good = await command(site, *run, "--version", "v1", "--batch", "old")
+    bad = await command(site, *run, "--version", "v2", "--batch", "new")
+    gate = await command(
+        site, "eval", "routes", "--labels", file, "--version", "v2", "--min-accuracy", "0.95"
+    )
+    compared = await command(site, "eval", "compare", "old", "v2", "--labels", file, "--fail-if-worse")
 
     assert (good.json["scored"], good.json["accuracy"], good.json["batch"]["ran"]) == (24, 1, 24)
     assert (bad.code, json.loads(bad.out)["accuracy"]) == (1, 16 / 24)
@@ -66,6 +69,17 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
     assert "Worse: -33.3 points" in compared.out
     assert "0 fixed, 8 broken; p = 0.0078" in compared.out
     assert "refunds question 7" in compared.out
+
+
+async def test_runs_that_fail_say_why_and_are_never_right(site, upstream):
+    upstream.answer = json_reply({"error": {"message": "Down."}}, 500)
+    file = write_rows(site, [{"input": "a joke", "expected": []}])
+
+    done = await command(site, "eval", "run", file, "--tenant", "acme")
+
+    assert (done.code, done.err.splitlines()[-1]) == (1, "Error: Every run failed. The last: Down.")
+    assert "Expected (none), got (failed): 1 run" in done.out
+    assert "Agents, weakest first" not in done.out
 
 
 async def test_while_the_server_runs_a_masked_record_matches_and_is_shown_masked(site):
@@ -148,6 +162,6 @@ async def test_a_hand_back_and_resent_history_show_with_no_labels(site, upstream
 async def test_exit_codes(site, arguments, code, message):
     write_rows(site)
 
-    done = await site.cli("eval", *arguments)
+    done = await command(site, "eval", *arguments)
 
     assert (done.code, message in done.err) == (code, True), done.err

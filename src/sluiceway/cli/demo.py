@@ -22,7 +22,12 @@ from sluiceway.store.errors import SluicewayError
 )
 @click.option("--upstream", metavar="URL", help="A real OpenAI-compatible server. Its key is OPENAI_API_KEY.")
 @click.option("--model", metavar="NAME", help="The model to ask that server for.")
-@click.option("--port", type=click.IntRange(0, 65535), help="[default: 8400, or any that is free]")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to serve on.  [default: 8400, or a free one]",
+)
 @click.option("--config", hidden=True, expose_value=False)  # every command takes it; the demo writes its own
 def demo(
     once: bool, directory: Path | None, upstream: str | None, model: str | None, port: int | None

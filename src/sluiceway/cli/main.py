@@ -34,7 +34,7 @@ SECTIONS = {
     },
     "Improve routing": {
         "graph": ("graph:graph", "Check a graph, and draw it."),
-        "eval": ("evals:evaluate", "Label runs, score their routes, and prove a change."),
+        "eval": ("evals.group:evaluate", "Label runs, score their routes, and prove a change."),
         "router": ("router:router", "Fit a local router on labelled inputs, and try it."),
     },
     "Operate replicas": {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sluiceway.cli.evals.options import selection_options
+from sluiceway.cli.evals.options import selecting
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.fitting.fit import DEFAULT_PRECISION, FitReport, fit_router
@@ -30,13 +30,14 @@ def router() -> None:
     "--precision",
     default=DEFAULT_PRECISION,
     show_default=True,
+    metavar="X",
     help="The share of sure decisions that should be right.",
 )
 @click.option("--recordings", is_flag=True, help="Fit on the labelled runs in the store, in place of FILE.")
 @click.option(
     "--model-labels", is_flag=True, help="With --recordings: also use labels that a model proposed."
 )
-@selection_options
+@selecting("tenant", "graph", "since", "until")
 @json_option
 @config_option
 def fit(
@@ -51,7 +52,11 @@ def fit(
     as_json: bool,
     config: Path,
 ) -> None:
-    """Fit a router on FILE: JSON Lines or CSV with `input` and `expected`."""
+    """Fit a router on FILE, or on labelled runs.
+
+    FILE is JSON Lines or CSV with `input` and `expected`. --tenant, --graph, --since and --until choose the
+    runs for --recordings, which alone needs a config.
+    """
     if recordings == (file is not None):
         raise click.UsageError("Give either FILE or --recordings.")
     if file and (model_labels or selection != EVERY_RUN):
@@ -68,9 +73,12 @@ def fit(
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.argument("file", type=PATH)
 @click.option("--json", hidden=True, is_flag=True, expose_value=False)
-@config_option
-def predict(folder: Path, file: Path, config: Path) -> None:
-    """Print a JSON line with the route for each row of FILE, or of standard input for `-`."""
+@click.option("--config", hidden=True, expose_value=False)  # every command takes these two
+def predict(folder: Path, file: Path) -> None:
+    """Print a JSON line with the route for each row of FILE.
+
+    FILE is JSON Lines or CSV with `input`, or `-` for standard input. DIR is a fitted router.
+    """
     learned = LearnedRouter.load(folder)
     rows = read_labels(file, need_expected=False)
     if lacking := next((row for row in rows if row.input is None), None):

@@ -6,6 +6,7 @@ import hashlib
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -17,6 +18,14 @@ ROUTER = "router"
 TENANTS = ("acme", "globex")
 WRITTEN = ".sluiceway-demo.json"
 CLAIMED = (CONFIG, KEYS, ROUTER, "policies", ".sluiceway")
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class _Written(msgspec.Struct):
+    format: int = FORMAT
+    digests: dict[str, str] = {}
 
 
 class Folder:
@@ -25,26 +34,28 @@ class Folder:
         self.config = path / CONFIG
         self.kept: list[str] = []
         """Files that somebody has changed since the demo wrote them."""
-        self._digests = self._read(WRITTEN)
+        self._written = self._read(WRITTEN, _Written, _Written())
+        if self._written.format > FORMAT:
+            raise SluicewayError(f"A newer Sluiceway made the demo in {path}. Choose another --dir.")
 
     def write(self, name: str, data: bytes) -> bool:
         """Returns False, and writes nothing, where the file is not as the demo left it."""
         file = self.path / name
         with _writing(file):
-            if file.exists() and _digest(file.read_bytes()) != self._digests.get(name):
+            if file.exists() and _digest(file.read_bytes()) != self._written.digests.get(name):
                 self.kept.append(name)
                 return False
             file.parent.mkdir(exist_ok=True)
             file.touch(0o600)
             file.write_bytes(data)
-            self._digests[name] = _digest(data)
-            (self.path / WRITTEN).write_bytes(msgspec.json.encode(self._digests))
+            self._written.digests[name] = _digest(data)
+            (self.path / WRITTEN).write_bytes(msgspec.json.encode(self._written))
         return True
 
     def keys(self) -> dict[str, str]:
         """The admin token, and each tenant's key and approver's key. They last as long as the folder."""
         names = ["admin", *TENANTS, *(f"{tenant}-ops" for tenant in TENANTS)]
-        keys = self._read(KEYS)
+        keys = self._read(KEYS, dict[str, str], {})
         if not keys.keys() >= set(names):
             keys = {name: f"sw-demo-{secrets.token_hex(12)}" for name in names}
             self.insist(KEYS, msgspec.json.format(msgspec.json.encode(keys)) + b"\n")
@@ -57,11 +68,11 @@ class Folder:
                 " Move it away, or choose another --dir."
             )
 
-    def _read(self, name: str) -> dict[str, str]:
+    def _read(self, name: str, kind: type[T], empty: T) -> T:
         try:
-            return msgspec.json.decode((self.path / name).read_bytes(), type=dict[str, str])
+            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
         except (OSError, ValueError):
-            return {}
+            return empty
 
 
 @contextlib.contextmanager

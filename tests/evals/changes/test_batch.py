@@ -7,7 +7,7 @@ from sluiceway.evals.changes.batch import Plan, run_batch
 from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.evals.selection import Selection
 from sluiceway.store.errors import SluicewayError
-from tests.evals.desk import ROWS, by_keyword, supervisor, write_rows
+from tests.evals.desk import ROWS, by_keyword, command, supervisor, write_rows
 from tests.support.upstream import json_reply
 
 INPUTS = [row["input"] for row in ROWS]
@@ -123,8 +123,8 @@ async def test_inputs_that_are_data_match_however_their_json_is_spaced(site):
     (site.folder / "topic_flow.py").write_text(TOPIC_FLOW)
     site.configure(graphs={"topics": {"python": "topic_flow:graph"}})
 
-    done = await site.cli(
-        "eval", "run", file, "--json-inputs", "--graph", "topics", "--tenant", "acme", "--json"
+    done = await command(
+        site, "eval", "run", file, "--json-inputs", "--graph", "topics", "--tenant", "acme", "--json"
     )
 
     assert (done.json["scored"], done.json["accuracy"]) == (1, 1)

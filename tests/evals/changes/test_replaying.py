@@ -1,6 +1,6 @@
 import json
 
-from tests.evals.desk import ask, by_keyword, supervisor
+from tests.evals.desk import ask, by_keyword, command, supervisor
 
 FLOW = """
 from pathlib import Path
@@ -37,14 +37,14 @@ async def test_changed_code_shows_where_routes_depart_with_no_call_and_no_side_e
     code = site.folder / "ticket_flow.py"
     code.write_text(FLOW + "WORDS = ['refund']\n")
     site.configure(graphs={"tickets": {"python": "ticket_flow:graph"}})
-    await site.spawn()
+    await site.start()
     runs = [await ask(site, text, "tickets") for text in ("a refund", "money back to d@example.com", "hello")]
     await site.stop()
     calls = len(upstream.requests)
-    same = await site.cli("eval", "replay", "--fail-on-change", "--json")
+    same = await command(site, "eval", "replay", "--fail-on-change", "--json")
 
     code.write_text(FLOW + "WORDS = ['refund', 'money back']\n")
-    changed = await site.cli("eval", "replay", "--fail-on-change", "--json")
+    changed = await command(site, "eval", "replay", "--fail-on-change", "--json")
 
     assert same.json["findings"] == {"same": 3, "departed": 0, "failed": 0, "incomplete": 0}
     assert (same.err, changed.code) == ("", 1)
@@ -68,7 +68,7 @@ async def test_a_changed_prompt_is_named_as_beyond_what_a_replay_can_prove(site,
     await site.start()
     await ask(site, "refunds please")
 
-    done = await site.cli("eval", "replay", "--against", "v2")
+    done = await command(site, "eval", "replay", "--against", "v2")
 
     assert "Replayed 1 run: 1 kept their route, 0 departed." in done.out, done.err
     assert "Runs whose requests have changed: 1" in done.out

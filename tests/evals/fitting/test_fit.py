@@ -28,10 +28,10 @@ def fit(tmp_path):
 
 def test_it_routes_new_english_and_chinese_text_down_a_hierarchy(fit):
     report, router = fit(support_rows())
-    guesses = router.predict_many(["hello, could you track my parcel", "怎么申请退款呢", "需要开发票"])
+    guesses = [*map(router.predict, ["hello, could you track my parcel", "怎么申请退款呢", "需要开发票"])]
     assert [guess.route for guess in guesses] == [("orders", "shipping"), ("orders", "refunds"), ("billing",)]
     assert guesses[0].sure
-    assert not any(guess.sure for guess in router.predict_many(OFF_TOPIC))
+    assert not any(guess.sure for guess in map(router.predict, OFF_TOPIC))
     assert (report.routes, report.validation.examples, report.validation.accuracy_by_level) == (3, 72, [1, 1])
 
 
@@ -63,7 +63,7 @@ def test_labels_that_the_text_does_not_explain_leave_it_unsure(fit):
     texts = [" ".join(f"w{draw.randrange(60)}" for _ in range(6)) for _ in range(500)]
     report, router = fit(rows(*((text, draw.choice("abc")) for text in texts[:300])))
     assert report.validation.accuracy < 0.45
-    assert sum(guess.sure for guess in router.predict_many(texts[300:])) <= 2
+    assert sum(guess.sure for guess in map(router.predict, texts[300:])) <= 2
 
 
 def test_validation_picks_letters_where_whole_words_never_repeat(fit, monkeypatch):
@@ -107,7 +107,8 @@ def test_what_cannot_be_fitted_is_refused_and_nothing_is_written(tmp_path, label
 
 
 def test_the_same_rows_give_the_same_router(fit):
-    assert fit(support_rows())[1].predict_many(OFF_TOPIC) == fit(support_rows())[1].predict_many(OFF_TOPIC)
+    first, second = ([*map(fit(support_rows())[1].predict, OFF_TOPIC)] for _ in range(2))
+    assert first == second
 
 
 def test_an_encoder_routes_words_never_seen_and_travels_with_the_router(fit, tmp_path, encoder_files):
@@ -123,6 +124,23 @@ def test_an_encoder_routes_words_never_seen_and_travels_with_the_router(fit, tmp
     assert not router.predict("the moon " * 100_000).sure
     with pytest.raises(SluicewayError, match="Cannot run the encoder"):
         fit(support_rows(), encoder=str(folder))
+
+
+def test_an_encoder_whose_weights_lie_beside_it_fails_in_the_fit_and_not_later(tmp_path, encoder_files):
+    import onnxruntime
+
+    (folder := tmp_path / "encoder").mkdir()
+    shutil.copy(encoder_files.tokenizer, folder / "tokenizer.json")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(folder / "model.onnx")
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", "model.onnx_data"
+    )
+    onnxruntime.InferenceSession(encoder_files.model, options)
+
+    with pytest.raises(SluicewayError, match="Cannot run the encoder"):
+        fit_router(support_rows(), tmp_path / "router", encoder=str(folder))
 
 
 def test_saved_term_scores_equal_the_trained_matrix():

@@ -7,8 +7,9 @@ from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.evals.selection import Selection
 from sluiceway.policy.erasure import erase
 from sluiceway.policy.identity import Tags
-from tests.evals.desk import ask, by_keyword, supervisor, write_rows
+from tests.evals.desk import ask, by_keyword, command, supervisor, write_rows
 from tests.support.environment import files_holding
+from tests.support.site import key_entry
 from tests.support.upstream import Say
 
 
@@ -76,6 +77,19 @@ async def test_somebody_elses_run_is_as_an_invented_one(site):
     assert await stored(site) == {}
 
 
+async def test_an_agents_key_labels_only_the_runs_that_it_made(site):
+    await site.stop()
+    site.policy("acme", keys=[key_entry("bot-key", agent="billing")])
+    await site.start()
+    runs = [await ask(site, "billing", key="bot-key"), "own", await ask(site, "billing"), "joined"]
+    for run, key in ("own", "bot-key"), ("joined", "acme-key"), ("joined", "bot-key"):
+        await site.chat(run=run, key=key)
+
+    replies = [await feedback(site, {"run": run, "expected": []}, key="bot-key") for run in runs]
+
+    assert [each.status for each in replies] == [200, 200, 404, 404]
+
+
 async def test_bad_feedback_is_refused_with_its_cause(site):
     run = await ask(site, "billing")
     for body, cause in [
@@ -114,7 +128,7 @@ async def test_a_model_proposes_and_a_person_sees_the_doubtful_run_first(site, u
         return Say(tools=[("label", {"route": [name]})])
 
     upstream.answer, upstream.requests = label, []
-    proposed = (await site.cli("eval", "propose", "--model", "fast", "--json")).json
+    proposed = (await command(site, "eval", "propose", "--model", "fast", "--json")).json
 
     assert [proposed[name] for name in ("labelled", "disagree", "unusable", "left")] == [2, 1, 1, 1]
     sent = json.dumps([each.body for each in upstream.requests])
@@ -125,7 +139,7 @@ async def test_a_model_proposes_and_a_person_sees_the_doubtful_run_first(site, u
     assert (people.runs, people.scored, model.scored, model.accuracy) == (3, 0, 2, 0.5)
     assert [len(await labelled_inputs(store, model_labels=wanted)) for wanted in (False, True)] == [0, 2]
 
-    done = await site.cli("eval", "label", stdin="refnds\nn\n2 > Billing\ny\nq\n")
+    done = await command(site, "eval", "label", stdin="refnds\nn\n2 > Billing\ny\nq\n")
 
     assert (done.code, done.err) == (0, "")
     assert done.out.index("a model proposes another route") < done.out.index("shipping now")
@@ -143,7 +157,7 @@ async def test_importing_a_file_stores_its_labels(site):
     run = await ask(site, "billing please")
     rows = [{"input": "billing please", "expected": ["refunds"]}, {"run": "invented", "expected": []}]
 
-    done = await site.cli("eval", "import", write_rows(site, rows))
+    done = await command(site, "eval", "import", write_rows(site, rows))
 
     assert done.out == "Labelled 1 run from 2 rows.\nLabels that match no run: 1 (line 2).\n"
     assert await stored(site) == {(run, "file"): ["refunds"]}

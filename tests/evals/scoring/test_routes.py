@@ -12,6 +12,7 @@ from sluiceway.evals.labels.files import read_labels
 from sluiceway.evals.scoring.outcomes import Rules
 from sluiceway.evals.scoring.report import Example
 from sluiceway.evals.scoring.routes import score_routes
+from sluiceway.evals.scoring.scores import confusion
 from sluiceway.evals.scoring.wording import notes
 from sluiceway.evals.selection import Selection
 from sluiceway.redaction.settings import OwnPattern, PiiSettings
@@ -72,13 +73,18 @@ async def test_each_way_of_matching_and_each_level(store):
     }
 
 
-async def test_depth_out_of_scope_and_the_matrix_of_a_deeper_level(store):
+async def test_depth_and_out_of_scope(store):
     pairs = [(["bank", "pay"], ["bank", "freeze"]), (["OOS"], []), (["oos"], ["bank"])]
     shallow = await score_pairs(store, pairs, rules=Rules(depth=1, out_of_scope="oos"))
-    deep = await score_pairs(store, pairs, matrix_level=2)
+    deep = await score_pairs(store, pairs)
 
     assert (shallow.exact.right, deep.exact.right) == (2, 0)
-    assert (deep.confusion.names, deep.confusion.counts) == (["freeze", "pay"], [[0, 0], [1, 0]])
+
+
+def test_the_matrix_of_a_deeper_hop_has_only_the_routes_that_go_so_deep():
+    matrix = confusion({(("bank", "pay"), ("bank", "freeze")): 1, (("oos",), ("bank",)): 1}, level=2, most=9)
+
+    assert (matrix.names, matrix.counts) == (["freeze", "pay"], [[0, 0], [1, 0]])
 
 
 @pytest.mark.parametrize("name", ["sgd_multistep_val.jsonl", "crosswoz_zh_multistep_val.jsonl"])
@@ -238,6 +244,7 @@ async def test_with_no_labels_it_reports_loops_handbacks_retries_and_history(sto
         store,
         call("r1", at=1, agent="a", input_tokens=100, history_tokens=0),
         call("r1", at=2, agent="a", input_tokens=300, history_tokens=100, attempt=2),
+        Step(step_id="0", kind="handback", node="check", path=["b"], **step),
         Step(step_id="1", kind="handback", node="b", **step),
         Step(step_id="2", kind="node", node="b", attempt=2, **step),
     )

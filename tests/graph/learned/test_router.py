@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +44,18 @@ def test_the_folder_holds_plain_numbers_and_no_training_text(folder):
     with np.load(folder / "weights.npz", allow_pickle=False) as arrays:
         assert {arrays[name].dtype.kind for name in arrays} == {"i", "f"}
     assert not files_holding(folder, "parcel")
+
+
+def test_a_router_of_format_1_decides_as_it_did_when_it_was_saved():
+    """Users keep such folders. If this fails, terms or scores have changed, and need a new format."""
+    router = LearnedRouter.load(Path(__file__).with_name("format-1"))
+
+    guesses = [router.predict(text) for text in ("Where's my PARCEL now?", "请帮我退款")]
+
+    assert [(guess.route, guess.confidence) for guess in guesses] == [
+        (("orders", "shipping"), pytest.approx(0.9967, abs=1e-4)),
+        (("refunds",), pytest.approx(0.9762, abs=1e-4)),
+    ]
 
 
 def newer_format(folder):
@@ -96,4 +109,4 @@ def test_only_the_ends_of_a_long_text_are_read(filler):
 def test_threads_get_the_same_decisions(router):
     texts = [row.input for row in support_rows()] * 5
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(router.predict, texts)) == router.predict_many(texts)
+        assert list(pool.map(router.predict, texts)) == list(map(router.predict, texts))

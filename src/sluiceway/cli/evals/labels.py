@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from sluiceway.cli.evals import options as shared
-from sluiceway.cli.evals.opening import progress_bar, with_gateway
-from sluiceway.cli.evals.routes import GateFailed
-from sluiceway.cli.evals.tables import say
+from sluiceway.cli.evals.opening import with_gateway
+from sluiceway.cli.evals.printing import GateFailed, progress_bar, say, summary
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.options import config_option, json_option, limit_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.labels.columns import read_columns
 from sluiceway.evals.labels.doubts import Candidate, doubtful_runs
@@ -33,8 +32,8 @@ UNCAPTURED = "Unlabelled runs whose input was not captured"
 
 
 @click.command()
-@shared.selection_options
-@shared.limit_option(50)
+@shared.selecting("tenant", "graph", "version", "since", "until")
+@limit_option(50)
 @config_option
 def label(selection: Selection, limit: int, config: Path) -> None:
     """Label runs in the terminal, the doubtful ones first. Each answer is saved at once."""
@@ -114,11 +113,14 @@ def _ask(run: Candidate, names: list[str]) -> list[str] | None:
 
 @click.command("import")
 @click.argument("file", type=click.Path(path_type=Path))
-@shared.selection_options
+@shared.selecting("tenant", "graph")
 @json_option
 @config_option
 def import_(file: Path, selection: Selection, as_json: bool, config: Path) -> None:
-    """Store the labels of FILE on the runs that they match, for the console and `router fit --recordings`."""
+    """Store the labels of FILE on the runs that they match.
+
+    The other commands, the console and `router fit --recordings` then use them with no file.
+    """
     from sluiceway.evals.labels.stored import import_labels
 
     labels = read_columns(file)
@@ -131,17 +133,15 @@ def import_(file: Path, selection: Selection, as_json: bool, config: Path) -> No
     if as_json:
         print_json({"stored": stored, "labels": use})
     else:
-        say(
-            "\n".join([f"Labelled {count(stored, 'run')} from {count(use.total, 'row')}.", *label_notes(use)])
-        )
+        summary(f"Labelled {count(stored, 'run')} from {count(use.total, 'row')}.", label_notes(use))
     if not stored:
         raise GateFailed("Nothing was stored: no label matches a run.")
 
 
 @click.command()
-@click.option("--model", required=True, help="The model to ask, as the config names it.")
-@shared.selection_options
-@shared.limit_option(200)
+@click.option("--model", required=True, metavar="NAME", help="The model to ask, as the config names it.")
+@shared.selecting("tenant", "graph", "version", "since", "until")
+@limit_option(200)
 @shared.concurrency_option
 @shared.max_cost_option
 @json_option
@@ -181,13 +181,12 @@ def propose(
     if as_json:
         print_json(result)
     else:
-        say(f"Model-labelled {count(result.labelled, 'run')}, for {money(result.cost_usd)}.", "bold")
-        for note in counted(
+        notes = counted(
             (result.disagree, "Labels that differ from the route taken", ". `eval label` offers them first"),
             (result.unusable, "Calls that failed or gave no usable route", ""),
             (result.left, "Runs still without a label", ""),
             (result.uncaptured, UNCAPTURED, ""),
-        ):
-            say(note)
+        )
+        summary(f"Model-labelled {count(result.labelled, 'run')}, for {money(result.cost_usd)}.", notes)
     if result.stopped:
         raise GateFailed(printable(f"Stopped early. {result.stopped}"))

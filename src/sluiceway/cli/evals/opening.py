@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from decimal import Decimal
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from sluiceway.evals.scoring.wording import money
 from sluiceway.gateway.config import load_config
 from sluiceway.policy.yaml_files import suggestion
 from sluiceway.redaction.settings import PiiSettings
@@ -68,27 +66,3 @@ def one_of(kind: str, given: str | None, known: list[str]) -> str:
     if given not in known:
         raise SluicewayError(f"There is no {kind} `{given}`. {suggestion(given, known)}".strip())
     return given
-
-
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[..., None]]:
-    """On standard error, and only where that is a terminal."""
-    from rich import progress as columns
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    with columns.Progress(
-        title,
-        columns.BarColumn(),
-        columns.MofNCompleteColumn(),
-        "{task.description}",
-        columns.TimeRemainingColumn(),
-        console=console,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def show(done: int, total: int, spent: Decimal | None = None) -> None:
-            bar.update(task, completed=done, total=total, description="" if spent is None else money(spent))
-
-        yield show

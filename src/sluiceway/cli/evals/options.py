@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from sluiceway.cli.options import tenant_option
 from sluiceway.cli.periods import Moment, since_option
 from sluiceway.evals.labels.columns import read_columns
 from sluiceway.evals.labels.matching import Labels
@@ -50,19 +51,23 @@ def _gathering(
     return decorate
 
 
-selection_options = _gathering(
-    "selection",
-    Selection,
-    click.option("--tenant", help="Only this tenant's runs."),
-    click.option("--graph", help="Only runs of this graph."),
-    click.option("--version", help="Only runs of this version of their graph."),
-    click.option("--batch", help="Only the runs that this `eval run` made."),
-    click.option("--run", metavar="ID", help="Only this run."),
-    since_option,
-    click.option(
+_SELECTING = {
+    "tenant": tenant_option,
+    "graph": click.option("--graph", metavar="NAME", help="Only runs of this graph."),
+    "version": click.option("--version", metavar="NAME", help="Only runs of this version of their graph."),
+    "batch": click.option("--batch", metavar="NAME", help="Only the runs of this `eval run`."),
+    "run": click.option("--run", metavar="ID", help="Only this run."),
+    "since": since_option,
+    "until": click.option(
         "--until", type=Moment(is_end=True), help="To the end of this month or date, or to this time."
     ),
-)
+}
+
+
+def selecting(*names: str) -> Callable[[Command], Command]:
+    """Adds these options, and hands the command a `selection`."""
+    return _gathering("selection", Selection, *(_SELECTING[name] for name in names))
+
 
 rules_options = _gathering(
     "rules",
@@ -90,18 +95,16 @@ html_option = click.option(
     "--html", type=click.Path(path_type=Path), metavar="FILE", help="Also write the report as one HTML page."
 )
 concurrency_option = click.option(
-    "--concurrency", type=click.IntRange(1, 256), default=8, show_default=True, help="How many go at once."
+    "--concurrency",
+    type=click.IntRange(1, 256),
+    default=8,
+    show_default=True,
+    metavar="N",
+    help="How many go at once.",
 )
 max_cost_option = click.option(
     "--max-cost", type=dollars, metavar="USD", help="Stop before spending more than this."
 )
-
-
-def limit_option(default: int) -> Callable[[Command], Command]:
-    kind = click.IntRange(1, 10**9)
-    return click.option(
-        "--limit", type=kind, default=default, show_default=True, help="At most this many runs."
-    )
 
 
 def chosen_labels(labels_file: Path | None, model_labels: bool) -> Labels:

@@ -9,9 +9,9 @@ import click
 import msgspec
 
 from sluiceway.cli.evals import options as shared
-from sluiceway.cli.evals.opening import one_of, pii_rules, progress_bar, with_gateway
-from sluiceway.cli.evals.routes import GateFailed, gate, write_page
-from sluiceway.cli.evals.tables import print_report, say
+from sluiceway.cli.evals.opening import one_of, pii_rules, with_gateway
+from sluiceway.cli.evals.printing import GateFailed, progress_bar, say, summary
+from sluiceway.cli.evals.report import gate, print_report, write_page
 from sluiceway.cli.opening import with_store
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
@@ -35,14 +35,16 @@ def batch_name(text: str) -> str:
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--graph", help="The graph to run, if there are several.")
-@click.option("--version", help="Its version, if there are several.")
-@click.option("--tenant", help="Whose policy and budget apply, if there are several.")
+@click.option("--graph", metavar="NAME", help="The graph to run, if there are several.")
+@click.option("--version", metavar="NAME", help="Its version, if there are several.")
+@click.option("--tenant", metavar="NAME", help="Whose policy and budget apply, if there are several.")
 @click.option(
     "--router-only", is_flag=True, help="Stop each run once a member is chosen, and call no member."
 )
-@click.option("--name", type=batch_name, metavar="NAME", help="The batch's name.  [default: the time]")
-@click.option("--resume", is_flag=True, help="Run only what the batch NAME has not finished.")
+@click.option(
+    "--batch", "name", type=batch_name, metavar="NAME", help="A name for these runs.  [default: the time]"
+)
+@click.option("--resume", is_flag=True, help="Run only what that batch has left, or failed.")
 @click.option("--json-inputs", is_flag=True, help="Read each input as JSON, for a graph that takes data.")
 @shared.concurrency_option
 @shared.max_cost_option
@@ -68,11 +70,14 @@ def run(
     as_json: bool,
     config: Path,
 ) -> None:
-    """Send the inputs of FILE through a graph, and score their routes."""
+    """Send the inputs of FILE through a graph, and score their routes.
+
+    FILE is JSON Lines or CSV with `input` and `expected`. The runs are real: members and tools are called.
+    """
     from sluiceway.evals.changes.batch import Plan, run_batch
 
     if resume and not name:
-        raise click.UsageError("--resume needs the batch's --name.")
+        raise click.UsageError("--resume needs --batch NAME.")
     inputs, rows = _read(file, json_inputs)
     named = sorted({row.tenant for row in rows if row.tenant} | ({tenant} if tenant else set()))
     if len(named) > 1:
@@ -108,10 +113,12 @@ def run(
         print_report(report)
     write_page(html, report, min_accuracy)
     if batch.stopped:
-        again = f"Carry on with --name {batch.name} --resume."
+        again = f"Carry on with --batch {batch.name} --resume."
         raise GateFailed(
             printable(f"Stopped with {count(batch.left, 'input')} left. {batch.stopped} {again}")
         )
+    if batch.ran and batch.failed == batch.inputs:
+        raise GateFailed(printable(f"Every run failed. The last: {batch.last_failure}"))
     gate(report, min_accuracy)
 
 
@@ -134,11 +141,11 @@ def _read(file: Path, json_inputs: bool) -> tuple[list[Json], list[LabelRow]]:
 
 
 def _print_batch(batch: "Batch") -> None:
-    say(f"Ran {batch.ran:,} of {count(batch.inputs, 'input')}, for {money(batch.cost_usd)}.")
-    for note in counted(
+    failure = (batch.last_failure or "").removesuffix(".")
+    notes = counted(
         (batch.earlier, "Done earlier", ""),
-        (batch.failed, "Failed", ". --resume tries them again"),
+        (batch.failed, "Failed", f". --resume tries them again. The last: {failure}"),
         (batch.paused, "Paused for a person, and cancelled there", ""),
-    ):
-        say(note)
+    )
+    summary(f"Ran {batch.ran:,} of {count(batch.inputs, 'input')}, for {money(batch.cost_usd)}.", notes)
     say()

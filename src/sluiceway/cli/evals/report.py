@@ -1,8 +1,8 @@
-"""A routing report, as tables for a terminal."""
+"""A routing report: its tables, its HTML page and its gate."""
 
-from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from sluiceway.cli.output import console, print_table, printable
+from sluiceway.cli.evals.printing import GateFailed, excerpt, say, section, summary
 from sluiceway.evals.scoring.report import Confusion, RouteReport, Share
 from sluiceway.evals.scoring.wording import (
     count,
@@ -14,31 +14,13 @@ from sluiceway.evals.scoring.wording import (
     notes,
     percent,
 )
+from sluiceway.store.errors import SluicewayError
 
 MATRIX_NAMES = 16
-AGENTS_SHOWN = 20
-EXAMPLE_CHARACTERS = 100
-
-
-def say(text: str = "", style: str | None = None) -> None:
-    console().print(printable(text), style=style, soft_wrap=True)
-
-
-def section(title: str, rows: Sequence[Mapping[str, object]]) -> None:
-    if rows:
-        say()
-        print_table(rows, title)
-
-
-def excerpt(text: str | None) -> str:
-    line = " ".join((text or "(not captured)").split())
-    return line if len(line) <= EXAMPLE_CHARACTERS else line[: EXAMPLE_CHARACTERS - 1] + "…"
 
 
 def print_report(report: RouteReport) -> None:
-    say(headline(report), "bold")
-    for note in notes(report):
-        say(note)
+    summary(headline(report), notes(report))
     if report.scored:
         _print_scores(report)
     section(
@@ -47,8 +29,29 @@ def print_report(report: RouteReport) -> None:
             {**each.key, "runs": each.runs, **_share(each.exact), "first hop": percent(each.first_hop.value)}
             for each in report.groups
         ],
+        whole=True,
     )
     _print_health(report)
+
+
+def write_page(html: Path | None, report: RouteReport, min_accuracy: float | None) -> None:
+    if html:
+        from sluiceway.evals.scoring.page import report_page
+
+        try:
+            html.write_text(report_page(report, min_accuracy), encoding="utf-8")
+        except OSError as error:
+            raise SluicewayError(f"Cannot write {html}: {error.strerror}.") from error
+
+
+def gate(report: RouteReport, min_accuracy: float | None) -> None:
+    if not report.scored:
+        raise GateFailed("Nothing was scored: no label matches a finished run.")
+    if min_accuracy is not None and not report.passes(min_accuracy):
+        right = f"{report.exact.right:,} of {report.scored:,}"
+        raise GateFailed(
+            f"Accuracy is {report.accuracy:.2%} ({right}), below the minimum of {min_accuracy:.2%}."
+        )
 
 
 def _print_scores(report: RouteReport) -> None:
@@ -60,9 +63,9 @@ def _print_scores(report: RouteReport) -> None:
         if wrong.runs
         else "\nNo route was wrong."
     )
-    weakest = sorted(report.agents, key=lambda each: (each.f1, -each.expected))[:AGENTS_SHOWN]
+    weakest = sorted(report.agents, key=lambda each: (each.f1, -each.expected))
     section(
-        _title("Agents, weakest first", len(report.agents)),
+        "Agents, weakest first",
         [
             {
                 "agent": each.agent,
@@ -89,7 +92,7 @@ def _print_matrix(matrix: Confusion) -> None:
         say(f"\nThe confusion matrix has {len(matrix.names)} rows. See it with --html or --json.")
         return
     section(
-        f"Confusion at level {matrix.level} (a row was expected, a numbered column was chosen)",
+        "Confusion at the first hop (a row was expected, a numbered column was chosen)",
         [
             {"expected": f"{number:>2} {name}", **{str(column): runs for column, runs in enumerate(row, 1)}}
             for number, (name, row) in enumerate(zip(matrix.names, matrix.counts, strict=True), 1)
@@ -100,7 +103,7 @@ def _print_matrix(matrix: Confusion) -> None:
 def _print_health(report: RouteReport) -> None:
     worst = sorted(report.health, key=lambda each: (-each.loops - each.handbacks - each.retries, -each.calls))
     section(
-        _title("Signs that need no labels", len(worst)),
+        "Signs that need no labels",
         [
             {
                 "agent": each.agent,
@@ -112,7 +115,7 @@ def _print_health(report: RouteReport) -> None:
                 "input tokens": each.input_tokens,
                 "resent history": percent(each.history_share),
             }
-            for each in worst[:AGENTS_SHOWN]
+            for each in worst
         ],
     )
 
@@ -124,9 +127,3 @@ def _share(share: Share) -> dict[str, object]:
         "accuracy": percent(share.value),
         "95% interval": interval(share),
     }
-
-
-def _title(title: str, rows: int) -> str:
-    return (
-        title if rows <= AGENTS_SHOWN else f"{title} ({AGENTS_SHOWN} of {rows}; --json and --html have all)"
-    )

@@ -1,0 +1,113 @@
+"""`eval compare`: two batches or versions, side by side."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sluiceway.cli.evals import options as shared
+from sluiceway.cli.evals.opening import pii_rules
+from sluiceway.cli.evals.printing import GateFailed, excerpt, say, section, summary
+from sluiceway.cli.opening import with_store
+from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.output import print_json
+from sluiceway.evals.changes import comparison
+from sluiceway.evals.route import path
+from sluiceway.evals.scoring.outcomes import Rules
+from sluiceway.evals.scoring.wording import count, counted, duration, interval, label_notes, money, percent
+from sluiceway.evals.selection import Selection
+
+if TYPE_CHECKING:
+    pass
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after")
+@shared.labels_option
+@shared.model_labels_option
+@click.option("--fail-if-worse", is_flag=True, help="Exit 1 if AFTER is significantly less accurate.")
+@shared.selecting("tenant", "graph", "since", "until")
+@shared.rules_options
+@json_option
+@config_option
+def compare(
+    before: str,
+    after: str,
+    labels_file: Path | None,
+    model_labels: bool,
+    fail_if_worse: bool,
+    selection: Selection,
+    rules: Rules,
+    as_json: bool,
+    config: Path,
+) -> None:
+    """Set two batches or versions side by side.
+
+    BEFORE and AFTER each name a batch of `eval run`, or a graph's version. Only inputs that both ran count.
+    """
+    labels = shared.chosen_labels(labels_file, model_labels)
+    pii = pii_rules(config) if labels_file else None
+    result = with_store(
+        config,
+        lambda store: comparison.compare(store, before, after, labels, selection, rules=rules, pii=pii),
+    )
+    if as_json:
+        print_json(result)
+    else:
+        _print_comparison(result)
+    if not result.scored:
+        raise GateFailed("Nothing was scored: no labelled input has run on both. Send one file through each.")
+    if fail_if_worse and result.verdict == "worse":
+        raise GateFailed(
+            f"It broke {count(result.broken, 'route')} and fixed {result.fixed:,} (p = {result.p_value:.2g})."
+        )
+
+
+def _print_comparison(result: comparison.Comparison) -> None:
+    before, after = result.before, result.after
+    sides = f"{before.kind} {before.name} with {after.kind} {after.name}"
+    notes = label_notes(result.labels) + counted(
+        *((side.unpaired, f"Inputs that only {side.name} has run", "") for side in (before, after)),
+        (result.unlabelled, "Pairs with no label", f", of which {result.unlabelled_changed:,} changed route"),
+    )
+    summary(f"Compared {sides} on {count(result.scored, 'input')}.", notes)
+    if result.change is None or result.change_interval is None:
+        return
+    section(
+        "Side by side",
+        [
+            {
+                "": side.name,
+                "accuracy": percent(side.exact.value),
+                "95% interval": interval(side.exact),
+                "first hop": percent(side.first_hop.value),
+                "cost": money(side.spend.cost_usd),
+                "time per run": duration(side.spend.seconds / result.scored),
+            }
+            for side in (before, after)
+        ],
+    )
+    low, high = result.change_interval
+    say(
+        f"\n{result.verdict.capitalize()}: {result.change * 100:+.1f} points"
+        f" (95% interval {low * 100:+.1f} to {high * 100:+.1f})."
+        f" {result.fixed:,} fixed, {result.broken:,} broken; p = {result.p_value:.2g}"
+        " by McNemar's exact test.",
+        "bold",
+    )
+    for change in "broken", "fixed":
+        section(
+            change.capitalize(),
+            [
+                {
+                    "expected": path(each.expected),
+                    "before": path(each.before),
+                    "after": path(each.after),
+                    "input": excerpt(each.input),
+                    "run": each.after_run,
+                }
+                for each in result.flips
+                if each.change == change
+            ],
+        )
