@@ -90,7 +90,7 @@ def around(stamps: list[float], step: int) -> float:
 async def steps(app: App, folder: Path, stamps: list[float]) -> None:
     async def ours(count: int) -> None:
         assert (await app.run("talk", count)).status == "done"
-        await app.gateway.redactor.flush()
+        await app._gateway.redactor.flush()
 
     def settings() -> dict[str, object]:
         return {"configurable": {"thread_id": str(next(numbers))}, "recursion_limit": 2 * LONG}
@@ -120,20 +120,20 @@ async def steps(app: App, folder: Path, stamps: list[float]) -> None:
         print(f"{name:<28}{wall:>8.0f}{cpu:>9.0f}{early:>9.0f}{late:>10.0f}{late / early:>10.2f}")
     ours_took, *theirs_took = (each[0] for each in medians.values())
     print(f"A step takes {ours_took / min(theirs_took):.2f} of the faster LangGraph's time (target 0.5).")
-    assert not app.gateway.redactor.shed
+    assert not app._gateway.redactor.shed
 
 
 async def waiting(app: App, batches: int, label: str) -> None:
     async def park(count: int) -> int:
         for _ in range(count // 20):
             await asyncio.gather(*(app.run("refund", message()["content"]) for _ in range(20)))
-        await app.gateway.redactor.flush()
-        await app.gateway.store.warehouse.load()
+        await app._gateway.redactor.flush()
+        await app._gateway.store.warehouse.load()
         gc.collect()
         return psutil.Process().memory_info().rss
 
     sizes = [await park(count) for count in (1000, *[WAITING] * batches)]
-    assert (await app.gateway.runtime.count_waiting())[app.tenant] == 1000 + batches * WAITING
+    assert (await app._gateway.runtime.count_waiting())[app.tenant] == 1000 + batches * WAITING
     added = ", ".join(f"{(after - before) / 1e6:.1f}" for before, after in itertools.pairwise(sizes))
     print(f"Resident MB added by each {WAITING:,} waiting runs, {label} (target 20): {added}")
 
@@ -146,7 +146,7 @@ async def refund(input: str, ctx: Context) -> str:
 
 async def main() -> None:
     stamps: list[float] = []
-    graphs = {"talk": our_graph(stamps, lambda: app.gateway.redactor.flush()), "refund": Graph(Text, refund)}
+    graphs = {"talk": our_graph(stamps, lambda: app._gateway.redactor.flush()), "refund": Graph(Text, refund)}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "policies").mkdir()

@@ -56,7 +56,7 @@ async def measure(app: sluiceway.App, graph: str, turns: int) -> dict:
         while run.status == "waiting":
             run, refunds = await app.approve(run), refunds + 1
         assert run.status == "done", run.error
-    [totals] = await app.gateway.store.warehouse.rows(TOTALS, prefix)
+    [totals] = await app._gateway.store.warehouse.rows(TOTALS, prefix)
     return totals | {"refunds": refunds}
 
 

@@ -60,7 +60,7 @@ class Application:
         if head and caller.run_proven and head.run_id == caller.run_id:
             raise Refusal(409, "thread_busy", "A run cannot wait for its own turn on a thread to end.")
         version = self.version or self.listing.choose(last.version if last else None)
-        if problem := version.worker.check_input(self.input):
+        if problem := version.worker._check_input(self.input):
             raise bad_request(f"The input does not fit the graph `{self.graph}`: {problem}.")
         start = Start(
             caller=self._acting(last),

@@ -22,50 +22,52 @@ Job = Callable[[], Awaitable[Values]]
 
 
 class Fork(Node):
-    kind = "parallel"
+    _kind = "parallel"
 
-    def __init__(self, branches: Sequence[NodeLike], join: Join, at_once: int, name: str) -> None:
+    def __init__(self, branches: Sequence[NodeLike], join: Join, concurrency: int, name: str) -> None:
         self.branches = [as_node(each) for each in branches]
         self.join = join
         self.name = name
-        self._at_once = at_once
-        if not branches or join not in ("all", "any") or at_once < 1:
-            raise GraphError('A fork needs a node, a `join` of "all" or "any", and `at_once` of 1 or more.')
-        if join == "any" and self.has_side_effect():
+        self._concurrency = concurrency
+        if not branches or join not in ("all", "any") or concurrency < 1:
+            raise GraphError(
+                'A fork needs a node, a `join` of "all" or "any", and `concurrency` of 1 or more.'
+            )
+        if join == "any" and self._has_side_effect():
             raise GraphError('`join="any"` cancels the slower branches, so none may have a side effect.')
 
-    def parts(self) -> Sequence[Part]:
+    def _parts(self) -> Sequence[Part]:
         return self.branches
 
-    def outline(self) -> object:
+    def _outline(self) -> object:
         return self.join
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         await self._fork(frame, values, [(each, values.fork()) for each in self.branches])
 
     async def _fork(self, frame: Frame, values: Values, branches: list[tuple[Node, Values]]) -> None:
         async def run(node: Node, place: Frame, own: Values) -> Values:
-            await node.run(place, own)
+            await node._run(place, own)
             return own
 
         # Tokens of a branch that may lose, or that interleave with another's, are not the answer.
         fork = frame.child("fork").but(final=False, racing=frame.racing or self.join == "any")
         jobs: list[Job] = [functools.partial(run, node, fork.child(node.name), own) for node, own in branches]
         if self.join == "all" or not jobs:
-            values.join(await together(jobs, self._at_once))
+            values.join(await together(jobs, self._concurrency))
         else:
-            values.join([await _first(fork, jobs, self._at_once)])
+            values.join([await _first(fork, jobs, self._concurrency)])
 
 
 class FanOut(Fork):
-    kind = "fan_out"
+    _kind = "fan_out"
 
-    def __init__(self, each: NodeLike, over: str, item: str, join: Join, at_once: int, name: str) -> None:
-        super().__init__([each], join, at_once, name)
+    def __init__(self, each: NodeLike, over: str, item: str, join: Join, concurrency: int, name: str) -> None:
+        super().__init__([each], join, concurrency, name)
         self.over = over
         self._item = item
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
         over, item = (
             schema.resolve(self.over, "fan_out", "reads"),
             schema.resolve(self._item, "fan_out", "writes"),
@@ -74,8 +76,8 @@ class FanOut(Fork):
             raise GraphError("A fan-out's `over` and `item` must be fields, not partitions.")
         return [over], [item]
 
-    async def run(self, frame: Frame, values: Values) -> None:
-        (over,), (item,) = self.access(values.schema)
+    async def _run(self, frame: Frame, values: Values) -> None:
+        (over,), (item,) = self._access(values.schema)
         items = values.read(over, "fan_out")
         if not isinstance(items, list | tuple):
             raise GraphError(f"A fan-out needs a list in `{over}`, not a {type(items).__name__}.")
@@ -85,23 +87,23 @@ class FanOut(Fork):
         await self._fork(frame, values, branches)
 
 
-def parallel(*branches: NodeLike, join: Join = "all", name: str = "") -> Fork:
+def parallel(*branches: NodeLike, join: Join = "all", name: str = "") -> Node:
     """With `join="any"` the first branch to succeed wins, and the others are cancelled."""
     return Fork(branches, join, len(branches) or 1, name)
 
 
 def fan_out(
-    each: NodeLike, *, over: str, item: str, join: Join = "all", at_once: int = 16, name: str = ""
-) -> FanOut:
+    each: NodeLike, *, over: str, item: str, join: Join = "all", concurrency: int = 16, name: str = ""
+) -> Node:
     """Run a node for each entry of the list `over`. Each run of it finds its entry in the field `item`."""
-    return FanOut(each, over, item, join, at_once, name)
+    return FanOut(each, over, item, join, concurrency, name)
 
 
-async def _first(fork: Frame, jobs: list[Job], at_once: int) -> Values:
+async def _first(fork: Frame, jobs: list[Job], concurrency: int) -> Values:
     journal, key = fork.run.journal, f"{fork.key}>"
     if (recorded := journal.find(key)) and (index := int(decode(recorded.value))) < len(jobs):
         return await jobs[index]()
-    slots = asyncio.Semaphore(at_once)
+    slots = asyncio.Semaphore(concurrency)
 
     async def run(job: Job) -> Values:
         async with slots:

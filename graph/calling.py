@@ -70,11 +70,11 @@ async def send(
         return await rejoin() or await work()
 
     asked = {"task": text}
-    reply: AgentReply
     if idempotent or agents.is_idempotent(agent):
-        reply = await once(frame, rejoin_or_repeat, AgentReply, name=agent, arguments=asked)
+        sending = once(frame, rejoin_or_repeat, AgentReply, name=agent, arguments=asked)
     else:
-        reply = await effect(frame, work, AgentReply, name=agent, arguments=asked, rejoin=rejoin)
+        sending = effect(frame, work, AgentReply, name=agent, arguments=asked, rejoin=rejoin)
+    reply: AgentReply = await sending
     return reply
 
 

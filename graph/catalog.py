@@ -92,7 +92,7 @@ class Catalog:
                 if version.source == start.source:
                     return version.worker
             try:
-                if start.source.supervisor and (worker := self._built(start.source)).shape() == start.shape:
+                if start.source.supervisor and (worker := self._built(start.source))._shape() == start.shape:
                     return worker
             except SluicewayError:
                 pass  # what it imports or loads has gone
@@ -114,20 +114,20 @@ class Catalog:
         return Listing(spec, {each.label: each for each in versions})
 
     def _version(self, label: str, spec: VersionSpec, worker: Worker, folder: Path) -> Version:
-        for part in worker.walk():
-            part.prepare(folder)
+        for part in worker._walk():
+            part._prepare(folder)
         if self._timeouts:
             _check_callees(worker, self._timeouts)
-        source, shape = msgspec.structs.replace(spec, weight=1), worker.shape()
+        source, shape = msgspec.structs.replace(spec, weight=1), worker._shape()
         return Version(label or fingerprint((source, shape))[:8], source, shape, worker, spec.weight)
 
 
 def _check_callees(worker: Worker, timeouts: Timeouts) -> None:
-    for section, name in sorted({callee for part in worker.walk() for callee in part.callees()}):
+    for section, name in sorted({callee for part in worker._walk() for callee in part._callees()}):
         if timeouts((section, name)) is None:
             log.warning("A graph calls `%s`, which is not in `%s`. Those calls will fail.", name, section)
-    for outer in worker.walk():
-        for inner in outer.walk() if outer.timeout else ():
-            limits = [(inner.name, inner.timeout), *((each[1], timeouts(each)) for each in inner.callees())]
+    for outer in worker._walk():
+        for inner in outer._walk() if outer._timeout else ():
+            limits = [(inner.name, inner._timeout), *((each[1], timeouts(each)) for each in inner._callees())]
             for name, seconds in limits:
-                check_timeout(outer.name, outer.timeout, name, seconds)
+                check_timeout(outer.name, outer._timeout, name, seconds)

@@ -87,7 +87,9 @@ def _sources(value: Any, data: Json) -> Iterable[object]:
     if isinstance(value, list | tuple | set | frozenset):
         return value
     if isinstance(value, msgspec.Struct):
-        names: dict[str, str] = dict(zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True))
+        names: dict[str, str] = dict(
+            zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True)
+        )
     else:  # a Pydantic model may rename its fields too, and a dataclass does not
         fields = getattr(type(value), "model_fields", {})
         names = {field.serialization_alias: name for name, field in fields.items()}

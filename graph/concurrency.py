@@ -33,11 +33,11 @@ def _in_thread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         raise RuntimeError("The function raised StopIteration.") from error
 
 
-async def together(jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int = 16) -> list[T]:
+async def together(jobs: Sequence[Callable[[], Awaitable[T]]], concurrency: int = 16) -> list[T]:
     """Run all to their ends, so that no call is cut off by another's failure or pause."""
     if len(jobs) == 1:
         return [await jobs[0]()]
-    slots = asyncio.Semaphore(at_once)
+    slots = asyncio.Semaphore(concurrency)
 
     async def run(job: Callable[[], Awaitable[T]]) -> T:
         async with slots:

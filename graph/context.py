@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from sluiceway.graph import calling, durable
 from sluiceway.graph.calls import ModelReply
 from sluiceway.graph.codec import as_text, decode, encode, fingerprint
 from sluiceway.graph.concurrency import invoke
-from sluiceway.graph.errors import HandBack
 from sluiceway.graph.frame import Anchor, Frame, Message
-from sluiceway.graph.journal import Action, Journal
+from sluiceway.graph.journal import Journal
 from sluiceway.graph.parts import Worker, check_timeout
 from sluiceway.graph.replies import text_of
 from sluiceway.graph.tools import Tool, name_of, returned_by
@@ -66,8 +65,8 @@ class Context:
         return [name for _, name in self._before().route()]
 
     @property
-    def actions(self) -> list[Action]:
-        """The tool calls and side effects that the run finished before this node."""
+    def actions(self) -> list[dict[str, Json]]:
+        """The tool calls before this node, each with its `name`, `arguments`, `result` and `failed`."""
         return list(self._before().actions())
 
     async def history(self) -> list[Message]:
@@ -86,15 +85,11 @@ class Context:
         """A model's reply. `final` marks its tokens as the run's answer, so that they stream to the user."""
         said = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [{"role": "system", "content": instruction}, *said] if instruction else said
-        return text_of(await self.complete({**options, "model": model, "messages": messages}, final=final))
+        return text_of(await self._complete({**options, "model": model, "messages": messages}, final))
 
-    async def complete(self, request: dict[str, Json], *, final: bool = False) -> ModelReply:
-        """Any chat completions request."""
-        model = request["model"]
-        check_timeout(self._node, self._timeout, model, self._frame.run.services.models.timeout(model))
-        place = self._at(f"chat {model}", request)
-        with self._working():
-            return await calling.chat(place.but(final=place.final and final), request)
+    async def complete(self, request: dict[str, Json], *, final: bool = False) -> Message:
+        """The assistant's message for any chat completions request, such as one that offers tools."""
+        return (await self._complete(request, final)).message
 
     @overload
     async def call(
@@ -106,9 +101,9 @@ class Context:
         """Call a tool or any function once. Its arguments and its result must be storable as JSON."""
         with self._working():
             if isinstance(function, Tool):
-                check_timeout(self._node, self._timeout, function.name, function.timeout)
-                place = self._at(function.name, (args, kwargs), function.approval)
-                return await function.use(place, args, kwargs)
+                check_timeout(self._node, self._timeout, function.name, function._timeout)
+                place = self._at(function.name, (args, kwargs), function._approval)
+                return await function._use(place, args, kwargs)
             place = self._at(name_of(function), (args, kwargs))
             return await durable.once(place, lambda: invoke(function, *args, **kwargs), returned_by(function))
 
@@ -117,7 +112,7 @@ class Context:
         name = worker.name or self._node
         place = self._at(f"run {name}", task)
         with self._working():
-            return await worker.perform(
+            return await worker._perform(
                 place.as_member(name).but(final=place.final and final, earlier=[]), task
             )
 
@@ -131,11 +126,7 @@ class Context:
         place = self._at("ask", question, True)
         return as_text(durable.wait_for(place, "question", self._node, question, None, seconds).value)
 
-    def hand_back(self, reason: str) -> NoReturn:
-        """Give the task back to the router or supervisor that chose this member."""
-        raise HandBack(reason)
-
-    async def get(self, namespace: str, key: str, default: Json = None) -> Json:
+    async def get(self, namespace: str, key: str, *, default: Json = None) -> Json:
         """A value from the tenant's state namespaces, under this agent's grants."""
 
         async def read() -> Json:
@@ -154,7 +145,14 @@ class Context:
 
         await self._once("put", (namespace, key, value), write)
 
-    async def finish_calls(self) -> None:
+    async def _complete(self, request: dict[str, Json], final: bool) -> ModelReply:
+        model = request["model"]
+        check_timeout(self._node, self._timeout, model, self._frame.run.services.models.timeout(model))
+        place = self._at(f"chat {model}", request)
+        with self._working():
+            return await calling.chat(place.but(final=place.final and final), request)
+
+    async def _finish_calls(self) -> None:
         """Let the node's other calls finish, so that a pause loses none of them."""
         while self._busy:
             self._idle.clear()

@@ -41,8 +41,7 @@ class Desk:
             raise not_found("approval")
         kind = row.open_request(keys).kind
         if kind != "question" and not caller.approver:
-            refusal = Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
-            await self._authority.refuse(_in(run, caller), refusal, approval, observable=False)
+            await self._authority.refuse(_in(run, caller), needs_approver(), approval, observable=False)
         return await self._settle(caller, run, approval, _answer(kind, approve, value), owner)
 
     async def expire_due(self, graphs: list[str], overdue_by: float, owner: str) -> None:
@@ -141,6 +140,10 @@ class Desk:
             asked_at=view.asked_at,
             expires_at=view.expires_at,
         )
+
+
+def needs_approver() -> Refusal:
+    return Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
 
 
 def _answer(kind: PauseKind, approve: bool | None, value: Json) -> Answer:

@@ -128,7 +128,7 @@ class Exits:
 
 
 class Flow(Node):
-    kind = "flow"
+    _kind = "flow"
 
     def __init__(
         self, edges: Mapping[Any, Target | Edges], *, name: str = "", limits: Mapping[Any, int] | None = None
@@ -140,7 +140,7 @@ class Flow(Node):
         self._names: dict[object, str] = {}
         for number, thing in enumerate(edges, 1):
             step = as_node(thing)
-            label = step.name or f"{step.kind} {number}"
+            label = step.name or f"{step._kind} {number}"
             if self.steps.setdefault(label, step) is not step:
                 raise GraphError(f"A flow has two nodes named `{label}`. Give one another `name`.")
             self._names[thing] = self._names[label] = label
@@ -149,17 +149,17 @@ class Flow(Node):
         self.first = next(iter(self.steps))
         self._check_paths()
 
-    def parts(self) -> Sequence[Part]:
+    def _parts(self) -> Sequence[Part]:
         return list(self.steps.values())
 
-    def outline(self) -> object:
+    def _outline(self) -> object:
         return [exits.all() for exits in self.exits.values()]
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
         conditions = [exits.condition for exits in self.exits.values() if exits.condition]
         return [field for each in conditions for field in sorted(each.reader(schema).fields)], ()
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         at: str | None = self.first
         visits: dict[str, int] = {}
         while at is not None:
@@ -170,7 +170,7 @@ class Flow(Node):
                 )
             exits = self.exits[at]
             try:
-                await self.steps[at].run(frame, values)
+                await self.steps[at]._run(frame, values)
             except Exception as error:
                 if (kind := exits.catch(error)) is None:
                     raise
@@ -225,7 +225,7 @@ class Flow(Node):
 
 def flow(
     edges: Mapping[Any, Target | Edges], *, name: str = "", limits: Mapping[Any, int] | None = None
-) -> Flow:
+) -> Node:
     """Each node with where it leads, starting at the first. `limits` bounds the visits to a node."""
     return Flow(edges, name=name, limits=limits)
 

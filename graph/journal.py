@@ -29,15 +29,6 @@ _INSERT = (
 Kind = Literal["step", "branch", "decision", "winner", "call", "intent", "task", "answer"]
 
 
-class Action(msgspec.Struct, frozen=True):
-    """A tool call or a side effect that has finished."""
-
-    name: str
-    arguments: Json
-    result: Json
-    failed: bool = False
-
-
 class Entry(msgspec.Struct, omit_defaults=True):
     key: str
     kind: Kind
@@ -106,10 +97,12 @@ class Journal:
         used = [each.usage for each in self.entries.values() if each.usage]
         return sum(u[0] for u in used), sum(u[1] for u in used), sum((u[2] for u in used if u[2]), Decimal(0))
 
-    def actions(self, inside: str = "") -> Iterator[Action]:
+    def actions(self, inside: str = "") -> Iterator[dict[str, Json]]:
+        """The tool calls and side effects that have finished."""
         for key, each in self.entries.items():
             if each.kind == "call" and each.name and key.startswith(inside):
-                yield Action(each.name, each.arguments, msgspec.json.decode(each.value), bool(each.failure))
+                result, failed = msgspec.json.decode(each.value), bool(each.failure)
+                yield {"name": each.name, "arguments": each.arguments, "result": result, "failed": failed}
 
     def _index(self, entry: Entry) -> None:
         if entry.kind == "intent":

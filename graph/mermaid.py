@@ -46,15 +46,15 @@ class _Chart:
         name = part.name if name is None else name
         match part:
             case Leaf():
-                inner = part.work if isinstance(part.work, Worker) else None
+                inner = part._work if isinstance(part._work, Worker) else None
                 drawn = (
                     self.draw(inner, name)
                     if inner
-                    else self.box(name, EFFECT if part.has_side_effect() else BOX)
+                    else self.box(name, EFFECT if part._has_side_effect() else BOX)
                 )
-                return self._approved(drawn) if part.approval else drawn
+                return self._approved(drawn) if part._approval else drawn
             case Graph():
-                return self._group(name, lambda: self.draw(part.body)) if name else self.draw(part.body)
+                return self._group(name, lambda: self.draw(part._body)) if name else self.draw(part._body)
             case Stage():
                 return self._group(name, lambda: self.draw(part.steps[0]))
             case Chain():
@@ -67,14 +67,14 @@ class _Chart:
                 return self._validation(part)
             case Router():
                 choice = self.box(name, CHOICE).entry
-                routes = {key: self.draw(each) for key, each in part.routes.items()}
+                routes = {key: self.draw(each) for key, each in part._routes.items()}
                 for key, each in routes.items():
                     self.link([Exit(choice, key)], each.entry)
                 return Drawn(choice, [out for each in routes.values() for out in each.exits])
             case Supervisor():
                 return self._supervisor(part, name or "supervisor")
             case Agent():
-                tools = ", ".join(each.name for each in part.parts())
+                tools = ", ".join(each.name for each in part._parts())
                 return self.box(f"{name or 'agent'}: {part.model}" + (f" ({tools})" if tools else ""))
         return self.box(f"{name}: A2A" if isinstance(part, Remote) else name)
 
@@ -142,7 +142,7 @@ class _Chart:
 
     def _supervisor(self, supervisor: Supervisor, name: str) -> Drawn:
         hub = self.box(name, CHOICE)
-        for key, member in supervisor.members.items():
+        for key, member in supervisor._members.items():
             drawn = self.draw(member.worker, key)
             drawn = self._approved(drawn) if member.approval else drawn
             self.link([Exit(hub.entry)], drawn.entry)

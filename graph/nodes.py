@@ -44,52 +44,52 @@ class Options(TypedDict, total=False):
 
 
 class Leaf(Node):
-    kind = "node"
+    _kind = "node"
 
     def __init__(self, work: Worker | Callable[..., Any], **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise GraphError(f"A node has no option `{min(unknown)}`.")
-        self.work = work
+        self._work = work
         self.name = options.get("name") or (work.name if isinstance(work, Worker) else name_of(work))
-        self.timeout = options.get("timeout")
-        self.side_effect = options.get("side_effect", False)
-        self.approval = options.get("approval", False)
+        self._timeout = options.get("timeout")
+        self._side_effect = options.get("side_effect", False)
+        self._approval = options.get("approval", False)
         self._options = options
         self._bound: dict[Schema, tuple[Reader, Writer]] = {}
         if not self.name:
             raise GraphError(f"Give this {type(work).__name__} a `name`, to use it as a node.")
-        if "retry" in options and self.has_side_effect():
+        if "retry" in options and self._has_side_effect():
             raise GraphError(f"The node `{self.name}` has a side effect, so it cannot have a `retry`.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function itself, for testing it alone."""
-        if isinstance(self.work, Worker):
+        if isinstance(self._work, Worker):
             raise TypeError(f"`{self.name}` runs only in a graph.")
-        return self.work(*args, **kwargs)
+        return self._work(*args, **kwargs)
 
-    def parts(self) -> Sequence[Part]:
-        return [self.work] if isinstance(self.work, Part) else []
+    def _parts(self) -> Sequence[Part]:
+        return [self._work] if isinstance(self._work, Part) else []
 
-    def outline(self) -> object:
-        return listed(self._options.get("writes")), self.side_effect, self.approval
+    def _outline(self) -> object:
+        return listed(self._options.get("writes")), self._side_effect, self._approval
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
-        reader, writer = self.bind(schema)
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+        reader, writer = self._bind(schema)
         return sorted(reader.fields), sorted(writer.fields)
 
-    def bind(self, schema: Schema) -> tuple[Reader, Writer]:
+    def _bind(self, schema: Schema) -> tuple[Reader, Writer]:
         if schema not in self._bound:
-            work, options, name = self.work, self._options, self.name
+            work, options, name = self._work, self._options, self.name
             if isinstance(work, Worker):
                 reader = Reader(options.get("reads", "input"), schema, name)
                 self._bound[schema] = reader, Writer(options.get("writes", "output"), schema, name)
             else:
-                function = work.function if isinstance(work, Tool) else work
+                function = work._function if isinstance(work, Tool) else work
                 writer = Writer(options.get("writes"), schema, name, returned_by(function))
                 self._bound[schema] = FunctionReader(function, options.get("reads"), schema, name), writer
         return self._bound[schema]
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         place, retry = frame.child(self.name), self._options.get("retry")
         journal, attempt = frame.run.journal, 1
         work = functools.partial(self._attempt, values, place.key)
@@ -100,7 +100,7 @@ class Leaf(Node):
                 written = await here.step(self.name, work, attempt=attempt)
                 break
             except Exception as error:
-                wait = retry.wait_after(attempt, error) if retry else None
+                wait = retry._wait_after(attempt, error) if retry else None
                 if wait is None or journal.begun(f"{place.key}/"):
                     raise
                 await asyncio.sleep(wait if live else 0)
@@ -109,46 +109,46 @@ class Leaf(Node):
 
     async def _attempt(self, values: Values, place: str, frame: Frame) -> Writes:
         run = frame.run
-        if self.approval:
-            shown = self.bind(values.schema)[0].shown(values)
+        if self._approval:
+            shown = self._bind(values.schema)[0].shown(values)
             wait_for(frame.but(key=place), "approval", self.name, f"Run `{self.name}`?", shown)
         breaker = None if run.journal.replaying else self._options.get("breaker")
         running_node.set(self.name)
         try:
             if breaker:
-                breaker.admit(run.row.tenant, self.name)
+                breaker._admit(run.row.tenant, self.name)
             writes = await self._in_time(frame, place, values)
         except Exception as error:
             if breaker:
-                breaker.report(run.row.tenant, error)
+                breaker._report(run.row.tenant, error)
             raise
         if breaker:
-            breaker.report(run.row.tenant, None)
+            breaker._report(run.row.tenant, None)
         parsed = values.parse(writes, self.name)  # a wrong type fails here, inside the step
         await run.declare(personal_texts(parsed))
         return writes
 
     async def _in_time(self, frame: Frame, place: str, values: Values) -> Writes:
-        if self.timeout is None:
+        if self._timeout is None:
             return await self._produce(frame, place, values)
         try:
-            deadline = asyncio.get_running_loop().time() + self.timeout
+            deadline = asyncio.get_running_loop().time() + self._timeout
             async with asyncio.timeout_at(deadline):
                 inside = frame.but(visits={}, deadline=min(deadline, frame.deadline))
                 return await self._produce(inside, place, values)
         except TimeoutError:
             if not any(key.startswith(f"{place}/") for key in frame.run.open_effects):
-                raise TimeoutError(f"The node `{self.name}` took more than {self.timeout:g} s.") from None
+                raise TimeoutError(f"The node `{self.name}` took more than {self._timeout:g} s.") from None
         # Time ran out in the middle of a side effect. Going over it again finds that, and asks a person.
         return await self._produce(frame, place, values)
 
     async def _produce(self, frame: Frame, place: str, values: Values) -> Writes:
-        reader, writer = self.bind(values.schema)
+        reader, writer = self._bind(values.schema)
 
         async def work() -> Any:
             if isinstance(reader, FunctionReader):
                 return await self._call(frame, place, values, reader)
-            return await self._perform(frame, reader.task(values), writer.targets == ["output"])
+            return await self._delegate(frame, reader.task(values), writer.targets == ["output"])
 
         async def marked() -> Any:
             try:
@@ -160,7 +160,7 @@ class Leaf(Node):
                 return None
             return vars(result) if isinstance(result, State) else result
 
-        if not self.side_effect:
+        if not self._side_effect:
             return writer.writes(await work())
         only = values.schema.fields.get(writer.targets[0]) if len(writer.targets) == 1 else None
         kind = only.type if only else Any  # what a person's answer must be, if the outcome is unknown
@@ -172,7 +172,7 @@ class Leaf(Node):
         )
 
     async def _call(self, frame: Frame, place: str, values: Values, reader: FunctionReader) -> Any:
-        work = self.work
+        work = self._work
         assert not isinstance(work, Worker)
         context = None
         if reader.wants_context:
@@ -180,24 +180,24 @@ class Leaf(Node):
             acting = frame.calling(
                 agents=(*caller.agents, self.name), agent=caller.agent if frame.path else self.name
             )
-            context = Context(acting, self.name, place, self.timeout)
+            context = Context(acting, self.name, place, self._timeout)
         args, kwargs = reader.arguments(values, context)
         try:
             if isinstance(work, Tool):
-                return await work.use(frame.child("tool"), args, kwargs)
+                return await work._use(frame.child("tool"), args, kwargs)
             return await invoke(work, *args, **kwargs)
         except Pause:
             if context:
-                await context.finish_calls()
+                await context._finish_calls()
             raise
 
-    async def _perform(self, frame: Frame, task: Any, answers: bool) -> Any:
-        assert isinstance(self.work, Worker)
+    async def _delegate(self, frame: Frame, task: Any, answers: bool) -> Any:
+        assert isinstance(self._work, Worker)
         earlier = frame.earlier if self._options.get("sees") == "conversation" else []
         # A route that leads straight to an agent of its own name is one member, not two.
         inside = frame if frame.path[-1:] == (self.name,) else frame.as_member(self.name)
         return plain(
-            await self.work.perform(inside.but(final=frame.final and answers, earlier=earlier), task)
+            await self._work._perform(inside.but(final=frame.final and answers, earlier=earlier), task)
         )
 
 

@@ -1,4 +1,7 @@
-"""The two kinds of thing that graphs are made of."""
+"""The two kinds of thing that graphs are made of.
+
+Users hold these objects, so all that only the runtime needs has an underscore. This package may use it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,40 +19,40 @@ Callee = tuple[Literal["models", "agents"], str]
 
 
 class Part:
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
     """What it is called in a stored shape, whatever its class is called."""
     name: str = ""
-    timeout: float | None = None
-    side_effect = False
-    decides = False
+    _timeout: float | None = None
+    _side_effect = False
+    _decides = False
     """It adds to the run's route."""
 
-    def parts(self) -> Sequence["Part"]:
+    def _parts(self) -> Sequence["Part"]:
         return ()
 
-    def callees(self) -> Sequence[Callee]:
+    def _callees(self) -> Sequence[Callee]:
         return ()
 
-    def outline(self) -> object:
+    def _outline(self) -> object:
         """What a paused run depends on, besides its name and its parts. Prompts and code may change."""
         return None
 
-    def prepare(self, folder: Path) -> None:
+    def _prepare(self, folder: Path) -> None:
         """Load what it needs from beside the config file."""
 
-    def walk(self) -> Iterator["Part"]:
+    def _walk(self) -> Iterator["Part"]:
         yield self
-        for part in self.parts():
-            yield from part.walk()
+        for part in self._parts():
+            yield from part._walk()
 
-    def shape(self) -> str:
-        return fingerprint([(p.kind, p.name, len(p.parts()), p.outline()) for p in self.walk()])
+    def _shape(self) -> str:
+        return fingerprint([(p._kind, p.name, len(p._parts()), p._outline()) for p in self._walk()])
 
-    def has_side_effect(self) -> bool:
-        return any(part.side_effect for part in self.walk())
+    def _has_side_effect(self) -> bool:
+        return any(part._side_effect for part in self._walk())
 
-    def has_decision(self) -> bool:
-        return any(part.decides for part in self.walk())
+    def _has_decision(self) -> bool:
+        return any(part._decides for part in self._walk())
 
 
 class Worker(Part, ABC):
@@ -58,33 +61,33 @@ class Worker(Part, ABC):
     description: str = ""
 
     @abstractmethod
-    async def perform(self, frame: Frame, task: Json) -> Json: ...
+    async def _perform(self, frame: Frame, task: Json) -> Json: ...
 
-    def check_input(self, task: Json) -> str | None:
+    def _check_input(self, task: Json) -> str | None:
         """What is wrong with this as a run's input, if anything."""
         return None if isinstance(task, str) and task.strip() else "expected text that is not empty"
 
-    def personal_in(self, task: Json) -> list[str]:
+    def _personal_in(self, task: Json) -> list[str]:
         """The texts in a run's input that its state marks as personal."""
         return []
 
 
 class Node(Part, ABC):
-    """Works on the state of the graph that it sits in."""
+    """Works on the state of the graph that it sits in: what `node`, `flow` and the other patterns return."""
 
     @abstractmethod
-    async def run(self, frame: Frame, values: Values) -> None: ...
+    async def _run(self, frame: Frame, values: Values) -> None: ...
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
         """The full names of the fields that it reads and writes itself. Checks that they exist."""
         return (), ()
 
-    def nodes(self) -> Iterator["Node"]:
+    def _nodes(self) -> Iterator["Node"]:
         """It and the nodes in it that share its state."""
         yield self
-        for part in self.parts():
+        for part in self._parts():
             if isinstance(part, Node):
-                yield from part.nodes()
+                yield from part._nodes()
 
 
 def check_timeout(node: str, allowed: float | None, callee: str, needed: float | None) -> None:

@@ -84,10 +84,10 @@ async def _go(
         past = ThreadPast(services.store.db, scope.keys, row, start)
         run = Execution(services, row, start, scope, journal, audience, past)
         if not journal.entries:
-            await run.declare(worker.personal_in(start.input))
+            await run.declare(worker._personal_in(start.input))
             run.snapshot("input", start.input)
             await journal.commit(Entry("", "branch"))
-        output = plain(await worker.perform(run.top(), start.input))
+        output = plain(await worker._perform(run.top(), start.input))
         run.snapshot("output", output)
         return Rest("done", Outcome(output=output, kept=run.kept), "route_only" if start.route_only else None)
     except Pause as pause:

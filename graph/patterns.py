@@ -13,7 +13,7 @@ from sluiceway.graph.values import Values
 
 
 class Chain(Node):
-    kind = "sequence"
+    _kind = "sequence"
 
     def __init__(self, steps: Sequence[NodeLike], name: str) -> None:
         if not steps:
@@ -21,23 +21,23 @@ class Chain(Node):
         self.steps = [as_node(each) for each in steps]
         self.name = name
 
-    def parts(self) -> Sequence[Part]:
+    def _parts(self) -> Sequence[Part]:
         return self.steps
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         for step in self.steps:
-            await step.run(frame, values)
+            await step._run(frame, values)
 
 
 class Stage(Chain):
-    kind = "stage"
+    _kind = "stage"
 
-    async def run(self, frame: Frame, values: Values) -> None:
-        await super().run(frame.child(f"stage {self.name}").but(stage=self.name), values)
+    async def _run(self, frame: Frame, values: Values) -> None:
+        await super()._run(frame.child(f"stage {self.name}").but(stage=self.name), values)
 
 
 class Validation(Node):
-    kind = "validate"
+    _kind = "validate"
 
     def __init__(
         self,
@@ -55,45 +55,45 @@ class Validation(Node):
         self.name = name
         self._problem = problem
 
-    def parts(self) -> Sequence[Part]:
+    def _parts(self) -> Sequence[Part]:
         return [self.make, self.check, *self.fallbacks]
 
-    def outline(self) -> object:
+    def _outline(self) -> object:
         return self.retries
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
         problem = schema.resolve(self._problem, "validate", "reads")
-        if not any(problem in each.access(schema)[1] for each in self.check.nodes()):
+        if not any(problem in each._access(schema)[1] for each in self.check._nodes()):
             raise GraphError(
                 f"A validation's check must write `{problem}`: the fault, or nothing if all is well."
             )
         return [problem], ()
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         problem = values.schema.resolve(self._problem, "validate", "reads")
         place = frame.child("validate").but(final=False)  # a draft may yet be thrown away
         failure: Exception | None = None
         for maker, tries in [(self.make, 1 + self.retries), *((each, 1) for each in self.fallbacks)]:
             for _ in range(tries):
                 try:
-                    await maker.run(place, values)
+                    await maker._run(place, values)
                 except Exception as error:
                     if not (is_fault(error) or isinstance(error, CallFailed | CircuitOpen | LimitReached)):
                         raise
                     failure = error
                     break
-                await self.check.run(place, values)
+                await self.check._run(place, values)
                 if not values.read(problem, "validate"):
                     return
                 failure = None
         raise failure or LimitReached("validation_failed", "No attempt and no fallback passed the check.")
 
 
-def sequence(*steps: NodeLike, name: str = "") -> Chain:
+def sequence(*steps: NodeLike, name: str = "") -> Node:
     return Chain(steps, name)
 
 
-def stages(named: Mapping[str, NodeLike] | None = None, /, **more: NodeLike) -> Chain:
+def stages(named: Mapping[str, NodeLike] | None = None, /, **more: NodeLike) -> Node:
     """Named groups that run in order. Each step's record says which stage it was in."""
     return Chain([Stage([each], name) for name, each in {**(named or {}), **more}.items()], "")
 
@@ -106,7 +106,7 @@ def validate(
     retries: int = 2,
     fallbacks: Sequence[NodeLike] = (),
     name: str = "",
-) -> Validation:
+) -> Node:
     """Run `make`, then `check`, until the check leaves the field `problem` empty.
 
     `make` reads that field to learn what was wrong. After `retries` more tries, or if it fails outright,

@@ -78,7 +78,7 @@ async def replay(services: Services, row: RunRow, version: Version) -> Replay:
     status, reason = "done", None
     output: Json = None
     try:
-        output = plain(await version.worker.perform(run.top(), start.input))
+        output = plain(await version.worker._perform(run.top(), start.input))
     except Routed:
         pass
     except NotRecorded as missing:

@@ -24,19 +24,19 @@ class Retry:
     _: KW_ONLY
     on: Kinds = Exception
     backoff: float = 0.5
-    """Seconds before the first retry. Each wait doubles, with jitter, up to `longest`."""
-    longest: float = 30
+    """Seconds before the first retry. Each wait doubles, with jitter, up to `max_backoff`."""
+    max_backoff: float = 30
 
-    def wait_after(self, attempt: int, error: Exception) -> float | None:
+    def _wait_after(self, attempt: int, error: Exception) -> float | None:
         """Seconds until the next attempt, or None if there is to be none."""
         limited = isinstance(error, Refusal) and error.retry_after is not None
         if attempt > self.times or not isinstance(error, self.on) or not (limited or is_fault(error)):
             return None
-        wait = min(self.longest, self.backoff * 2.0 ** min(attempt - 1, 30)) * random.uniform(0.5, 1)
+        wait = min(self.max_backoff, self.backoff * 2.0 ** min(attempt - 1, 30)) * random.uniform(0.5, 1)
         return max(wait, error.retry_after or 0) if isinstance(error, Refusal) else wait
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Breaker:
     """After `failures` in a row, fails at once for `seconds`, and then lets one attempt through.
 
@@ -47,14 +47,14 @@ class Breaker:
     seconds: float = 30
     _streaks: dict[str, tuple[int, float]] = field(default_factory=dict, init=False, repr=False)
 
-    def admit(self, tenant: str, node: str) -> None:
+    def _admit(self, tenant: str, node: str) -> None:
         streak, closed_until = self._streaks.get(tenant, (0, 0))
         if streak >= self.failures:
             if time.monotonic() < closed_until:
                 raise CircuitOpen(f"The node `{node}` has failed {streak} times in a row, and is resting.")
             self._streaks[tenant] = streak, time.monotonic() + self.seconds
 
-    def report(self, tenant: str, error: Exception | None) -> None:
+    def _report(self, tenant: str, error: Exception | None) -> None:
         if error is None:
             self._streaks.pop(tenant, None)
         elif is_fault(error):

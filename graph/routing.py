@@ -35,8 +35,8 @@ class Route:
 
 
 class Router(Node):
-    kind = "router"
-    decides = True
+    _kind = "router"
+    _decides = True
 
     def __init__(
         self,
@@ -65,13 +65,13 @@ class Router(Node):
         if bad := [key for key in given if not FUNCTION_NAME.fullmatch(key)]:
             raise GraphError(f"`{bad[0]}` cannot name a route. Use at most 64 letters, digits, `_` and `-`.")
         self.name = name
-        self.routes = {key: _route_node(key, each.node) for key, each in given.items()}
+        self._routes = {key: _route_node(key, each.node) for key, each in given.items()}
         self._about = {
             key: each.description or getattr(each.node, "description", "") for key, each in given.items()
         }
         self._model = model
-        self._first = FirstGuess(learned, self.routes)
-        self._rule = rule and Condition(rule, None, [*self.routes, None])
+        self._first = FirstGuess(learned, self._routes)
+        self._rule = rule and Condition(rule, None, [*self._routes, None])
         self._reads = reads
         self._instruction = instruction
         self._min_confidence = min_confidence
@@ -79,29 +79,29 @@ class Router(Node):
         self._max_questions = max_questions
         self._otherwise = otherwise
 
-    def parts(self) -> Sequence[Part]:
-        return list(self.routes.values())
+    def _parts(self) -> Sequence[Part]:
+        return list(self._routes.values())
 
-    def callees(self) -> Sequence[Callee]:
+    def _callees(self) -> Sequence[Callee]:
         return [("models", self._model)] if self._model else []
 
-    def outline(self) -> object:
+    def _outline(self) -> object:
         return (
-            list(self.routes),
+            list(self._routes),
             self._min_confidence,
             self._max_questions,
             bool(self._rule),
             bool(self._model),
         )
 
-    def prepare(self, folder: Path) -> None:
+    def _prepare(self, folder: Path) -> None:
         self._first.prepare(folder)
 
-    def access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
+    def _access(self, schema: Schema) -> tuple[Sequence[str], Sequence[str]]:
         fields = Reader(self._reads, schema, self.name).fields
         return sorted(fields | self._rule.reader(schema).fields if self._rule else fields), ()
 
-    async def run(self, frame: Frame, values: Values) -> None:
+    async def _run(self, frame: Frame, values: Values) -> None:
         frame, open_routes = frame.child(self.name), dict(self._about)
         while True:
             span = Span(frame, self.name, "decision")
@@ -113,10 +113,10 @@ class Router(Node):
             choice = guess.route[0]
             place = frame.child(choice).calling(parent_id=cause or frame.caller.parent_id)
             await span.decide(place, choice, guess.by, guess.confidence, {"input": self._text(values)})
-            if frame.run.start.route_only and not self.routes[choice].has_decision():
+            if frame.run.start.route_only and not self._routes[choice]._has_decision():
                 raise Routed
             try:
-                return await self.routes[choice].run(place.as_member(choice).but(hint=guess.rest()), values)
+                return await self._routes[choice]._run(place.as_member(choice).but(hint=guess.rest()), values)
             except HandBack:
                 del open_routes[choice]
                 if not open_routes:

@@ -157,6 +157,14 @@ def earlier_turns(tx: Tx, row: RunRow, count: int) -> list[RunRow]:
     return select(tx, row.tenant, where, row.thread, row.turn, count)[::-1]
 
 
+def longest_waiting(tx: Tx, caller: Caller, count: int) -> list[RunRow]:
+    """By way of the pending approvals, which have an index. A caller that names an end user gets theirs."""
+    user = [caller.user_id] if caller.user_id else []
+    pending = "SELECT run FROM graph_approvals WHERE tenant = ? AND status = 'pending'"
+    where = f"id IN ({pending}{' AND user_id = ?' * len(user)}) AND status = 'waiting'"
+    return select(tx, caller.tenant, f"{where} ORDER BY updated_at LIMIT ?", caller.tenant, *user, count)
+
+
 def delete_finished(tx: Tx, tenant: str, before: float, count: int) -> int:
     sql = (
         f"SELECT tenant, id FROM graph_runs WHERE tenant = ? AND updated_at < ? AND NOT {_UNFINISHED} LIMIT ?"

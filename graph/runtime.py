@@ -9,7 +9,7 @@ from sluiceway.graph.admission import Application, thread_digest
 from sluiceway.graph.calls import Agents, Models
 from sluiceway.graph.catalog import Catalog
 from sluiceway.graph.codec import plain
-from sluiceway.graph.desk import Desk
+from sluiceway.graph.desk import Desk, needs_approver
 from sluiceway.graph.driver import Driver
 from sluiceway.graph.frame import Message, Services
 from sluiceway.graph.parts import Worker
@@ -167,6 +167,13 @@ class Runtime:
         if row and (row.user_id or not caller.user_id) and await self._may_see(caller, row):
             return await self._view(row)
         return None
+
+    async def waiting(self, caller: Caller, limit: int) -> list[RunView]:
+        """For an approver: the paused runs that it may see, among the `limit` that have waited longest."""
+        if not caller.approver:
+            await self._authority.refuse(caller, needs_approver(), observable=False)
+        rows = await self._store.db.read(lambda tx: runs.longest_waiting(tx, caller, limit))
+        return [await self._view(row) for row in rows if await self._may_see(caller, row)]
 
     async def inbox(self, tenant: str | None, limit: int = 100) -> list[InboxItem]:
         """Pending approvals and questions, oldest first, masked. None stands for every tenant."""

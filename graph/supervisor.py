@@ -41,8 +41,8 @@ class Report(NamedTuple):
 
 
 class Supervisor(Worker):
-    kind = "supervisor"
-    decides = True
+    _kind = "supervisor"
+    _decides = True
 
     def __init__(
         self,
@@ -58,38 +58,38 @@ class Supervisor(Worker):
         question: str | None = None,
         options: Mapping[str, Json] | None = None,
     ) -> None:
-        self.model = model
-        self.members = {
+        self._model = model
+        self._members = {
             key: each if isinstance(each, Member) else Member(each) for key, each in members.items()
         }
-        for key, each in self.members.items():
+        for key, each in self._members.items():
             if not FUNCTION_NAME.fullmatch(key) or not isinstance(each.worker, Worker):
                 raise GraphError(
                     f"The member `{key}` needs a function's name, and an Agent, Remote or Graph."
                 )
-        self.instruction = instruction
+        self._instruction = instruction
         self.name = name
         self.description = description
-        self.max_hops = max_hops
-        self.options = dict(options or {})
-        about = {key: each.description or each.worker.description for key, each in self.members.items()}
+        self._max_hops = max_hops
+        self._options = dict(options or {})
+        about = {key: each.description or each.worker.description for key, each in self._members.items()}
         self._offers = [function_offer(key, text, one_argument("task")) for key, text in about.items()]
-        self._first = FirstGuess(router, self.members)
+        self._first = FirstGuess(router, self._members)
         self._question = (question or clarifying_question(about)) if unsure == "ask" else None
 
-    def parts(self) -> Sequence[Part]:
-        return [each.worker for each in self.members.values()]
+    def _parts(self) -> Sequence[Part]:
+        return [each.worker for each in self._members.values()]
 
-    def callees(self) -> Sequence[Callee]:
-        return [("models", self.model)]
+    def _callees(self) -> Sequence[Callee]:
+        return [("models", self._model)]
 
-    def outline(self) -> object:
-        return [(key, each.approval, each.final) for key, each in self.members.items()], bool(self._question)
+    def _outline(self) -> object:
+        return [(key, each.approval, each.final) for key, each in self._members.items()], bool(self._question)
 
-    def prepare(self, folder: Path) -> None:
+    def _prepare(self, folder: Path) -> None:
         self._first.prepare(folder)
 
-    async def perform(self, frame: Frame, task: Json) -> Json:
+    async def _perform(self, frame: Frame, task: Json) -> Json:
         span = Span(frame, self._own_name(frame), "decision")
         text, guess = await self._guess(frame, as_text(task))
         frame = frame.but(hint=None)
@@ -110,32 +110,32 @@ class Supervisor(Worker):
         if guess and not guess.sure and self._question:
             answer = as_text(wait_for(frame.child("ask"), "question", "supervisor", self._question).value)
             text = f"{text}\n{answer}"
-            named = named_in(answer, self.members)
+            named = named_in(answer, self._members)
             guess = Guess((named,), None, True, "user") if named else await self._first.guess(frame, answer)
         return text, guess
 
     async def _converse(self, frame: Frame, seen: list[Message], notes: list[Message]) -> Json:
-        system = [{"role": "system", "content": self.instruction}] if self.instruction else []
+        system = [{"role": "system", "content": self._instruction}] if self._instruction else []
         messages, hops = [*system, *seen, *notes], len(notes)
         while True:
             turn = frame.child("turn ")  # no member's name has a space
             span = Span(turn, self._own_name(frame), "decision")
-            request = {**self.options, "model": self.model, "messages": messages, "tools": self._offers}
+            request = {**self._options, "model": self._model, "messages": messages, "tools": self._offers}
             try:
-                reply = await chat(span.inside().as_decider(self._own_name(frame)), request, self.members)
+                reply = await chat(span.inside().as_decider(self._own_name(frame)), request, self._members)
             except Exception as error:
                 frame.run.journal.note(None, span.fail(error))
                 raise
             calls = function_calls(reply)
             hops += len(calls)
-            if hops > self.max_hops or not any(map(self._is_valid, calls)):
+            if hops > self._max_hops or not any(map(self._is_valid, calls)):
                 span.conclude(turn, "model", snapshot={"reply": text_of(reply)})
             if not calls:
                 return text_of(reply)
-            if hops > self.max_hops:
-                raise LimitReached("hop_limit", f"The supervisor had no answer after {self.max_hops} hops.")
+            if hops > self._max_hops:
+                raise LimitReached("hop_limit", f"The supervisor had no answer after {self._max_hops} hops.")
             reports = await self._hand_out(frame, span, reply.call_id, calls, seen)
-            if len(calls) == 1 and reports[0].done and self.members[calls[0].name].final:
+            if len(calls) == 1 and reports[0].done and self._members[calls[0].name].final:
                 return reports[0].text
             messages += [
                 reply.message,
@@ -156,8 +156,8 @@ class Supervisor(Worker):
 
         async def hand_out(place: Frame, call: FunctionCall) -> Report:
             if not self._is_valid(call):
-                return Report(f"Error: call one of {', '.join(self.members)}, with a `task`.", False)
-            member, task = self.members[call.name], as_text(call.argument("task"))
+                return Report(f"Error: call one of {', '.join(self._members)}, with a `task`.", False)
+            member, task = self._members[call.name], as_text(call.argument("task"))
             last = len(calls) == 1 and member.final
             place = place.but(final=frame.final and last)
             return await self._delegate(place, call.name, task, seen, "result" if last else member.returns)
@@ -170,15 +170,15 @@ class Supervisor(Worker):
         self, place: Frame, name: str, task: str, seen: list[Message], returns: str
     ) -> Report:
         """What a member did. A policy's refusal or a limit ends the run; the supervisor hears the rest."""
-        member, run = self.members[name], place.run
-        if run.start.route_only and not member.worker.has_decision():
+        member, run = self._members[name], place.run
+        if run.start.route_only and not member.worker._has_decision():
             raise Routed
 
         async def work(inside: Frame) -> Json:
             if member.approval and not run.start.route_only:
                 wait_for(inside, "approval", name, f"Give this task to `{name}`?", {"task": task})
             earlier = seen if member.sees == "conversation" else []
-            return await member.worker.perform(inside.as_member(name).but(earlier=earlier), task)
+            return await member.worker._perform(inside.as_member(name).but(earlier=earlier), task)
 
         try:
             run.partial = result = decode(await place.step(name, work))
@@ -193,7 +193,7 @@ class Supervisor(Worker):
         return Report(result, True)
 
     def _is_valid(self, call: FunctionCall) -> bool:
-        return call.name in self.members and call.argument("task") is not None
+        return call.name in self._members and call.argument("task") is not None
 
     def _own_name(self, frame: Frame) -> str:
         return frame.path[-1] if frame.path else self.name or "supervisor"

@@ -5,7 +5,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import msgspec
@@ -26,7 +26,7 @@ R = TypeVar("R")
 class Tool(Part, Generic[P, R]):
     """Still callable as the plain function, so it can be tested alone."""
 
-    kind = "tool"
+    _kind = "tool"
 
     def __init__(
         self,
@@ -37,11 +37,11 @@ class Tool(Part, Generic[P, R]):
         approval: bool = False,
         timeout: float | None = None,
     ) -> None:
-        self.function = function
+        self._function = function
         self.name = name or name_of(function)
-        self.side_effect = side_effect
-        self.approval = approval
-        self.timeout = timeout
+        self._side_effect = side_effect
+        self._approval = approval
+        self._timeout = timeout
         self.description = inspect.getdoc(function) or ""
         self._hints = hints_of(function)
         self._returns = returned_by(function)
@@ -49,47 +49,47 @@ class Tool(Part, Generic[P, R]):
             raise GraphError(f"`{self.name}` cannot name a tool. Pass `name=` with letters, digits and `_`.")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.function(*args, **kwargs)
+        return self._function(*args, **kwargs)
 
-    def outline(self) -> object:
-        return self.side_effect, self.approval
+    def _outline(self) -> object:
+        return self._side_effect, self._approval
 
     @functools.cached_property
     def _arguments(self) -> type[msgspec.Struct]:
         fields: list[Any] = [
             (name, self._hints.get(name, Any), *([] if each.default is each.empty else [each.default]))
-            for name, each in inspect.signature(self.function).parameters.items()
+            for name, each in inspect.signature(self._function).parameters.items()
             if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         ]
         return msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
 
     @functools.cached_property
-    def offer(self) -> dict[str, Json]:
+    def _offer(self) -> dict[str, Json]:
         try:
             return function_offer(self.name, self.description, json_schema(self._arguments))
         except TypeError as error:
             raise GraphError(f"A model cannot fill in the arguments of `{self.name}`: {error}") from None
 
-    def parse(self, arguments: str) -> dict[str, Any]:
+    def _parse(self, arguments: str) -> dict[str, Any]:
         """Raises ValueError where a model's arguments do not fit."""
         return msgspec.structs.asdict(decode(arguments or "{}", self._arguments))
 
-    async def use(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    async def _use(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         run = frame.run
-        arguments = plain(inspect.signature(self.function).bind(*args, **kwargs).arguments)
+        arguments = plain(inspect.signature(self._function).bind(*args, **kwargs).arguments)
         fresh = frame.key not in run.journal.entries and not run.journal.replaying
         span = Span(frame, self.name, "tool")
 
         async def work() -> Any:
-            async with asyncio.timeout(self.timeout):
-                return await invoke(self.function, *args, **kwargs)
+            async with asyncio.timeout(self._timeout):
+                return await invoke(self._function, *args, **kwargs)
 
         try:
             if fresh:
                 await run.services.authority.require(frame.caller, "tools", self.name)
-            if self.approval:
+            if self._approval:
                 wait_for(frame, "approval", self.name, f"Run `{self.name}`?", arguments)
-            journaled = effect if self.side_effect else once
+            journaled = effect if self._side_effect else once
             result = await journaled(frame, work, self._returns, name=self.name, arguments=arguments)
         except Exception as error:
             if fresh and frame.key in run.journal.entries:
@@ -137,6 +137,7 @@ class Skill:
     name: str
     description: str
     instruction: str
+    _: KW_ONLY
     tools: Sequence[Callable[..., Any]] = ()
 
 

@@ -17,6 +17,7 @@ from sluiceway.graph.views import Event, RunView, Started
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.base import Json
 
+LISTED = 100
 PATHS = "A run has the paths /v1/runs/ID, /v1/runs/ID/approvals/APPROVAL and /v1/runs/ID/cancel."
 
 
@@ -43,8 +44,19 @@ class Decision(Delivery, kw_only=True):
 Body = TypeVar("Body", bound=Delivery)
 
 
-@route("/v1/runs", "POST")
-async def start_run(http: Http) -> None:
+@route("/v1/runs", "GET", "POST")
+async def all_runs(http: Http) -> None:
+    await (_list_waiting(http) if http.method == "GET" else _start(http))
+
+
+async def _list_waiting(http: Http) -> None:
+    caller = await http.identify()
+    if dict(parse_qsl(http.query)) != {"status": "waiting"}:
+        raise bad_request("Only /v1/runs?status=waiting is listed here. `sluiceway runs` has the rest.")
+    await http.reply({"data": [shown(each) for each in await http.gateway.runtime.waiting(caller, LISTED)]})
+
+
+async def _start(http: Http) -> None:
     caller, asked, repeat = await http.identify(), await _body(http, NewRun), repeat_of(http)
     work = functools.partial(
         http.gateway.runtime.run,
@@ -141,4 +153,4 @@ def _event(data: Object) -> bytes:
     return json_event(data, data["type"])
 
 
-ROUTES = [start_run, about_run]
+ROUTES = [all_runs, about_run]

@@ -4,25 +4,28 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sluiceway.gateway.gateway import Gateway, open_gateway
 from sluiceway.graph.parts import Worker
-from sluiceway.graph.views import InboxItem, Listener, RunView
+from sluiceway.graph.views import Listener, RunView
 from sluiceway.policy.identity import Caller, Tags
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json
 
+if TYPE_CHECKING:
+    from sluiceway.gateway.gateway import Gateway
+
 
 class App:
-    """Acts for one tenant. The program is trusted as that tenant's approver, so it needs no key."""
+    """What `embed` gives. It acts for one tenant, and the program is trusted as that tenant's approver."""
 
-    def __init__(self, gateway: Gateway, tenant: str) -> None:
+    def __init__(self, gateway: "Gateway", tenant: str) -> None:
         gateway.authority.policy(tenant)
-        self.gateway = gateway
+        self._gateway = gateway
         self.tenant = tenant
 
     def for_tenant(self, tenant: str) -> "App":
-        return App(self.gateway, tenant)
+        return App(self._gateway, tenant)
 
     async def run(
         self,
@@ -37,7 +40,7 @@ class App:
         listen: Listener | None = None,
     ) -> RunView:
         """Start a run, and return when it ends or pauses."""
-        return await self.gateway.runtime.run(
+        return await self._gateway.runtime.run(
             await self._caller(user, run_id),
             graph,
             input,
@@ -48,17 +51,17 @@ class App:
         )
 
     async def get(self, run: RunView | str) -> RunView:
-        return await self.gateway.runtime.get(await self._caller(), _id(run))
+        return await self._gateway.runtime.get(await self._caller(), _id(run))
 
     async def wait(self, run: RunView | str, *, listen: Listener | None = None) -> RunView:
         """Return when a run that is under way, such as one resumed at start-up, ends or pauses."""
-        return await self.gateway.runtime.follow(await self._caller(), _id(run), listen)
+        return await self._gateway.runtime.follow(await self._caller(), _id(run), listen)
 
     async def approve(
         self,
         run: RunView | str,
-        approval: str | None = None,
         *,
+        approval: str | None = None,
         note: Json = None,
         listen: Listener | None = None,
     ) -> RunView:
@@ -68,24 +71,24 @@ class App:
     async def reject(
         self,
         run: RunView | str,
-        approval: str | None = None,
         *,
+        approval: str | None = None,
         note: Json = None,
         listen: Listener | None = None,
     ) -> RunView:
         return await self._decide(run, approval, False, note, listen)
 
     async def answer(
-        self, run: RunView | str, answer: Json, approval: str | None = None, *, listen: Listener | None = None
+        self, run: RunView | str, answer: Json, *, approval: str | None = None, listen: Listener | None = None
     ) -> RunView:
         return await self._decide(run, approval, None, answer, listen)
 
     async def cancel(self, run: RunView | str) -> RunView:
-        return await self.gateway.runtime.cancel(await self._caller(), _id(run))
+        return await self._gateway.runtime.cancel(await self._caller(), _id(run))
 
-    async def inbox(self, limit: int = 100) -> list[InboxItem]:
-        """The tenant's pending approvals and questions, oldest first, masked."""
-        return await self.gateway.runtime.inbox(self.tenant, limit)
+    async def waiting(self, *, limit: int = 100) -> list[RunView]:
+        """The tenant's runs that wait for a person, the longest-waiting first."""
+        return await self._gateway.runtime.waiting(await self._caller(), limit)
 
     async def _decide(
         self,
@@ -100,12 +103,12 @@ class App:
             if not (isinstance(run, RunView) and len(run.approvals) == 1):
                 raise SluicewayError("Give the approval's id: this is not a view of a run with exactly one.")
             approval = run.approvals[0].id
-        return await self.gateway.runtime.decide(
+        return await self._gateway.runtime.decide(
             await self._caller(), _id(run), approval, approve=approve, answer=answer, listen=listen
         )
 
     async def _caller(self, user: str | None = None, run_id: str | None = None) -> Caller:
-        return await self.gateway.authority.admit(self.tenant, Tags(user=user, run=run_id), approver=True)
+        return await self._gateway.authority.admit(self.tenant, Tags(user=user, run=run_id), approver=True)
 
 
 @contextlib.asynccontextmanager
@@ -119,6 +122,8 @@ async def embed(
 
     `tenant` may be left out where there is only one. Unfinished runs of dead processes resume here.
     """
+    from sluiceway.gateway.gateway import open_gateway  # not needed by a module that only defines graphs
+
     async with open_gateway(Path(config)) as gateway:
         tenants = list(gateway.authority.policies.by_tenant)
         if tenant is None and len(tenants) != 1:

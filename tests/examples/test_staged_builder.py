@@ -34,7 +34,7 @@ async def test_it_clarifies_mends_its_sql_and_shows_its_stages(app, upstream):
     assert view.output == {"title": "Revenue", "query": GOOD, "review": "It does."}
     assert b"By year? Yes" in upstream.requests[2].raw and b"total minus refunded" in upstream.requests[2].raw
     assert b"no such column: takings" in upstream.requests[4].raw
-    steps = await app.gateway.store.warehouse.rows("SELECT stage FROM steps ORDER BY seq")
+    steps = await app._gateway.store.warehouse.rows("SELECT stage FROM steps ORDER BY seq")
     stages = [stage for stage, _ in itertools.groupby(each["stage"] for each in steps)]
     assert stages == ["knowledge", "clarify", "design", "build", "review"]
 

@@ -10,7 +10,7 @@ from tests.support.site import key_entry
 async def runtime(site, serve, request):
     keys = [key_entry("other"), key_entry("bot", agent="billing")]
     site.policy("acme", keys=keys, pii={"upstream": getattr(request, "param", "allow")})
-    return (await serve(Graph(Text, node(lambda: "Done.", writes="output")))).gateway.runtime
+    return (await serve(Graph(Text, node(lambda: "Done.", writes="output"))))._gateway.runtime
 
 
 async def is_open(runtime, caller):

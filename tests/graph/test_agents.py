@@ -149,7 +149,7 @@ async def test_a_node_uses_state_namespaces_under_its_own_grants(serve, site):
     site.policy("acme", agents={"reader": {"state": {"write": []}}})
 
     async def visit(ctx: Context):
-        count = await ctx.get("visits", "count", 0) + 1
+        count = await ctx.get("visits", "count", default=0) + 1
         await ctx.put("visits", "count", count)
         return str(count)
 
@@ -178,7 +178,7 @@ async def test_a_packet_of_the_actions_so_far_is_the_same_after_a_pause(serve, u
     @node(writes="output")
     async def hand_over(ctx: Context):
         await ctx.call(
-            tool(tickets.append, name="open_ticket", side_effect=True), [a.name for a in ctx.actions]
+            tool(tickets.append, name="open_ticket", side_effect=True), [a["name"] for a in ctx.actions]
         )
         return await ctx.run(Agent("fast", name="closer"), await ctx.ask("Anything else?"))
 

@@ -124,8 +124,8 @@ async def test_a_node_may_not_time_out_before_its_call(site, serve):
     site.configure(models={"quick": {"upstream": "main", "timeout": 20}})
     app = await serve(Graph(Text, node(Agent("quick"), name="a", timeout=30)))
     with pytest.raises(GraphError, match="`b` times out after 10 s, but `quick` may take 20 s"):
-        app.gateway.runtime.add("h", Graph(Text, node(Agent("quick"), name="b", timeout=10)))
-    assert app.gateway.runtime.names() == ["g"]
+        app._gateway.runtime.add("h", Graph(Text, node(Agent("quick"), name="b", timeout=10)))
+    assert app._gateway.runtime.names() == ["g"]
 
 
 async def test_an_agent_that_the_config_lacks_is_reported_at_loading(serve, caplog):
@@ -138,9 +138,10 @@ def test_a_node_is_still_its_function():
 
 
 def test_every_public_name_exists_and_none_is_imported_early():
-    assert sorted(name for names in sluiceway._MODULES.values() for name in names.split()) == sorted(
-        sluiceway.__all__
+    assert all(getattr(sluiceway, name) for name in dir(sluiceway)) and "Graph" in dir(sluiceway)
+    assert not hasattr(sluiceway, "Grahp")
+    code = (
+        "import sys, sluiceway.cli.graph; early = 'sluiceway.graph' in sys.modules; sluiceway.Graph;"
+        " sys.exit(early or 'sluiceway.gateway' in sys.modules)"
     )
-    assert all(getattr(sluiceway, name) for name in sluiceway.__all__)
-    check = "import sys, sluiceway.cli.graph; assert 'sluiceway.graph' not in sys.modules"
-    subprocess.run([sys.executable, "-c", check], check=True)
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

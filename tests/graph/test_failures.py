@@ -49,7 +49,9 @@ async def test_a_node_is_retried_with_growing_waits_and_each_attempt_is_a_step(r
         (3, "done"),
     ]
     assert steps[1]["error"] == "ValueError"
-    waits = [Retry(9, backoff=1, longest=5).wait_after(attempt, OSError()) for attempt in (1, 2, 3, 9, 10)]
+    waits = [
+        Retry(9, backoff=1, max_backoff=5)._wait_after(attempt, OSError()) for attempt in (1, 2, 3, 9, 10)
+    ]
     assert 0.5 <= waits[0] <= 1 <= waits[1] <= 2 <= waits[2] <= 4 and waits[3] <= 5 and waits[4] is None
 
 
@@ -215,7 +217,7 @@ async def test_an_exceptions_text_goes_neither_to_a_key_holder_nor_to_the_log(se
         raise ValueError(input)
 
     app = await serve(Graph(Text, node(leak, writes="output")))
-    view = await app.gateway.runtime.run(await caller(), "g", "mail d@example.com")
+    view = await app._gateway.runtime.run(await caller(), "g", "mail d@example.com")
     assert view.error.message == "The node `leak` failed with ValueError."
     assert "in leak" in caplog.text and "example.com" not in caplog.text
     (step,) = await site.sql("SELECT snapshot FROM steps")

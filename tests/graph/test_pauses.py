@@ -57,7 +57,7 @@ async def test_an_approval_needs_an_approver_and_a_question_does_not(serve, call
 
     runtime = (
         await serve(refund=refunding(paid), ask=Graph(Text, node(ask, writes="output")))
-    ).gateway.runtime
+    )._gateway.runtime
     web, ops = await caller(), await caller("acme-ops")
     run = await runtime.run(web, "refund", "A1")
     ids = run.id, run.approvals[0].id
@@ -98,9 +98,9 @@ async def test_two_branches_wait_each_with_its_own_id_and_arguments(each_databas
     left, right = waiting.approvals
     assert (left.details, right.details) == ({"left": 5}, {"right": 9}) and left.id != right.id
     if at_once:
-        await asyncio.gather(app.approve(waiting, right.id), app.approve(waiting, left.id))
+        await asyncio.gather(app.approve(waiting, approval=right.id), app.approve(waiting, approval=left.id))
     else:
-        half = await app.approve(waiting, right.id)
+        half = await app.approve(waiting, approval=right.id)
         assert (half.status, half.approvals, paid) == ("waiting", [left], [9])
         await app.approve(half)
     assert ((await app.get(waiting)).status, sorted(paid)) == ("done", [5, 9])
@@ -179,7 +179,7 @@ async def test_an_approval_expires(each_database, serve, site):
     waiting = await app.run("g", "A1")
     await asyncio.sleep(0.06)
     assert await refused(app.approve(waiting)) == (409, "approval_expired")
-    await app.gateway.runtime.housekeep()
+    await app._gateway.runtime.housekeep()
     view = await app.wait(waiting)
     assert (view.status, view.reason, paid) == ("failed", "expired", [])
     assert len(await site.sql("SELECT * FROM audit WHERE action = 'expired'")) == 1
@@ -189,13 +189,15 @@ async def test_the_inbox_is_masked_and_kept_by_tenant(each_database, serve):
     app = await serve(refunding([]))
     mine = await app.run("g", "d@example.com")
     await app.for_tenant("globex").run("g", "B2")
-    runtime = app.gateway.runtime
-    (item,) = await app.inbox()
+    runtime = app._gateway.runtime
+    (item,) = await runtime.inbox("acme")
     assert (item.tenant, item.run_id, item.id, item.graph) == ("acme", mine.id, mine.approvals[0].id, "g")
     assert item.prompt.startswith("Refund ") and "example.com" not in item.prompt + item.details
     assert [each.tenant for each in await runtime.inbox(None, 10)] == ["acme", "globex"]
     assert await runtime.count_waiting() == {"acme": 1, "globex": 1}
+    assert await app.waiting() == [mine]
     await app.cancel(mine)
+    assert await app.waiting() == []
     assert await runtime.count_waiting() == {"globex": 1}
     assert await refused(app.approve(mine)) == (409, "already_decided")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sluiceway import Agent, Context, Graph, Route, Router, Text, node
+from sluiceway import Agent, Context, Graph, HandBack, Route, Router, Text, node
 from tests.support.upstream import Say
 
 TOPICS = {
@@ -88,7 +88,7 @@ async def test_questions_run_out(run, otherwise, outcome):
 
 async def test_a_rule_goes_first_and_a_hand_back_is_routed_again(run, site, upstream):
     def refuse(ctx: Context):
-        ctx.hand_back("Not a sale.")
+        raise HandBack("Not a sale.")
 
     upstream.script(choose("repairs", 1), Say("Mended."))
     router = Router({"sales": refuse, "repairs": Agent("fast")}, rule=lambda input: "sales", model="fast")
@@ -136,6 +136,6 @@ async def test_an_unsure_router_can_ask(fronted, site):
 async def test_route_only_decides_at_each_level_and_runs_no_member(fronted, caller, site, upstream):
     app = await fronted(router=None)
     upstream.script(Say(tools=[("orders", {"task": "x"})]), Say(tools=[("refunds", {"task": "x"})]))
-    view = await app.gateway.runtime.run(await caller(), "support", "hi", route_only=True)
+    view = await app._gateway.runtime.run(await caller(), "support", "hi", route_only=True)
     assert (view.status, view.reason, view.route) == ("done", "route_only", ["orders", "refunds"])
     assert [each["agent"] for each in await site.calls()] == ["supervisor", "orders"]

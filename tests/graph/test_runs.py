@@ -61,12 +61,12 @@ async def refused(awaitable):
 
 
 async def count(app, table):
-    return (await app.gateway.store.db.read(lambda tx: tx.one(f"SELECT count(*) FROM {table}")))[0]
+    return (await app._gateway.store.db.read(lambda tx: tx.one(f"SELECT count(*) FROM {table}")))[0]
 
 
 async def test_a_run_is_its_tenants_and_its_end_users_alone(serve, caller, site):
     site.policy("globex", allow={"graphs": []})
-    runtime = (await serve(Gate(True).graph)).gateway.runtime
+    runtime = (await serve(Gate(True).graph))._gateway.runtime
     run = await runtime.run(await caller(user="u1", run="r1"), "g", "ask", thread="t")
     assert json.loads(msgspec.json.encode(run)).keys() >= {"id", "status", "output", "route", "approvals"}
     assert run.id == "r1" and await runtime.get(await caller(), "r1") == run
@@ -100,7 +100,7 @@ async def test_an_idempotency_key_joins_the_first_run(serve):
 
 
 async def test_a_retry_with_no_key_joins_the_latest_run_in_the_same_words(serve, caller):
-    runtime = (await serve(Gate(True).graph)).gateway.runtime
+    runtime = (await serve(Gate(True).graph))._gateway.runtime
     first, second = [await runtime.run(await caller(), "g", "refund") for _ in range(2)]
     assert first.id != second.id == (await runtime.run(await caller(), "g", "refund", retry=True)).id
     assert (await runtime.run(await caller(user="u2"), "g", "refund", retry=True)).id not in (
@@ -178,11 +178,11 @@ async def test_a_stopped_process_leaves_its_run_for_the_next_to_finish(serve):
     app = await serve(before.graph)
     running = asyncio.create_task(app.run("g", "a", run_id="r1"))
     await eventually(lambda: before.entered)
-    await app.gateway.runtime.close(0.05)
+    await app._gateway.runtime.close(0.05)
     assert (await running).status == "running"
     assert await refused(app.run("g", "b")) == (503, "shutting_down")
     app = await serve(after.graph)
-    await app.gateway.runtime.housekeep()
+    await app._gateway.runtime.housekeep()
     assert ((await app.wait("r1")).output, after.entered) == ("a", [])
 
 
@@ -192,10 +192,10 @@ async def test_a_live_owner_keeps_its_run_and_one_that_lost_it_cannot_write(serv
     running = asyncio.create_task(app.run("g", "a", run_id="r1"))
     await eventually(lambda: stalled.entered)
     async with embed(site.config_path, tenant="acme", graphs={"g": other.graph}) as second:
-        await second.gateway.runtime.housekeep()
+        await second._gateway.runtime.housekeep()
         await asyncio.sleep(0.05)
         assert other.left == []
-        assert (await second.gateway.runtime.advance("acme", "r1")).status == "done"
+        assert (await second._gateway.runtime.advance("acme", "r1")).status == "done"
     rows = await count(app, "graph_journal")
     stalled.open.set()
     assert (await running).output == "a"
@@ -204,7 +204,7 @@ async def test_a_live_owner_keeps_its_run_and_one_that_lost_it_cannot_write(serv
 
 async def test_a_finished_call_survives_a_moment_without_the_database(serve, upstream, monkeypatch):
     app = await serve(Agent("fast"))
-    db, outages = app.gateway.store.db, [True, True]
+    db, outages = app._gateway.store.db, [True, True]
     write = db.write
 
     async def flaky(work):
@@ -224,13 +224,13 @@ async def test_graphs_that_share_a_run_id_are_one_run_with_one_route_and_one_bud
     async def call_inner(ctx: Context):
         outer = msgspec.structs.replace(await caller(run=ctx.run_id), run_proven=True)
         holder = await caller(await authority.token_for(outer, 60))
-        return (await app.gateway.runtime.run(holder, "inner", "hi")).id
+        return (await app._gateway.runtime.run(holder, "inner", "hi")).id
 
     def one_way(name, to):
         return Graph(Text, Router({name: Route(to)}, rule=lambda: name))
 
     app = await serve(outer=one_way("out", call_inner), inner=one_way("in", Agent("fast")))
-    authority = app.gateway.authority
+    authority = app._gateway.authority
     view = await app.run("outer", "hi", run_id="r1")
     inner = await app.get(view.output)
     assert (view.id, inner.run_id, inner.output) == ("r1", "r1", "Hello.") and inner.id != "r1"
@@ -245,12 +245,12 @@ async def test_retention_removes_finished_runs_whole_and_erasure_a_users_whole_t
     done = await app.answer(await app.run("g", "ask"), "yes")
     await app.run("g", "a", user="u1", thread="t")
     paused = await app.run("g", "ask", thread="t")  # the tenant's own key, on the user's thread
-    runtime = app.gateway.runtime
+    runtime = app._gateway.runtime
     assert (
         await runtime.expire("acme", now() - timedelta(days=1)) == await runtime.expire("globex", now()) == 0
     )
     assert await runtime.expire("acme", now()) == 2
     assert await refused(app.get(done)) == (404, "not_found")
     assert (await app.get(paused)).status == "waiting"
-    await erase(app.gateway.store, "acme", "u1")
+    await erase(app._gateway.store, "acme", "u1")
     assert [await count(app, f"graph_{table}") for table in ("runs", "journal", "approvals")] == [0, 0, 0]

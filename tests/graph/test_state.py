@@ -227,7 +227,7 @@ async def test_fan_out_runs_a_bounded_number_at_once(run, numbers):
         active.remove(number)
         return number, {str(number): number**2}
 
-    view = await run(Graph(Numbers, fan_out(square, over="input", item="number", at_once=4)), numbers)
+    view = await run(Graph(Numbers, fan_out(square, over="input", item="number", concurrency=4)), numbers)
     assert view.output == {"total": sum(numbers), "squares": {str(n): n**2 for n in numbers}}
     assert most[0] <= 4 and (most[0] > 1) == (len(numbers) > 1)
 

@@ -67,7 +67,7 @@ async def test_a_bad_module_is_explained_and_changes_nothing(site, serve, source
     sys.modules.pop("bad", None)
     with pytest.raises(GraphError, match=f"graphs.h: .*{message}"):
         reload(site, h={"python": "bad:graph"})
-    assert (app.gateway.runtime.names(), (await app.run("g", "hi")).output) == (["g"], "one")
+    assert (app._gateway.runtime.names(), (await app.run("g", "hi")).output) == (["g"], "one")
 
 
 async def test_the_split_follows_the_weights_sticks_to_a_thread_and_rolls_back(site, serve):
@@ -155,8 +155,8 @@ async def test_a_replay_calls_nothing_and_shows_where_the_route_departs(serve, s
     records = await site.sql("SELECT (SELECT count(*) FROM steps) + (SELECT count(*) FROM snapshots) AS n")
 
     async def replay(**changes):
-        app.gateway.runtime.add("g", graph(**changes))
-        return await app.gateway.runtime.replay("acme", done.id)
+        app._gateway.runtime.add("g", graph(**changes))
+        return await app._gateway.runtime.replay("acme", done.id)
 
     same = await replay()
     assert (same.route, same.departs_at, same.same_output, same.stale_calls) == (
@@ -176,7 +176,7 @@ async def test_a_replay_calls_nothing_and_shows_where_the_route_departs(serve, s
         == records
     )
     with pytest.raises(Refusal, match="No such run"):
-        await app.gateway.runtime.replay("globex", done.id)
+        await app._gateway.runtime.replay("globex", done.id)
 
 
 async def test_graph_show_prints_mermaid_and_names_a_mistake(site):

@@ -33,19 +33,19 @@ class ToolLoop(AgentExecutor):
             {"role": "system", "content": self._agent.instruction},
             {"role": "user", "content": context.get_user_input()},
         ]
-        for _ in range(self._agent.max_turns):
+        for _ in range(self._agent._max_turns):
             reply = await self._chat(run, messages)
             if not (calls := list(objects(reply.get("tool_calls")))):
                 await event_queue.enqueue_event(new_text_message(reply.get("content") or ""))
                 return
             messages += [reply, *map(self._use, calls)]
-        raise InternalError(f"No answer after {self._agent.max_turns} turns.")
+        raise InternalError(f"No answer after {self._agent._max_turns} turns.")
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
         raise TaskNotCancelableError
 
     async def _chat(self, run: Run, messages: list[Object]) -> Object:
-        offers = [each.offer for each in self._tools.values()]
+        offers = [each._offer for each in self._tools.values()]
         async with self._http.post(
             f"{run.gateway}/v1/chat/completions",
             json={"model": self._agent.model, "messages": messages, "tools": offers},
@@ -58,7 +58,7 @@ class ToolLoop(AgentExecutor):
     def _use(self, call: Object) -> Object:
         try:
             tool = self._tools[string(call, "function", "name") or ""]
-            result = tool(**tool.parse(string(call, "function", "arguments") or ""))
+            result = tool(**tool._parse(string(call, "function", "arguments") or ""))
         except (KeyError, ValueError):
             result = "Error: there is no such tool, or the arguments do not fit it."
         return {"role": "tool", "tool_call_id": call.get("id"), "content": as_text(result)}

@@ -2,9 +2,8 @@
 
 import re
 
-from sluiceway import Context, Graph, Member, Rejected, Supervisor, Text, node, tool
+from sluiceway import Context, Graph, HandBack, Member, Node, Rejected, Supervisor, Text, Worker, node, tool
 from sluiceway.demo import agents, shop
-from sluiceway.graph.parts import Node, Worker
 
 pay_back = tool(shop.pay_back, side_effect=True, approval=True)
 
@@ -21,16 +20,16 @@ def is_chinese(text: str) -> bool:
 async def settle(advice: str, ctx: Context) -> str:
     """The agent only advises. The rules and the amount come from the shop, and a person approves."""
     if "ESCALATE" in advice:
-        ctx.hand_back(advice.replace("ESCALATE", "").strip(" :`"))
+        raise HandBack(advice.replace("ESCALATE", "").strip(" :`"))
     if not (asked := re.search(r"`?REFUND\W*(A\d{4})`?", advice)):
         return advice
     number, said = asked[1], advice.replace(asked[0], "").strip()
     if not shop.check_return(number).get("returnable"):
-        ctx.hand_back(f"Order {number} cannot be refunded.")
+        raise HandBack(f"Order {number} cannot be refunded.")
     try:
         receipt = await ctx.call(pay_back, number, shop.ORDERS[number].total)
     except Rejected:
-        ctx.hand_back(f"The refund of order {number} was not approved.")
+        raise HandBack(f"The refund of order {number} was not approved.") from None
     return f"{said}已退款，凭证号 {receipt}。" if is_chinese(said) else f"{said} Refunded: receipt {receipt}."
 
 

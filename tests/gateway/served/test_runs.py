@@ -39,6 +39,23 @@ async def test_a_run_answers_when_it_ends(shop, upstream):
     assert await shop.sql("SELECT run_id, route FROM runs") == [{"run_id": run["id"], "route": ["shipping"]}]
 
 
+async def test_an_approver_lists_the_runs_that_wait(shop):
+    asking = {"graph": "asking", "input": "Refund"}
+    ann, bo = [(await shop.request("POST", "/v1/runs", asking, user=user)).json for user in ("ann", "bo")]
+    await shop.request("POST", "/v1/runs", asking | {"graph": "reciting"})
+
+    async def listed(key, query="?status=waiting", **tags):
+        reply = await shop.request("GET", f"/v1/runs{query}", key=key, **tags)
+        return reply.json.get("data", reply.status)
+
+    assert [await listed("acme-ops"), await listed("acme-ops", user="bo")] == [[ann, bo], [bo]]
+    assert [await listed("globex-ops"), await listed("acme-key"), await listed("acme-ops", "")] == [
+        [],
+        403,
+        400,
+    ]
+
+
 async def test_only_an_approver_of_the_tenant_approves(shop, upstream):
     upstream.script(*by_way_of("refunds"))
     run = (await start(shop)).json
