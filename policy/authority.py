@@ -2,13 +2,13 @@
 
 import os
 import re
-import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from sluiceway.policy import floods
 from sluiceway.policy.audit import write_audit
-from sluiceway.policy.decisions import STATE_KINDS, Kind, decide
+from sluiceway.policy.decisions import STATE_KINDS, USES, Kind, decide
 from sluiceway.policy.end_users import find_or_add_user, find_user
 from sluiceway.policy.identity import Caller, Tags, key_digest
 from sluiceway.policy.model import LONGEST_NAME, Key, Policy
@@ -23,17 +23,6 @@ from sluiceway.store.sealing import GATEWAY
 from sluiceway.store.store import Store
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
-_USES = {
-    "models": "use the model",
-    "agents": "call the agent",
-    "graphs": "run the graph",
-    "tools": "use the tool",
-    "service_tiers": "use the service tier",
-    "ids": "use the id",
-    "webhooks": "send notifications to",
-    "read": "read the namespace",
-    "write": "write to the namespace",
-}
 
 
 class Authority:
@@ -43,7 +32,7 @@ class Authority:
         """Set by whoever issues tokens for tasks, so that a token does not long outlive its task."""
         self._store = store
         self._redactor = redactor
-        self._limit_audited: dict[tuple[str, str | None], float] = {}
+        self._floods = floods.Floods()
 
     async def identify(self, credential: str | None, tags: Tags) -> Caller:
         """The tenant comes from the credential alone: a key, or a run token."""
@@ -111,7 +100,7 @@ class Authority:
         decision = decide(policy, caller.agents, kind, name)
         if not (decision.allowed or (kind == "tools" and name in caller.own_functions)):
             label = await self.label(caller.tenant, name)
-            message = f"The policy does not let this caller {_USES[kind]} `{label}` (rule {decision.rule})."
+            message = f"The policy does not let this caller {USES[kind]} `{label}` (rule {decision.rule})."
             refusal = Refusal(403, "permission_denied", message, rule=decision.rule)
             await self.refuse(caller, refusal, f"{kind}:{label}", observable=_is_observed(policy, kind))
 
@@ -120,9 +109,19 @@ class Authority:
     ) -> None:
         """Audit a refusal and raise it, unless it is `observable` and the policy only observes."""
         observed = observable and self.policy(caller.tenant).mode == "observe"
-        if refusal.retry_after is None or self._is_first_this_second(caller.tenant, refusal.rule):
-            action = "would_deny" if observed else "denied"
-            await write_audit(self._store, self.entry(caller, action, subject or refusal.code, refusal.rule))
+        entry = self.entry(
+            caller, "would_deny" if observed else "denied", subject or refusal.code, refusal.rule
+        )
+        if refusal.retry_after is not None:  # a rate limit, which callers are expected to run into
+            if self._floods.note(caller.tenant, None, refusal.rule, burst=1) is not None:
+                await write_audit(self._store, entry)
+        elif observed:  # the call goes ahead, so its entry costs no more than its ledger row
+            await write_audit(self._store, entry)
+        elif (
+            omitted := self._floods.note(caller.tenant, caller.key, refusal.rule, floods.BURST)
+        ) is not None:
+            gap = [self.entry(caller, "denials_omitted", str(omitted), refusal.rule)] if omitted else []
+            await write_audit(self._store, *gap, entry)
         if not observed:
             raise refusal
 
@@ -187,14 +186,6 @@ class Authority:
         return (
             caller.user is None or await find_user(self._store, caller.tenant, caller.user) == caller.user_id
         )
-
-    def _is_first_this_second(self, tenant: str, rule: str | None) -> bool:
-        """A flood is refused cheaply: a rate limit is audited once a second, not once a request."""
-        moment = time.monotonic()
-        if moment - self._limit_audited.get((tenant, rule), -1.0) < 1:
-            return False
-        self._limit_audited[tenant, rule] = moment
-        return True
 
 
 def _is_observed(policy: Policy, kind: Kind) -> bool:

@@ -8,6 +8,17 @@ from sluiceway.policy.model import AgentRules, Names, Policy
 
 Kind = Literal["models", "agents", "graphs", "tools", "service_tiers", "ids", "webhooks", "read", "write"]
 
+USES: dict[Kind, str] = {
+    "models": "use the model",
+    "agents": "call the agent",
+    "graphs": "run the graph",
+    "tools": "use the tool",
+    "service_tiers": "use the service tier",
+    "ids": "use the id",
+    "webhooks": "send notifications to",
+    "read": "read the namespace",
+    "write": "write to the namespace",
+}
 STATE_KINDS = ("read", "write")
 OPEN_UNLESS_LISTED = ("tools", "service_tiers")
 
@@ -24,18 +35,24 @@ class Decision(NamedTuple):
 
 def decide(policy: Policy, agents: Iterable[str], kind: Kind, name: str) -> Decision:
     """The tenant must allow it, and so must each proven agent on the way that has a list of that kind."""
-    section = "state" if kind in STATE_KINDS else "allow"
+    section, names = section_of(kind), listed(policy, kind)
     is_in = _matches_url if kind == "webhooks" else matches
-    listed = _listed(policy, section, kind)
-    decision = Decision(
-        kind in OPEN_UNLESS_LISTED if listed is None else is_in(listed, name), (section, kind)
-    )
+    decision = Decision(kind in OPEN_UNLESS_LISTED if names is None else is_in(names, name), (section, kind))
     for agent in agents:
         if decision.allowed and agent in policy.agents:
-            listed = _listed(policy.agents[agent], section, kind)
-            if listed is not None:
-                decision = Decision(is_in(listed, name), ("agents", agent, section, kind))
+            names = listed(policy.agents[agent], kind)
+            if names is not None:
+                decision = Decision(is_in(names, name), ("agents", agent, section, kind))
     return decision
+
+
+def section_of(kind: Kind) -> str:
+    return "state" if kind in STATE_KINDS else "allow"
+
+
+def listed(rules: Policy | AgentRules, kind: Kind) -> Names | None:
+    names: Names | None = getattr(getattr(rules, section_of(kind)), kind)
+    return names
 
 
 def matches(patterns: Names, name: str) -> bool:
@@ -67,8 +84,3 @@ def _matches(pattern: str, name: str) -> bool:
             return False
         position += len(piece)
     return name.endswith(last, position)
-
-
-def _listed(rules: Policy | AgentRules, section: str, kind: Kind) -> Names | None:
-    listed: Names | None = getattr(getattr(rules, section), kind)
-    return listed

@@ -1,6 +1,7 @@
 """Removing an end user's or a tenant's data on request, and old content on schedule."""
 
 from datetime import timedelta
+from pathlib import Path
 
 from sluiceway.policy.audit import write_audit
 from sluiceway.policy.end_users import find_user
@@ -17,35 +18,59 @@ KEPT = {"records", "end_users"}
 """Records are purged by kind, and end users go last, so that an erasure cut short can be run again."""
 
 
-async def erase(store: Store, tenant: str, user: str | None = None) -> int:
-    """Remove content and state down to the files' bytes, and return how many rows went. Costs stay."""
+async def erase(store: Store, tenant: str, user: str | None = None, *more: str) -> int:
+    """Remove these end users' content and state, or with none the tenant's, down to the files' bytes.
+
+    Costs stay. Returns how many rows went.
+    """
     if not await store.db.read(lambda tx: tx.one("SELECT 1 FROM tenant_keys WHERE tenant = ?", tenant)):
         raise SluicewayError(f"Nothing was ever stored for a tenant `{tenant}`. Check its spelling.")
-    user_id = None if user is None else await find_user(store, tenant, user)
-    if user is not None and user_id is None:
-        raise SluicewayError(f"The tenant `{tenant}` has no such end user, so nothing was erased.")
+    users = [] if user is None else list(dict.fromkeys((user, *more)))
+    user_ids = [await find_user(store, tenant, each) for each in users]
+    # Once its end user has gone, only this file shows that an erasure stopped before the rewrite.
+    unfinished = store.folder / "erasing"
+    if None in user_ids:
+        problem = (
+            f"The tenant `{tenant}` has no end user `{users[user_ids.index(None)]}`, so nothing was erased."
+        )
+        if unfinished.exists():
+            await _rewrite(store, unfinished)
+            problem += " An earlier erasure had been cut short, and its files are now rewritten."
+        raise SluicewayError(problem)
+    unfinished.touch()
+    count = sum([await _remove(store, tenant, user_id) for user_id in user_ids or [None]])
+    await _rewrite(store, unfinished)
+    return count
+
+
+async def _rewrite(store: Store, unfinished: Path) -> None:
+    await store.db.scrub()
+    await store.warehouse.load()
+    unfinished.unlink(missing_ok=True)
+
+
+async def _remove(store: Store, tenant: str, user_id: str | None) -> int:
     whose, owner = (
         ("tenant = ?", [tenant]) if user_id is None else ("tenant = ? AND user_id = ?", [tenant, user_id])
     )
-    order = Purge(tenant=tenant, user_id=user_id, tables=tables_holding("content", "history"))
 
-    def delete_rows(tx: Tx, tables: set[str]) -> int:
-        count = sum(tx.run(f"DELETE FROM {table} WHERE {whose}", *owner) for table in sorted(tables))
-        recount(tx, tenant)
-        return count
+    async def sweep(tables: set[str]) -> int:
+        def delete_rows(tx: Tx) -> int:
+            count = sum(tx.run(f"DELETE FROM {table} WHERE {whose}", *owner) for table in sorted(tables))
+            recount(tx, tenant)
+            return count
+
+        order = Purge(tenant=tenant, user_id=user_id, tables=tables_holding("content", "history"))
+        return await store.db.write(delete_rows) + await purge(store.db, order)
 
     tables = tables_with("tenant", "user_id") - KEPT
-    count = await store.db.write(lambda tx: delete_rows(tx, tables)) + await purge(store.db, order)
+    count = await sweep(tables)
     # With the end user gone a running gateway stores no more of theirs. This takes what just slipped in.
-    count += await store.db.write(lambda tx: delete_rows(tx, tables | {"end_users"})) + await purge(
-        store.db, order
-    )
+    count += await sweep(tables | {"end_users"})
     subject = "user" if user_id else "tenant"
     await write_audit(
         store, Audit(tenant=tenant, user_id=user_id, action="erased", subject=subject, happened_at=now())
     )
-    await store.db.scrub()
-    await store.warehouse.load()
     return count
 
 

@@ -13,6 +13,8 @@ from sluiceway.store.records.base import Json, now
 
 LONGEST_TEXT = 6000
 _PLACEHOLDER = re.compile(f"({PLACEHOLDER.pattern})")
+_MISLEADING = re.compile("[\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
+"""These reorder the text around them or hide letters, so a person would approve what they did not read."""
 _BOOKKEEPING = ("role", "type", "id", "status", "kind", "tool_call_id", "call_id", "messageId", "contextId")
 
 
@@ -47,6 +49,7 @@ def distance(when: datetime) -> str:
 def readable(value: Json, whole: bool = False) -> str:
     """Long text is cut, unless it is `whole`, as what somebody approves has to be."""
     text = value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
+    text = _MISLEADING.sub(lambda match: f"<U+{ord(match[0]):04X}>", text)
     if (cut := len(text) - LONGEST_TEXT) > 0 and not whole:
         return f"{text[:LONGEST_TEXT]}… ({cut:,} more characters; `sluiceway runs show --full` prints them)"
     return text

@@ -14,7 +14,8 @@ from sluiceway.store.records.base import now
 from sluiceway.store.sealing import GATEWAY, BrokenSeal
 
 SESSION_SECONDS = 12 * 3600
-ADMIN = "admin"
+ADMIN = "admin_token"
+"""The admin's name in the audit log, where `admin` could be a tenant's own key."""
 _ROW = "console session"
 
 
@@ -30,7 +31,6 @@ class Viewer(msgspec.Struct, frozen=True):
     tenant: str | None
     """None for the admin, who sees every tenant."""
     approver: bool
-    agents: tuple[str, ...] = ()
     csrf: str | None = None
     """None without a session. Such a viewer can only read."""
 
@@ -43,9 +43,7 @@ class Viewer(msgspec.Struct, frozen=True):
     async def as_caller(self, gateway: Gateway, tenant: str) -> Caller:
         if self.within(tenant) not in gateway.authority.policies.by_tenant:
             raise not_found("tenant")
-        return await gateway.authority.admit(
-            tenant, Tags(), key=self.name, agents=self.agents, approver=self.approver
-        )
+        return await gateway.authority.admit(tenant, Tags(), key=self.name, approver=self.approver)
 
 
 def holder_of(gateway: Gateway, digest: str, csrf: str | None = None) -> Viewer | None:
@@ -54,7 +52,7 @@ def holder_of(gateway: Gateway, digest: str, csrf: str | None = None) -> Viewer 
         return Viewer(ADMIN, None, approver=True, csrf=csrf)
     policy, key = gateway.authority.policies.by_digest.get(digest, (None, None))
     if policy and key and key.console and not key.has_expired(now()):
-        return Viewer(key.name, policy.tenant, key.approver, (key.agent,) if key.agent else (), csrf)
+        return Viewer(key.name, policy.tenant, key.approver, csrf)
     return None
 
 

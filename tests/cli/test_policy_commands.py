@@ -41,6 +41,22 @@ def test_check_warns_of_doubts_and_refuses_every_mistake(narrowed):
     assert "also a key of `acme`" in refused.stderr and "Did you mean `limits`?" in refused.stderr
 
 
+def test_check_warns_of_an_unbound_agent_a_graph_that_will_be_denied_and_a_short_admin_token(site):
+    inner = {"model": "fast", "members": {"deep": {"description": "d", "model": "gpt-4o"}}}
+    members = {"nested": {"description": "d", "supervisor": inner}}
+    site.configure(graphs={"team": {"supervisor": {"model": "fast", "members": members}}})
+    assert run(site, "check").stderr == ""
+
+    site.configure(admin_token="admin")
+    site.policy(
+        "acme", allow={"models": ["fast"], "graphs": ["team"]}, keys=[key_entry("bot", agent="biling")]
+    )
+
+    unbound, denied, short = json.loads(run(site, "check", "--json").stdout)["warnings"]
+    assert "`biling` has no rules" in unbound and "can be guessed" in short
+    assert "the graph `team` may need to use the model `gpt-4o`" in denied
+
+
 def test_explain_names_the_deciding_rule_and_its_line(narrowed):
     told = json.loads(run(narrowed, "explain", "acme", "--key", "bot", "--model", "gpt-4o", "--json").stdout)
 

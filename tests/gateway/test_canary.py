@@ -6,6 +6,7 @@ import itertools
 import json
 import sqlite3
 
+from tests.policy.commands import command
 from tests.support.a2a_agents import Town
 from tests.support.collector import Collector
 from tests.support.environment import files_holding, free_port
@@ -202,9 +203,12 @@ async def test_no_canary_is_in_any_file_table_log_span_or_metric(site, upstream)
         metrics = (await site.request("GET", "/metrics", key=ADMIN_TOKEN)).raw.decode()
         await site.stop()
 
-    names = [row["table_name"] for row in await site.sql("SELECT table_name FROM duckdb_tables()")]
+    async def sql(query):
+        return (await command(site, "sql", query, "--json")).json
+
+    names = [row["table_name"] for row in await sql("SELECT table_name FROM duckdb_tables()")]
     decoded = json.dumps(
-        await site.sql(" UNION ALL ".join(f"SELECT {name}::VARCHAR AS row FROM {name}" for name in names)),
+        await sql(" UNION ALL ".join(f"SELECT {name}::VARCHAR AS row FROM {name}" for name in names)),
         ensure_ascii=False,
     )
     with contextlib.closing(sqlite3.connect(site.data / "sluiceway.sqlite")) as database:
@@ -212,8 +216,8 @@ async def test_no_canary_is_in_any_file_table_log_span_or_metric(site, upstream)
         stored = repr([database.execute(f"SELECT * FROM {name}").fetchall() for name in tables])
     exports = "".join(
         [
-            (await site.cli(*command)).out
-            for command in (["costs", "--by", "user,agent,route,model", "--csv"], ["audit"])
+            (await command(site, *words)).out
+            for words in (["costs", "--by", "user,agent,route,model", "--csv"], ["audit"])
         ]
     )
     places = {

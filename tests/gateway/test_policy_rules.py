@@ -1,12 +1,19 @@
 """A running gateway does what the policy files say, and follows edits to them."""
 
 import asyncio
+import contextlib
 
 import openai
 import pytest
 
+from tests.support.a2a_agents import Town
 from tests.support.site import EVERYTHING, HELLO, eventually, key_entry
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
+
+
+@pytest.fixture(autouse=True)
+def quick_reloads(monkeypatch):
+    monkeypatch.setattr("sluiceway.gateway.upkeep.RELOAD_SECONDS", 0.05)
 
 
 def tool(name):
@@ -48,6 +55,23 @@ async def test_an_agents_rules_narrow_its_key_whatever_the_header_says(site):
     assert await statuses(key="bot", agent="free") == [200, 403, 403]
     assert await statuses(agent="free") == [200, 200, 403]
     assert await site.sql("SELECT DISTINCT agent FROM calls WHERE key = 'bot'") == [{"agent": "billing"}]
+
+
+async def test_an_agent_gains_no_sight_of_a_run_by_naming_it_and_using_the_token_that_it_is_sent(site):
+    members = {"helper": {"description": "Helps", "model": "fast"}}
+    site.configure(graphs={"team": {"supervisor": {"model": "fast", "members": members}}})
+    site.policy("acme", keys=[key_entry("bot", agent="help")])
+    async with contextlib.AsyncExitStack() as stack:
+        town = Town(site, stack)
+        agent = await town.agent("help")
+        await site.start()
+        await site.request("POST", "/v1/runs", {"graph": "team", "input": "Hi"}, run="r1")
+
+        async def status_for_a_token_of(key):
+            await town.send("help", key=key, run="r1")
+            return (await site.request("GET", "/v1/runs/r1", key=agent.turns[-1].token)).status
+
+        assert [await status_for_a_token_of(key) for key in ("bot", "acme-key")] == [404, 200]
 
 
 async def test_keys_expire_and_several_work_at_once(site):

@@ -1,5 +1,6 @@
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,12 @@ def test_names_are_found_in_mixed_text(detector):
     )
 
 
+def test_threads_that_share_the_models_find_what_one_thread_finds(detector):
+    texts = [f"Please tell Sarah Connor that parcel {n} is late." for n in range(24)]
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda text: spans_in(text, detector), texts)) == [[(12, 24, "PERSON")]] * 24
+
+
 def test_a_text_past_spacys_own_limit_is_read_in_pieces(detector, readings):
     text = "the parcel is late again. " * 42_000 + "Please tell Sarah Connor about it."
     assert [text[start:end] for start, end, _ in spans_in(text, detector)] == ["Sarah Connor"]
@@ -82,6 +89,7 @@ async def test_a_damaged_model_fails_closed(store, scope, tmp_path):
     await redactor.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "least", "most_over"),
     # Stock Presidio's share of the Chinese names is the one that the benchmark prints.

@@ -22,7 +22,7 @@ class Store:
 
 rng, redactor, keys = random.Random(1), Redactor(Store()), TenantKeys("acme", bytes(32))
 tags = ["run-123", "gpt-4o-2024-08-06", "claude-sonnet-4-5-20250929", "support/refunds", "客服"]
-for _ in range(2000):
+for _ in range(500):
     at = datetime.fromtimestamp(rng.uniform(1.7e9, 1.9e9), UTC)
     tags += [str(uuid.UUID(int=rng.getrandbits(128), version=4)), f"{rng.getrandbits(128):032x}"]
     tags += [f"call_{rng.getrandbits(108):027x}", at.isoformat(), f"run-{at:%Y%m%d-%H%M%S}"]

@@ -6,7 +6,13 @@ from pathlib import Path
 import click
 
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import ROW_COUNT, config_option, hand_over_to_subcommand, json_option
+from sluiceway.cli.options import (
+    config_option,
+    hand_over_to_subcommand,
+    json_option,
+    limit_option,
+    tenant_option,
+)
 from sluiceway.cli.output import print_json, print_table
 from sluiceway.cli.periods import since_option, until_option
 from sluiceway.gateway.config import load_config
@@ -26,11 +32,11 @@ AUDIT_COLUMNS = "number, happened_at, tenant, action, subject, rule, policy_vers
 
 @click.group(invoke_without_command=True)
 @config_option
-@click.option("--tenant", help="Only this tenant's entries.")
-@click.option("--action", help="Such as denied, would_deny or erased.")
+@tenant_option
+@click.option("--action", metavar="NAME", help="Only this action, such as denied, would_deny or erased.")
 @since_option
 @until_option
-@click.option("--limit", type=ROW_COUNT, default=100, show_default=True)
+@limit_option(100)
 @json_option
 def audit(
     config: Path,
@@ -67,26 +73,32 @@ def verify(config: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name", metavar="TENANT", required=False)
+@click.argument("tenant")
 @config_option
-@click.option("--tenant", hidden=True)
-@click.option("--user", help="Only this end user, as named in x-sluiceway-user.")
+@click.option(
+    "--user",
+    "users",
+    multiple=True,
+    metavar="NAME",
+    help="Only this end user, as named in x-sluiceway-user. Repeat it to rewrite the files once for several.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @json_option
-def erase(
-    name: str | None, tenant: str | None, config: Path, user: str | None, yes: bool, as_json: bool
-) -> None:
-    """Remove a tenant's or an end user's content and state for good. Anonymous costs are kept."""
-    whose = name or tenant
-    if not whose or user == "":  # an empty variable must not widen it to the whole tenant
+def erase(tenant: str, config: Path, users: tuple[str, ...], yes: bool, as_json: bool) -> None:
+    """Remove a tenant's or an end user's content and state for good. Anonymous costs are kept.
+
+    The whole database is then rewritten, and a running gateway's calls wait for that.
+    """
+    if not tenant or "" in users:  # an empty variable must not widen it to the whole tenant
         raise click.UsageError("Name a tenant, and an end user if you give --user.")
-    what = f"one end user of `{whose}`" if user else f"the whole tenant `{whose}`"
+    some = "one end user" if len(users) == 1 else f"{len(users)} end users"
+    what = f"{some} of `{tenant}`" if users else f"the whole tenant `{tenant}`"
     if not yes:
         load_config(config, calls_out=False)
         click.confirm(f"Erase the content and state of {what}? This cannot be undone.", abort=True, err=True)
-    rows = with_store(config, lambda store: erasure.erase(store, whose, user))
+    rows = with_store(config, lambda store: erasure.erase(store, tenant, *users))
     if as_json:
-        print_json({"tenant": whose, "rows": rows})
+        print_json({"tenant": tenant, "rows": rows})
     else:
         click.echo(f"Erased {rows} rows of {what}. Backups and exports are yours to clear.")
 

@@ -1,6 +1,6 @@
 """`policy check`, `explain`, `test` and `schema`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import msgspec
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.gateway.config import Config, load_config
+from sluiceway.graph.spec import SupervisorSpec
+from sluiceway.policy.decisions import USES, Kind
 from sluiceway.policy.expectations import ASKS, Expectation, Question, run_expectations
 from sluiceway.policy.lint import doubts
 from sluiceway.policy.model import Policy
@@ -17,6 +19,7 @@ from sluiceway.policy.registry import PolicyFolder
 from sluiceway.policy.yaml_files import place
 from sluiceway.store.errors import SluicewayError
 
+SHORTEST_ADMIN_TOKEN = 16
 SCHEMAS: dict[str, Any] = {"policy": Policy, "config": Config, "policy-test": list[Expectation]}
 
 
@@ -34,12 +37,16 @@ def check(config: Path, as_json: bool) -> None:
     folder = PolicyFolder(Path(settings.policies))
     tenants = folder.load().by_tenant
     defined = {kind: list(getattr(settings, kind)) for kind in ("models", "agents", "graphs")}
+    needs = {name: list(_needs(graph.supervisor)) for name, graph in settings.graphs.items()}
     warnings = [
         str(folder.document(loaded.path).mistake(at, doubt))
         for loaded in tenants.values()
-        for at, doubt in doubts(loaded.policy, defined)
+        for at, doubt in doubts(loaded.policy, defined, needs)
         if loaded.path
     ]
+    token = settings.admin_token
+    if token and len(token) < SHORTEST_ADMIN_TOKEN and not token.startswith("${"):
+        warnings.append(f"admin_token has under {SHORTEST_ADMIN_TOKEN} characters, so it can be guessed.")
     if as_json:
         print_json(
             {"tenants": {name: loaded.version for name, loaded in tenants.items()}, "warnings": warnings}
@@ -50,27 +57,39 @@ def check(config: Path, as_json: bool) -> None:
     click.echo(f"The config and {len(tenants)} {'policy' if len(tenants) == 1 else 'policies'} are valid.")
 
 
+def _needs(supervisor: SupervisorSpec | None) -> Iterator[tuple[Kind, str]]:
+    """The models and agents that a supervisor in the config may call."""
+    if supervisor:
+        yield "models", supervisor.model
+        for member in supervisor.members.values():
+            if member.model:
+                yield "models", member.model
+            if member.agent:
+                yield "agents", member.agent
+            yield from _needs(member.supervisor)
+
+
 def _ask_options(command: Callable[..., None]) -> Callable[..., None]:
-    for field in reversed(ASKS):
-        metavar = "NAMESPACE" if field in ("read", "write") else "NAME"
-        command = click.option(f"--{field.replace('_', '-')}", metavar=metavar)(command)
+    for field, ask in reversed(ASKS.items()):
+        metavar = {"read": "NAMESPACE", "write": "NAMESPACE", "id": "ID", "webhook": "URL"}.get(field, "NAME")
+        help_text = f"May it {USES[ask]} {metavar}?"
+        command = click.option(f"--{field.replace('_', '-')}", metavar=metavar, help=help_text)(command)
     return command
 
 
 @policy.command()
-@click.argument("name", metavar="TENANT", required=False)
+@click.argument("tenant")
 @config_option
-@click.option("--tenant", hidden=True)
 @click.option("--key", metavar="NAME", help="Ask as this key.")
 @click.option("--agent", metavar="NAME", help="Ask as this proven agent.")
 @_ask_options
 @json_option
-def explain(name: str | None, tenant: str | None, config: Path, as_json: bool, **asked: str | None) -> None:
+def explain(tenant: str, config: Path, as_json: bool, **asked: str | None) -> None:
     """Say whether a tenant may do one thing, and which rule decides. A denial is not a failure."""
     try:
-        question = Question(tenant=name or tenant or "", **asked)
+        question = Question(tenant=tenant, **asked)
     except ValueError as error:
-        raise click.UsageError(f"Name a tenant, and {error}".replace("_", "-")) from None
+        raise click.UsageError(str(error).capitalize().replace("_", "-")) from None
     folder = PolicyFolder(Path(load_config(config, calls_out=False).policies))
     decision = question.answer(folder.load())
     loaded = folder.policies.by_tenant[question.tenant]

@@ -97,7 +97,7 @@ def supervise(received):
 
 
 @pytest.fixture
-async def desk(site, upstream):
+async def desk(site, upstream, monkeypatch):
     """A started site. Each tenant has the console keys TENANT-lead, who approves, and TENANT-viewer."""
 
     def policy(tenant, **rules):
@@ -114,6 +114,7 @@ async def desk(site, upstream):
         return reply.json
 
     upstream.answer = supervise
+    monkeypatch.setattr("sluiceway.gateway.upkeep.RELOAD_SECONDS", 0.05)
     (site.folder / "desk_flows.py").write_text(FLOWS)
     supervisor = {"supervisor": {"model": "fast", "members": MEMBERS}}
     site.configure(graphs={"support": supervisor, "asking": {"python": "desk_flows:asking"}})

@@ -144,7 +144,7 @@ async def test_a_tenant_sees_nothing_of_another(desk):
         assert (await globex.post(f"/console/run?tenant={tenant}&id=only-acme", expected="x")).status == 404
 
 
-@pytest.mark.parametrize(("credential", "name"), [("acme-lead", "acme-lead"), (ADMIN_TOKEN, "admin")])
+@pytest.mark.parametrize(("credential", "name"), [("acme-lead", "acme-lead"), (ADMIN_TOKEN, "admin_token")])
 async def test_only_an_approver_decides_and_the_audit_log_names_them(desk, credential, name):
     run = await desk.run("refund A1")
     decision = {"tenant": "acme", "run": run["id"], "id": run["approvals"][0]["id"]}

@@ -101,7 +101,7 @@ async def test_from_a_tenant_to_a_run_a_label_and_a_refund_which_another_tenant_
     await expect(page.get_by_role("status")).to_contain_text("Approved")
     ended = (await desk.request("GET", f"/v1/runs/{refund['id']}?wait=true")).json
     assert (ended["status"], ended["route"]) == ("done", ["refunds"])
-    assert await desk.sql("SELECT key FROM audit WHERE action = 'approved'") == [{"key": "admin"}]
+    assert await desk.sql("SELECT key FROM audit WHERE action = 'approved'") == [{"key": "admin_token"}]
 
     await page.get_by_role("button", name="Sign out").click()
     await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()

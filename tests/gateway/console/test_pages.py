@@ -11,6 +11,7 @@ from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.store import warehouse
 from sluiceway.store.records.base import append, now
 from sluiceway.store.records.calls import Call
+from tests.policy.commands import command
 from tests.support.site import ADMIN_TOKEN, eventually
 
 MARKUP = "<img src=x id=planted>\"'{{7*7}}"
@@ -90,7 +91,8 @@ async def test_the_csv_equals_the_costs_command_and_holds_no_formula(desk):
     assert reply.headers["content-disposition"].startswith('attachment; filename="costs-')
     rows = await rows_of(desk.admin, "/console/costs.csv")
     assert [(row["agent"], row["route"]) for row in rows] == [("'=HYPERLINK(1)", 'a,"b"'), ("客服", "")]
-    printed = await desk.cli("costs", "--by", "month,tenant,agent,route,model", "--csv")
+    await desk.stop()
+    printed = await command(desk, "costs", "--by", "month,tenant,agent,route,model", "--csv")
     assert reply.html[1:].splitlines() == printed.out.splitlines()
 
 
@@ -130,6 +132,13 @@ async def test_users_text_stays_text_on_every_page(desk):
         page = await admin.get(each)
         assert MARKUP in page.text, each
         assert [tag for tag, attributes in page.elements if attributes.get("id") == "planted"] == []
+
+
+async def test_an_approver_is_shown_the_characters_that_would_reorder_or_hide_text(desk):
+    await desk.run("refund \u202e001$\u202c to A1\U000e0032")
+    page = await desk.admin.get("/console/approvals")
+    assert "refund <U+202E>001$<U+202C> to A1<U+E0032>" in page.text
+    assert "\u202e" not in page.html
 
 
 async def test_a_label_keeps_its_order_and_the_scores_are_those_of_the_evals(desk):
