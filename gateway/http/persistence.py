@@ -9,6 +9,7 @@ from litestar.handlers import BaseRouteHandler
 from sluiceway.gateway.gateway import Gateway
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
+from sluiceway.gateway.inference.recording import conclude
 from sluiceway.gateway.persistence import messages
 from sluiceway.gateway.persistence.checkpoints import Checkpoints
 from sluiceway.gateway.persistence.items import Items
@@ -51,10 +52,17 @@ async def _store(
     return [await items.apply(each) for each in operations]
 
 
+async def _path(gateway: Gateway, caller: Caller, put: messages.PutPath) -> None:
+    if caller.run_named and not caller.run_proven:
+        nodes = [await gateway.authority.label(caller.tenant, each) for each in put.nodes]
+        await conclude(gateway.store, caller, nodes, put.asked, "failed" if put.has_failed else "done")
+
+
 ROUTES = [
     _checkpoint_route("put", messages.PutCheckpoint, Checkpoints.put),
     _checkpoint_route("writes", messages.PutWrites, Checkpoints.put_writes),
     _checkpoint_route("find", messages.FindCheckpoints, Checkpoints.find),
     _checkpoint_route("delete", messages.DeleteThread, Checkpoints.delete),
     _route("store", list[messages.Operation], _store),
+    _route("path", messages.PutPath, _path),
 ]

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 import msgspec
 
-from sluiceway.gateway.inference.recording import conclude
 from sluiceway.gateway.persistence.filters import fits, passes
 from sluiceway.gateway.persistence.messages import (
     Found,
@@ -19,7 +18,6 @@ from sluiceway.gateway.persistence.messages import (
     ListNamespaces,
     Operation,
     PutItem,
-    PutPath,
     SearchItems,
 )
 from sluiceway.gateway.persistence.threads import shelf_user
@@ -58,15 +56,6 @@ class Items:
                 return Found(await self._search(operation))
             case ListNamespaces():
                 return Found(namespaces=await self._namespaces(operation))
-            case PutPath():
-                await self._put_path(operation)
-                return Found()
-
-    async def _put_path(self, put: PutPath) -> None:
-        caller = self._caller
-        if caller.run_named and not caller.run_proven:
-            route = [await self._authority.label(caller.tenant, each) for each in put.nodes]
-            await conclude(self._store, caller, route, put.asked, "failed" if put.has_failed else "done")
 
     async def _get(self, namespace: tuple[str, ...], key: str) -> _Stored | None:
         try:

@@ -137,15 +137,7 @@ class ListNamespaces(msgspec.Struct, tag=True):
     offset: Count
 
 
-class PutPath(msgspec.Struct, tag=True):
-    """The callback's last word on the run in its header, which no checkpointer records."""
-
-    nodes: Annotated[list[Name], Meta(max_length=MOST_HOPS)]
-    asked: str | None = None
-    has_failed: bool = False
-
-
-Operation = GetItem | PutItem | SearchItems | ListNamespaces | PutPath
+Operation = GetItem | PutItem | SearchItems | ListNamespaces
 
 
 class Item(msgspec.Struct, kw_only=True):
@@ -161,3 +153,11 @@ class Found(msgspec.Struct):
 
     items: list[Item] = []
     namespaces: list[tuple[str, ...]] = []
+
+
+class PutPath(msgspec.Struct):
+    """The callback's last word on the run in its header, which no checkpointer records."""
+
+    nodes: Annotated[list[Name], Meta(max_length=MOST_HOPS)]
+    asked: str | None = None
+    has_failed: bool = False

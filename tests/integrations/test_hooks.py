@@ -1,6 +1,7 @@
 """The LangGraph callback and the Agents SDK hook, with runs that all have the same input."""
 
 import asyncio
+import importlib
 
 import agents
 import msgspec
@@ -15,6 +16,7 @@ from langgraph.types import Command, interrupt
 from sluiceway.gateway.persistence.messages import PutPath
 from sluiceway.integrations.langgraph import GatewayCallback, GatewaySaver
 from sluiceway.integrations.openai_agents import tagged
+from sluiceway.integrations.tagging import CLIENTS
 from sluiceway.store.errors import SluicewayError
 from tests.support.frameworks import (
     agents_app,
@@ -81,6 +83,28 @@ async def test_tags_go_to_the_gateway_alone(site):
     async with openai.AsyncOpenAI(base_url=site.upstream.url, api_key="key") as provider:
         await run_agents(agents_app(provider), "billing", run_config=tagged(url=site.url, user="ann"))
     assert not [name for each in site.upstream.requests for name in each.headers if "sluiceway" in name]
+
+
+def test_the_private_parts_of_the_sdks_that_the_hooks_rely_on():
+    """No public hook tells which `Runner.run` a call belongs to, or changes a request's headers."""
+    with agents.trace("run", disabled=True) as trace, agents.custom_span("outer") as outer:
+        with agents.custom_span("inner") as inner:
+            assert inner._prev_span_token.old_value is outer and trace._prev_context_token
+        assert inner._prev_span_token is None
+    assert trace._prev_context_token is None
+    for library, names in CLIENTS.items():
+        for name in names:
+            assert isinstance(getattr(importlib.import_module(library), name).default_headers, property)
+
+
+async def test_anthropics_client_is_tagged_too(site):
+    async def ask(state):
+        await site.anthropic().messages.create(model="fast", max_tokens=10, messages=HELLO)
+
+    await site.start()
+    graph = StateGraph(MessagesState).add_node(ask).add_edge(START, "ask").compile()
+    await graph.ainvoke({"messages": "Hi"}, {"callbacks": [GatewayCallback(site.url)]})
+    assert await site.calls("agent, endpoint") == [{"agent": "ask", "endpoint": "messages"}]
 
 
 def test_a_hook_needs_the_gateways_url(monkeypatch):
@@ -241,8 +265,8 @@ async def test_the_callback_carries_on_a_run_that_the_apps_own_checkpointer_paus
 async def test_a_path_changes_no_run_of_another_tenant_or_end_user(site, other):
     await site.start()
     await site.chat("Hello", run="r1", user="ann", hops="//a")
-    body = msgspec.msgpack.encode([PutPath(["a", "zed@example.com"])])
-    assert (await site.request("POST", "/v1/langgraph/store", body, run="r1", **other)).status == 200
+    body = msgspec.msgpack.encode(PutPath(["a", "zed@example.com"]))
+    assert (await site.request("POST", "/v1/langgraph/path", body, run="r1", **other)).status == 200
     assert await site.sql("SELECT route FROM runs") == [{"route": ["a"]}]
-    await site.request("POST", "/v1/langgraph/store", body, run="r1", user="ann")
+    await site.request("POST", "/v1/langgraph/path", body, run="r1", user="ann")
     assert (await site.sql("SELECT route FROM runs"))[0]["route"][1].startswith("[EMAIL_")

@@ -14,7 +14,14 @@ from agents import RunConfig
 from agents.run_config import CallModelData, ModelInputData
 from agents.tracing import Span, Trace, get_current_span, get_current_trace
 
-from sluiceway.integrations.tagging import Tagged, gateway_url, hops_header, tag_from, tag_headers
+from sluiceway.integrations.tagging import (
+    LONGEST_NAME,
+    Tagged,
+    gateway_url,
+    hops_header,
+    tag_from,
+    tag_headers,
+)
 from sluiceway.store.records.base import new_id
 
 __all__ = ["tagged"]
@@ -90,12 +97,17 @@ def _note_call(data: CallModelData[Any], gateway: str, user: str | None, run_id:
             run.hops.append(name)
             run.paths[name] = _path_of(name, data.model_data.input, before)
         path, hops = run.paths[name], hops_header(run.hops or [name], begins)
-    headers = tag_headers(run=run.id, agent=name[:256], route="/".join(path)[:256], user=run.user)
+    headers = tag_headers(
+        run=run.id, agent=name[:LONGEST_NAME], route="/".join(path)[:LONGEST_NAME], user=run.user
+    )
     _call.set(_Call(invocations[0], run, path, Tagged(gateway, headers | hops)))
 
 
 def _open_spans() -> list[Span[Any]]:
-    """The innermost first. A span that is not traced has no parent's id, but it knows which it replaced."""
+    """The innermost first. A span that is not traced has no parent's id, but it knows which it replaced.
+
+    That is private to the SDK, which has no public way to ask. A test fails if it changes.
+    """
     spans, span = [], get_current_span()
     while isinstance(span, Span):
         spans.append(span)

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 
 from sluiceway.store.errors import SluicewayError
 
+LONGEST_NAME = 256
 LONGEST_HOPS = 4000
 """Proxies refuse long headers. A route stops growing here."""
 CLIENTS = {"openai": ("OpenAI", "AsyncOpenAI"), "anthropic": ("Anthropic", "AsyncAnthropic")}

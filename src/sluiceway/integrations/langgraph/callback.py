@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -18,10 +19,17 @@ from langgraph.constants import START
 from langgraph.types import Command
 
 from sluiceway.gateway.inference.runs import MOST_HOPS
-from sluiceway.gateway.persistence.messages import Found, PutPath
+from sluiceway.gateway.persistence.messages import PutPath
 from sluiceway.integrations.langgraph.link import Link, Post, user_in
-from sluiceway.integrations.langgraph.views import LONGEST_NAME, asked_in
-from sluiceway.integrations.tagging import Tagged, gateway_url, hops_header, tag_from, tag_headers
+from sluiceway.integrations.langgraph.views import asked_in
+from sluiceway.integrations.tagging import (
+    LONGEST_NAME,
+    Tagged,
+    gateway_url,
+    hops_header,
+    tag_from,
+    tag_headers,
+)
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import new_id
 
@@ -147,9 +155,9 @@ class GatewayCallback(Watcher):
             return
         (key, user), nodes = run.sent_as, [each[:LONGEST_NAME] for each in run.nodes.values()]
         path = PutPath(nodes=nodes[:MOST_HOPS], asked=run.asked, has_failed=has_failed)
-        post = Post("store", [path], tag_headers(run=run.id, user=user) | {"connection": "close"})
+        post = Post("path", path, tag_headers(run=run.id, user=user) | {"connection": "close"})
         try:
-            await asyncio.to_thread(_link(run.gateway, key).send, post, list[Found])
+            await asyncio.to_thread(_link(run.gateway, key).send, post, NoneType)
         except SluicewayError as error:
             log.warning("The gateway was not told how run %s ended: %s", run.id, error)
 
@@ -194,7 +202,7 @@ def _current_tags() -> Tagged | None:
     agent = metadata.get("lc_agent_name") or (nodes[-2:] or [""])[0]
     route = "/".join(nodes[:-1] or nodes)
     user = user_in(config) or run.user
-    headers = tag_headers(run=run.id, agent=agent[:256], route=route[:256], user=user)
+    headers = tag_headers(run=run.id, agent=agent[:LONGEST_NAME], route=route[:LONGEST_NAME], user=user)
     path = None if run.is_saved else list(run.nodes.values())
 
     def note_key(key: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
+from types import NoneType
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -23,8 +24,6 @@ from sluiceway.integrations.langgraph.callback import Run, callback_in, default_
 from sluiceway.integrations.langgraph.link import USER, Link, Post
 from sluiceway.integrations.langgraph.views import progress_of, task_of
 from sluiceway.integrations.tagging import tag_headers
-
-NoAnswer = type(None)
 
 
 class GatewaySaver(BaseCheckpointSaver[str]):
@@ -86,7 +85,7 @@ class GatewaySaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        self._link.send(self._put(config, checkpoint, metadata, new_versions), NoAnswer)
+        self._link.send(self._put(config, checkpoint, metadata, new_versions), NoneType)
         return _address(_thread(config), _subgraph(config), checkpoint["id"], config)
 
     async def aput(
@@ -96,24 +95,24 @@ class GatewaySaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        await self._link.asend(self._put(config, checkpoint, metadata, new_versions), NoAnswer)
+        await self._link.asend(self._put(config, checkpoint, metadata, new_versions), NoneType)
         return _address(_thread(config), _subgraph(config), checkpoint["id"], config)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        self._link.send(self._writes(config, writes, task_id, task_path), NoAnswer)
+        self._link.send(self._writes(config, writes, task_id, task_path), NoneType)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await self._link.asend(self._writes(config, writes, task_id, task_path), NoAnswer)
+        await self._link.asend(self._writes(config, writes, task_id, task_path), NoneType)
 
     def delete_thread(self, thread_id: str) -> None:
-        self._link.send(self._delete(thread_id), NoAnswer)
+        self._link.send(self._delete(thread_id), NoneType)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._link.asend(self._delete(thread_id), NoAnswer)
+        await self._link.asend(self._delete(thread_id), NoneType)
 
     def get_next_version(self, current: str | int | None, channel: None) -> str:
         """The random part keeps the values of a thread's forks apart."""

@@ -12,9 +12,9 @@ from langgraph.constants import START
 from pydantic import BaseModel
 
 from sluiceway.gateway.persistence.messages import Progress, Task
+from sluiceway.integrations.tagging import LONGEST_NAME
 
 LARGEST_VIEW = 1 << 20
-LONGEST_NAME = 256
 PULLED, SENT = "~__pregel_pull, ", "~__pregel_push, "
 EDGES = ("branch:", "join:")
 
