@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
+from yaml import ScalarNode
 
 from sluiceway.gateway.a2a.settings import AgentSettings
 from sluiceway.graph.spec import GraphSpec, references
@@ -15,37 +16,34 @@ from sluiceway.policy.model import Section
 from sluiceway.policy.yaml_files import Document, KeyPath, suggestion
 from sluiceway.store.errors import SluicewayError
 
+FORMAT = 1
 GRAPH_PREFIX = "graph/"
+OPENAI_URL = "https://api.openai.com/v1"
+
+
+def _about(text: str) -> Meta:
+    """The description that editors show, through the JSON Schema."""
+    return Meta(description=text)
 
 
 class UpstreamSettings(Section, frozen=True, kw_only=True):
     """A server that speaks OpenAI's or Anthropic's API."""
 
-    base_url: str
-    api_key: str | None = None
-    api_key_header: (
-        Annotated[str, Meta(description="Where the key goes, if not the usual header.")] | None
-    ) = None
-    api_version: Annotated[str, Meta(description="Selects Azure's URL and header form.")] | None = None
-    headers: Annotated[dict[str, str], Meta(description="Sent with every call.")] = {}
-    provider: Annotated[str, Meta(description="Whose prices apply, as genai-prices names them.")] | None = (
-        None
-    )
-    timeout: Annotated[float, Meta(description="Seconds to wait for a reply, or for more of one.")] = 600
-    retries: int = 2
-    stream_usage: Annotated[bool, Meta(description="False for a server that rejects stream_options.")] = True
-    tenant: Annotated[str, Meta(description="Only this tenant may use the upstream.")] | None = None
-    tenant_keys: Annotated[dict[str, str], Meta(description="API keys that are one tenant's own.")] = {}
+    base_url: Annotated[str, _about(f"Such as {OPENAI_URL}.")]
+    api_key: Annotated[str | None, _about("The provider's key, which callers never see.")] = None
+    api_key_header: Annotated[str | None, _about("Where the key goes, if not the usual header.")] = None
+    api_version: Annotated[str | None, _about("Selects Azure's URL and header form.")] = None
+    headers: Annotated[dict[str, str], _about("Sent with every call.")] = {}
+    provider: Annotated[str | None, _about("Whose prices apply, as genai-prices names them.")] = None
+    timeout: Annotated[float, _about("Seconds to wait for a reply, or for more of one.")] = 600
+    retries: Annotated[int, _about("Tries after the first.")] = 2
+    stream_usage: Annotated[bool, _about("False for a server that rejects stream_options.")] = True
+    tenant: Annotated[str | None, _about("Only this tenant may use the upstream.")] = None
+    tenant_keys: Annotated[dict[str, str], _about("API keys that are one tenant's own.")] = {}
 
     def __post_init__(self) -> None:
-        parts = urlsplit(self.base_url)
-        if "${" not in self.base_url and (parts.scheme not in ("http", "https") or not parts.hostname):
-            raise ValueError(
-                "`base_url` must start with http:// or https://, as in https://api.openai.com/v1."
-            )
-        if "${" not in self.base_url and parts.port == 0:  # reading it refuses what is no port at all
-            raise ValueError("`base_url` cannot use port 0.")
-        if parts.username:
+        _check_url("base_url", self.base_url, OPENAI_URL)
+        if urlsplit(self.base_url).username:
             raise ValueError("`base_url` cannot hold a credential. Use `api_key` or `headers`.")
         secrets = [self.api_key or "", *self.tenant_keys.values(), *self.headers.values()]
         if not all(secret.isascii() and secret.isprintable() for secret in secrets):
@@ -60,34 +58,45 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
 class ModelSettings(Section, frozen=True, kw_only=True):
     """A name that callers may ask for. In the name, `*` stands for any text."""
 
-    upstream: str
-    model: Annotated[str, Meta(description="The upstream's name for it. Default: the caller's.")] | None = (
-        None
-    )
-    price: Price | None = None
-    max_output: Annotated[int, Meta(description="Tokens held when the caller sets no limit.")] = 16_384
-    image_tokens: Annotated[int, Meta(description="Tokens held for each image.")] = 4000
-    timeout: Annotated[float, Meta(description="Overrides the upstream's.")] | None = None
-    fallbacks: tuple[str, ...] = ()
+    upstream: Annotated[str, _about("A name in `upstreams`.")]
+    model: Annotated[str | None, _about("The upstream's name for it. Default: the caller's.")] = None
+    price: Annotated[Price | None, _about("Default: what genai-prices lists.")] = None
+    max_output: Annotated[int, _about("Tokens held when the caller sets no limit.")] = 16_384
+    image_tokens: Annotated[int, _about("Tokens held for each image.")] = 4000
+    timeout: Annotated[float | None, _about("Overrides the upstream's.")] = None
+    fallbacks: Annotated[tuple[str, ...], _about("Other names in `models`, tried in order.")] = ()
+
+    def __post_init__(self) -> None:
+        if self.max_output < 1:
+            raise ValueError("`max_output` must be at least 1 token.")
+        if self.timeout == 0:
+            raise ValueError("`timeout` must be above 0 seconds.")
 
 
 class Config(Section, frozen=True, kw_only=True):
     """Paths are relative to this file. `${NAME}` and `${NAME:-default}` read the environment."""
 
-    data: Annotated[str, Meta(description="The folder that everything is stored in.")] = ".sluiceway"
-    database: Annotated[str, Meta(description="A PostgreSQL URL. Default: SQLite, in `data`.")] | None = None
-    temporal: Annotated[str, Meta(description="A Temporal server that hands runs to replicas.")] | None = None
-    policies: Annotated[str, Meta(description="A folder with one file for each tenant.")] = "policies"
-    admin_token: Annotated[str, Meta(description="Opens /metrics and /console.")] | None = None
-    public_url: Annotated[str, Meta(description="The gateway's address as others see it.")] | None = None
-    max_body: Annotated[int, Meta(description="The largest request body, in bytes.")] = 32 * 2**20
-    names: Annotated[tuple[str, ...], Meta(description="spaCy models that find names in text.")] = ()
-    tiktoken: Annotated[bool, Meta(description="False estimates tokens with no download.")] = True
-    cost_series: Annotated[int, Meta(description="Prometheus cost series for each tenant.")] = 500
+    format: Annotated[int, _about("The version of this file's format.")] = FORMAT
+    data: Annotated[str, _about("The folder that everything is stored in.")] = ".sluiceway"
+    database: Annotated[str | None, _about("A PostgreSQL URL. Default: SQLite, in `data`.")] = None
+    temporal: Annotated[str | None, _about("A Temporal server that hands runs to replicas.")] = None
+    policies: Annotated[str, _about("A folder with one file for each tenant.")] = "policies"
+    admin_token: Annotated[str | None, _about("Opens /metrics and /console.")] = None
+    public_url: Annotated[str | None, _about("The gateway's address as others see it.")] = None
+    max_body: Annotated[int, _about("The largest request body, in bytes.")] = 32 * 2**20
+    names: Annotated[tuple[str, ...], _about("spaCy models that find names in text.")] = ()
+    tiktoken: Annotated[bool, _about("False estimates tokens with no download.")] = True
+    cost_series: Annotated[int, _about("Prometheus cost series for each tenant.")] = 500
     upstreams: dict[str, UpstreamSettings] = {}
     models: dict[str, ModelSettings] = {}
     agents: dict[str, AgentSettings] = {}
     graphs: dict[str, GraphSpec] = {}
+
+    def __post_init__(self) -> None:
+        if self.public_url:
+            _check_url("public_url", self.public_url, "https://gateway.example.com")
+        if self.max_body < 1:
+            raise ValueError("`max_body` must be at least 1 byte. It cannot be turned off.")
 
     def __repr__(self) -> str:
         return f"Config(data={self.data!r})"
@@ -100,12 +109,22 @@ class Config(Section, frozen=True, kw_only=True):
         return self.models[max(patterns, key=len)] if patterns else None
 
 
+def _check_url(key: str, url: str, example: str) -> None:
+    if "${" in url:  # a variable that this command does not need
+        return
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(f"`{key}` must start with http:// or https://, as in {example}.")
+    if parts.port == 0:  # reading it refuses what is no port at all
+        raise ValueError(f"`{key}` cannot use port 0.")
+
+
 def load_config(path: Path, *, calls_out: bool = True) -> Config:
     """Read and check the file. A command that calls nobody needs no variables but those of the storage."""
     if not path.exists():
         raise SluicewayError(f"There is no {path}. Run `sluiceway init`, or name a file with --config.")
     document = Document(path)
-    config = document.convert(Config, lambda key: calls_out or key[0] in ("data", "database", "policies"))
+    config = read_config(document, calls_out=calls_out)
     check_references(document, config)
     folder = path.absolute().parent
     return msgspec.structs.replace(
@@ -114,6 +133,15 @@ def load_config(path: Path, *, calls_out: bool = True) -> Config:
         policies=str(folder / Path(config.policies).expanduser()),
         names=tuple(str(folder / name) if (folder / name).is_dir() else name for name in config.names),
     )
+
+
+def read_config(document: Document, *, calls_out: bool = True) -> Config:
+    """The format is looked at first, since a newer one may have keys that are unknown here."""
+    stated = document.find("format")
+    if isinstance(stated, ScalarNode) and stated.value.strip() != str(FORMAT):
+        problem = f"expected {FORMAT}, not `{stated.value}`. A later format needs a newer Sluiceway."
+        raise document.mistake(("format",), problem)
+    return document.convert(Config, lambda key: calls_out or key[0] in ("data", "database", "policies"))
 
 
 def check_references(document: Document, config: Config) -> None:

@@ -10,7 +10,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from sluiceway.gateway.config import Config, ModelSettings, UpstreamSettings, check_references
+from sluiceway.gateway.config import (
+    OPENAI_URL,
+    Config,
+    ModelSettings,
+    UpstreamSettings,
+    check_references,
+    read_config,
+)
 from sluiceway.gateway.gateway import Gateway, open_configured
 from sluiceway.policy.identity import key_digest
 from sluiceway.policy.model import LONGEST_NAME, Key, Policy
@@ -19,7 +26,6 @@ from sluiceway.policy.yaml_files import Document
 from sluiceway.store.errors import SluicewayError
 
 UPSTREAM = "default"
-OPENAI_URL = "https://api.openai.com/v1"
 BASE_POLICY = """
 tenant: set below
 allow: {models: ["*"]}
@@ -54,7 +60,7 @@ def _policy(credential: str) -> LoadedPolicy:
 
 def _config() -> Config:
     document = _document("SLUICEWAY_SETTINGS")
-    config = document.convert(Config)
+    config = read_config(document)
     url, key = _variable("SLUICEWAY_UPSTREAM_URL"), _variable("SLUICEWAY_UPSTREAM_KEY")
     if url or key:
         try:

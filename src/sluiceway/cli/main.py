@@ -83,6 +83,7 @@ class Commands(click.Group):
 @click.version_option(package_name="sluiceway")
 def main(config: str | None) -> None:
     """A governance and observability gateway for multi-agent systems."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show Chinese still gets its report
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that cannot show Chinese still gets its report. A file is UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     logging.basicConfig(format="%(levelname)s: %(message)s")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 DEFAULT_CONFIG = Path("sluiceway.yaml")
+DEFAULT_PORT = 8400
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import click
 
+from sluiceway.store.records.base import now
+
 UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -24,7 +26,7 @@ class Moment(click.ParamType[datetime]):
 
     def _parse(self, text: str) -> datetime:
         if age := re.fullmatch(r"(\d+)([mhdw])", text):
-            return datetime.now(UTC) - timedelta(**{UNITS[age[2]]: int(age[1])})
+            return now() - timedelta(**{UNITS[age[2]]: int(age[1])})
         is_month = bool(re.fullmatch(r"\d{4}-\d\d", text))
         moment = datetime.fromisoformat(f"{text}-01" if is_month else text)
         if self._is_end and is_month:
@@ -43,7 +45,7 @@ class Month(click.ParamType[tuple[datetime, datetime]]):
         self, value: str, param: click.Parameter | None, ctx: click.Context | None
     ) -> tuple[datetime, datetime]:
         if value == "last":
-            value = f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}"
+            value = f"{now().replace(day=1) - timedelta(days=1):%Y-%m}"
         try:
             start = datetime.strptime(value.strip(), "%Y-%m")  # noqa: DTZ007 - the ledger's times are naive UTC
             return start, _month_after(start)

@@ -60,12 +60,18 @@ def _add(parent: Tree, hop: Hop, full: bool, messages: bool) -> None:
 
 
 def _gist(message: Json) -> Json:
+    """A message or a part of one, without the wrapping that has only one thing in it."""
+    if isinstance(message, list) and len(message) == 1:
+        return _gist(message[0])
     if not isinstance(message, dict):
         return message
     rest = {
         key: value for key, value in message.items() if value and key not in ("role", "type", "id", "status")
     }
-    return next(iter(rest.values())) if len(rest) == 1 else rest
+    if len(rest) != 1:
+        return rest
+    [(key, value)] = rest.items()
+    return _gist(value) if key == "content" else value
 
 
 def _said(who: str, value: Json, full: bool) -> Text:

@@ -8,19 +8,19 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import click
 import uvloop
 
-from sluiceway.cli.options import DEFAULT_CONFIG, config_option
-from sluiceway.cli.setup import FIRST_TENANT, OPENAI_URL, show_key, write_config
+from sluiceway.cli.options import DEFAULT_CONFIG, DEFAULT_PORT, config_option
+from sluiceway.cli.setup import FIRST_TENANT, show_key, upstream_in_environment, write_config
 from sluiceway.gateway.gateway import open_gateway
 from sluiceway.gateway.http.server import listen, serving
 from sluiceway.gateway.telemetry import configure_logging
 from sluiceway.policy.keys import add_key
 
-DEFAULT_PORT = 8400
+__all__ = ["DEFAULT_PORT", "serve", "stop_signal", "tune_process"]
+
 OPEN_FILES = 65_536
 
 
@@ -39,16 +39,10 @@ def serve(config: Path, host: str, port: int) -> None:
     """Run the gateway. With no config file but OPENAI_API_KEY set, it writes one and makes a tenant."""
     with listen(host, port) as listener:
         if config == DEFAULT_CONFIG and not config.exists() and os.environ.get("OPENAI_API_KEY"):
-            _set_up(config, port)
+            policies = write_config(config, upstream_in_environment(port))
+            show_key(FIRST_TENANT, *add_key(policies, FIRST_TENANT))
         configure_logging()
         uvloop.run(_serve(config, listener))
-
-
-def _set_up(config: Path, port: int) -> None:
-    upstream = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
-    if urlsplit(upstream).netloc in (f"127.0.0.1:{port}", f"localhost:{port}"):  # already pointed at us
-        upstream = OPENAI_URL
-    show_key(FIRST_TENANT, *add_key(write_config(config, upstream), FIRST_TENANT))
 
 
 async def _serve(config: Path, listener: socket.socket) -> None:

@@ -3,16 +3,16 @@
 import json
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 
-from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.options import DEFAULT_PORT, config_option, json_option
 from sluiceway.cli.output import print_json
-from sluiceway.gateway.config import load_config
+from sluiceway.gateway.config import OPENAI_URL, UpstreamSettings, load_config
 from sluiceway.policy.keys import add_key
 from sluiceway.store.errors import SluicewayError
 
-OPENAI_URL = "https://api.openai.com/v1"
 FIRST_TENANT = "default"
 CONFIG = """\
 data: .sluiceway                          # everything stored lives here
@@ -27,9 +27,19 @@ models:
 """
 
 
+def upstream_in_environment(port: int) -> str:
+    """OPENAI_BASE_URL, unless the shell has already been pointed at the gateway itself."""
+    url = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
+    return OPENAI_URL if urlsplit(url).netloc in (f"127.0.0.1:{port}", f"localhost:{port}") else url
+
+
 def write_config(path: Path, base_url: str) -> Path:
     """Write a first config, and return its folder of policies."""
     folder = path.parent / "policies"
+    try:
+        UpstreamSettings(base_url=base_url)
+    except ValueError as error:
+        raise SluicewayError(f"The upstream's {error}") from None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
@@ -57,7 +67,7 @@ def show_key(tenant: str, key: str, path: Path) -> None:
 )
 def init(config: Path, upstream: str | None) -> None:
     """Write a config file and a folder for policies."""
-    folder = write_config(config, upstream or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+    folder = write_config(config, upstream or upstream_in_environment(DEFAULT_PORT))
     click.echo(f"Wrote {config} and {folder}/. Next: `sluiceway key new TENANT`, then `sluiceway serve`.")
 
 

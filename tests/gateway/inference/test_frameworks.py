@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.support.commands import command
 from tests.support.frameworks import (
     agents_app,
     chat_model,
@@ -27,10 +28,13 @@ def as_supervisor(costs):
     return {"supervisor" if name == "front" else name: amount for name, amount in costs.items()}
 
 
-async def interleave(site, plans, run):
-    """100 runs at once. Both tenants send the same texts, and half of each tenant's runs stream."""
+few_or_100 = pytest.mark.parametrize("count", [24, pytest.param(100, marks=pytest.mark.slow)])
+
+
+async def interleave(site, plans, count, run):
+    """All the runs at once. Both tenants send the same texts, and half of each tenant's runs stream."""
     site.upstream.answer = scripted_model(jitter=0.05)
-    texts = [f"{list(plans)[n // 2 % len(plans)]} #{n}" for n in range(50)]
+    texts = [f"{list(plans)[n // 2 % len(plans)]} #{n}" for n in range(count // 2)]
     await asyncio.gather(
         *(run(tenant, text, n % 2 == 0) for n, text in enumerate(texts) for tenant in TENANTS)
     )
@@ -43,21 +47,23 @@ async def interleave(site, plans, run):
         route, callers = plans[each["input"].split()[0]]
         assert (each["route"], each["costs"]) == (route, as_supervisor(cost(*callers)))
         assert each["inferred"] and each["status"] == "done"
-    assert sum(bool(each.body.get("stream")) for each in site.upstream.requests) > 50
+    assert sum(bool(each.body.get("stream")) for each in site.upstream.requests) > count // 2
 
 
-@pytest.mark.parametrize("api", ["responses", pytest.param("chat", marks=pytest.mark.on_request)])
-async def test_100_interleaved_runs_of_the_agents_sdk(site, api):
+@few_or_100
+@pytest.mark.parametrize("api", ["responses", pytest.param("chat", marks=pytest.mark.slow)])
+async def test_interleaved_runs_of_the_agents_sdk(site, api, count):
     await site.start()
     apps = {tenant: agents_app(site.openai(f"{tenant}-key"), api) for tenant in TENANTS}
     plans = {
         "billing": (["billing"], ["front", "billing", "billing"]),
         "shipping": (["shipping", "translator"], ["front", "shipping", "translator", "shipping"]),
     }
-    await interleave(site, plans, lambda tenant, text, stream: run_agents(apps[tenant], text, stream))
+    await interleave(site, plans, count, lambda tenant, text, stream: run_agents(apps[tenant], text, stream))
 
 
-async def test_100_interleaved_runs_of_a_langgraph_supervisor(site):
+@few_or_100
+async def test_interleaved_runs_of_a_langgraph_supervisor(site, count):
     await site.start()
     apps = {tenant: supervisor_app(chat_model(site, f"{tenant}-key")).compile() for tenant in TENANTS}
     plans = {
@@ -65,7 +71,7 @@ async def test_100_interleaved_runs_of_a_langgraph_supervisor(site):
         "shipping": (["shipping"], ["front", "shipping", "front"]),
         "shipping,billing": (["shipping", "billing"], [*["front"] * 3, "shipping", "billing", "billing"]),
     }
-    await interleave(site, plans, lambda tenant, text, stream: run_graph(apps[tenant], text, stream))
+    await interleave(site, plans, count, lambda tenant, text, stream: run_graph(apps[tenant], text, stream))
 
 
 async def test_runs_with_the_very_same_input_stay_apart(site):
@@ -210,14 +216,14 @@ async def test_the_commands_treat_an_inferred_run_like_any_other(site):
         "\n".join(json.dumps({"input": each, "expected": [each]}) for each in ("billing", "shipping"))
     )
 
-    scores, costs, shown = await asyncio.gather(
-        site.cli("eval", "routes", "--labels", labels, "--json"),
-        site.cli("costs", "--by", "agent,route"),
-        site.cli("runs", "show", runs[1]["run_id"]),
-    )
+    await site.stop()
+    scores = await command(site, "eval", "routes", "--labels", labels, "--json")
+    costs = await command(site, "costs", "--by", "agent,route")
+    shown = await command(site, "runs", "show", runs[1]["run_id"])
     assert (scores.json["scored"], scores.json["accuracy"]) == (2, 0.5)
     assert "shipping/translator" in costs.out
     assert "translator" in shown.out and "inferred" in shown.out
+    assert "assistant: shipping is done" in shown.out
 
 
 @pytest.mark.parametrize("task", ["Find the invoice of March for this customer", "查发票"])
