@@ -1,6 +1,5 @@
 """Sending a labelled set through a graph. The runs are ordinary ones, whose ids carry the batch's name."""
 
-import asyncio
 from decimal import Decimal
 
 import msgspec
@@ -9,14 +8,12 @@ from sluiceway.evals.pacing import Pacer, Progress
 from sluiceway.evals.selection import Selection, batch_prefix
 from sluiceway.graph.codec import as_text
 from sluiceway.graph.runtime import Runtime
-from sluiceway.graph.views import RunView
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Tags
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json, new_id
 from sluiceway.store.store import Store
 
-RATE_LIMIT_WAITS = (1, 2, 4, 8, 16, 32, 32)
 _HOPELESS = {"budget_exceeded", "permission_denied", "price_unknown", "rate_limit_exceeded"}
 
 
@@ -61,7 +58,7 @@ async def run_batch(
     batch = Batch(name=plan.name, inputs=len(by_digest), earlier=len(by_digest) - len(due))
     pacer = Pacer(store.db, batch_prefix(plan.name), plan.concurrency, plan.max_cost)
 
-    async def attempt(value: Json) -> RunView:
+    async def send(value: Json) -> None:
         caller = await authority.admit(plan.tenant, Tags())
         caller = msgspec.structs.replace(
             caller, run_id=batch_prefix(plan.name) + new_id("run"), run_named=True
@@ -70,15 +67,6 @@ async def run_batch(
         if run.status == "waiting":
             batch.paused += 1
             await runtime.cancel(caller, run.id)
-        return run
-
-    async def send(value: Json) -> None:
-        run = await attempt(value)
-        for seconds in RATE_LIMIT_WAITS:
-            if not (run.error and run.error.code == "rate_limit_exceeded") or pacer.stopped:
-                break
-            await asyncio.sleep(seconds)
-            run = await attempt(value)
         if run.status == "failed":
             batch.failed, batch.last_failure = batch.failed + 1, run.error.message if run.error else None
         # A run that ends at its hop limit, say, is a result. Only an outage is a reason to give up.
