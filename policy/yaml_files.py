@@ -98,6 +98,10 @@ class Document:
         text = "".join(self.text.split("\n")[line : line + 1])
         if "\t" in text:
             return " Indent with spaces, not tabs."
+        if ":\u00a0" in self.text:  # the error shows only at the next line
+            return " Replace the non-breaking space after a `:` with a plain one."
+        if text.startswith("```"):
+            return " Remove the ``` lines that were copied with it."
         if "：" in text or "，" in text:
             return " Use ASCII `:` and `,`, not full-width ones."
         return (

@@ -132,7 +132,10 @@ class Masker:
     def for_storage(
         self, scope: Scope, known: Known, sources: Sequence[bytes], recurs: bool = True
     ) -> list[Kept]:
-        """A message `recurs` with each later turn. A snapshot does not, so its scan is not kept."""
+        """A message `recurs` with each later turn. A snapshot does not, so its scan is not kept.
+
+        `sources` must come from `encode`. A caller's own bytes could repeat a key, and hide its first value.
+        """
         clean: list[bytes] = []
         if len(sources) <= OPENING_VALUES and not (known.count or self.names):
             detector = self._detector(scope.settings)

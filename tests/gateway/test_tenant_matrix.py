@@ -69,6 +69,7 @@ def rows(it):
             for method in ("GET", "DELETE", "POST")
         },
         "POST /v1/responses/{response_id:str}/cancel": [(f"/v1/responses/{it.response}/cancel", None)],
+        "GET /v1/runs": [("/v1/runs?status=waiting", None)],
         "GET /v1/runs/{rest:path}": [
             (f"/v1/runs/{it.run}{query}", None) for query in ("", "?wait=true", "?stream=true")
         ],

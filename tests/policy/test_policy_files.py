@@ -59,6 +59,8 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, saved):
         (CLEAN.replace('["*"]', "fast"), "acme.yaml:4: allow.models: expected a list"),
         (CLEAN.replace('"*"', "*"), "Put quotes around values that hold `*`"),
         (CLEAN.replace("  - ", "\t- "), "Indent with spaces, not tabs."),
+        (CLEAN.replace("tenant: acme", "tenant:\u00a0acme"), "non-breaking space"),
+        (f"```yaml\n{CLEAN}```\n", "Remove the ``` lines"),
         (CLEAN.replace("budget: ", "budget："), "not full-width ones"),
         (CLEAN.replace(DIGEST, "sw-the-key-itself"), "acme.yaml:3: keys[0]: `sha256` must be"),
         (CLEAN + "budget: {day: 1}\n", "acme.yaml:7: `budget` is given twice."),
