@@ -71,6 +71,13 @@ class Access:
         for name in tools if call.model else ():
             await self._authority.require(caller, "tools", name)
 
+    async def issued_to(self, caller: Caller, admitted: Admitted, ids: list[str]) -> set[str]:
+        """Those of the ids that one of the request's destinations has given the caller."""
+        issued: set[str] = set()
+        for space in {to.id_space for to in admitted.destinations}:
+            issued.update((await self._ownership.look_up(caller, space, ids)).own)
+        return issued
+
     def usable_models(self, caller: Caller) -> list[str]:
         """The names in the config, and for its patterns those that the policy spells out."""
         listed = self._authority.policy(caller.tenant).allow.models or ()

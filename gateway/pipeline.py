@@ -74,6 +74,10 @@ class Pipeline:
             scope = msgspec.structs.replace(scope, thread=f"responses {admitted.chain or caller.run_id}")
         exchange.namespace(scope.keys)
         size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
+        exchange.is_masked = scope.settings.upstream != "allow"
+        if exchange.is_masked and (signed := exchange.signed_blocks()):
+            issued = await self._services.access.issued_to(caller, admitted, [id_ for id_, _ in signed])
+            size.contents.spare(block for id_, block in signed if id_ in issued)
         if slot.token_limit is not None:
             await slot.reserve(size.input_tokens)
         captured = exchange.messages() if scope.settings.capture == "masked" else []

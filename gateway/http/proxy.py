@@ -79,7 +79,12 @@ async def _model_names(http: Http) -> list[str]:
 
 def _model(name: str) -> Object:
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "sluiceway"}
-    return openai | {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return openai | {
+        "type": "model",
+        "display_name": name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+    }
 
 
 ROUTES = [
