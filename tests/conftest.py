@@ -11,6 +11,7 @@ from tests.support.upstream import Upstream
 if shared := os.environ.get("SLUICEWAY_SHARED"):
     os.environ["TIKTOKEN_CACHE_DIR"] = f"{shared}/tiktoken"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles us afresh
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
