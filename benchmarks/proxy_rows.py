@@ -10,7 +10,7 @@ from benchmarks import traffic
 from benchmarks.proxy_servers import CONNECTIONS, REVERSIBLE, Bench, Server
 
 CALLS = 6000
-STREAMS = 192
+STREAMS = 576
 LATENCY_CALLS = 200
 LATENCY_ROUNDS = 6
 OPEN_STREAMS = 2000
