@@ -12,6 +12,7 @@ from typing import Protocol
 
 import msgspec
 
+from sluiceway.gateway.access import Admitted
 from sluiceway.gateway.attempt import Attempt, Failure, Job, Services
 from sluiceway.gateway.inference.joiner import Joiner
 from sluiceway.gateway.limiting import Limiter, Slot
@@ -26,6 +27,11 @@ from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
+
+UNREADABLE_TOKENS = (
+    "Token ids cannot be checked for personal data."
+    " Send text (in LangChain, set check_embedding_ctx_length=False)."
+)
 
 
 class Unanswered(Refusal):
@@ -68,28 +74,23 @@ class Pipeline:
         caller, placing = await self._joiner.place(caller, exchange)
         current_caller.set(caller)
         admitted = await self._services.access.admit(caller, exchange)
-        scope = await self._authority.scope(caller)
-        if exchange.keeps_history and scope.thread is None and scope.settings.upstream != "allow":
-            # The provider's copy of earlier turns holds placeholders, so the chain shares their values.
-            scope = msgspec.structs.replace(scope, thread=f"responses {admitted.chain or caller.run_id}")
+        scope = await self._scope(caller, exchange, admitted)
         exchange.namespace(scope.keys)
         size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
-        exchange.is_masked = scope.settings.upstream != "allow"
-        if exchange.is_masked and (signed := exchange.signed_blocks()):
-            issued = await self._services.access.issued_to(caller, admitted, [id_ for id_, _ in signed])
-            size.contents.spare(block for id_, block in signed if id_ in issued)
         if slot.token_limit is not None:
             await slot.reserve(size.input_tokens)
         captured = exchange.messages() if scope.settings.capture == "masked" else []
-        if captured and scope.settings.upstream != "allow":  # masking changes the body in place
-            captured = [msgspec.Raw(msgspec.json.encode(each)) for each in captured]
+        restorer = None
+        if scope.settings.upstream != "allow":
+            captured = [msgspec.Raw(msgspec.json.encode(each)) for each in captured]  # as yet unmasked
+            restorer = await self._mask(caller, exchange, admitted, scope, size.contents)
         return Job(
             caller=caller,
             exchange=exchange,
             admitted=admitted,
             size=size,
             scope=scope,
-            restorer=await self._mask(caller, scope, size.contents),
+            restorer=restorer,
             captured=captured,
             history_share=_history_share(exchange),
             placing=placing,
@@ -97,15 +98,24 @@ class Pipeline:
             began=began,
         )
 
-    async def _mask(self, caller: Caller, scope: Scope, contents: Contents) -> Restorer | None:
-        if scope.settings.upstream == "allow":
-            return None
+    async def _scope(self, caller: Caller, exchange: Exchange, admitted: Admitted) -> Scope:
+        scope = await self._authority.scope(caller)
+        if exchange.keeps_history and scope.thread is None and scope.settings.upstream != "allow":
+            # The provider's copy of earlier turns holds placeholders, so the chain shares their values.
+            return msgspec.structs.replace(scope, thread=f"responses {admitted.chain or caller.run_id}")
+        return scope
+
+    async def _mask(
+        self, caller: Caller, exchange: Exchange, admitted: Admitted, scope: Scope, contents: Contents
+    ) -> Restorer | None:
+        """Changes the body in place."""
+        exchange.is_masked = True
+        if signed := exchange.signed_blocks():  # what the provider wrote and signed must return as it was
+            issued = await self._services.access.issued_to(caller, admitted, [id_ for id_, _ in signed])
+            contents.spare(block for id_, block in signed if id_ in issued)
         try:
             if contents.token_ids:
-                message = "Token ids cannot be checked for personal data. Send text (in LangChain, set"
-                raise Refusal(
-                    403, "pii_blocked", f"{message} check_embedding_ctx_length=False).", rule="pii.upstream"
-                )
+                raise Refusal(403, "pii_blocked", UNREADABLE_TOKENS, rule="pii.upstream")
             masked = await self._services.redactor.outbound(scope, [slot.get() for slot in contents.slots])
         except Refusal as refusal:
             await self._authority.refuse(caller, refusal, observable=False)

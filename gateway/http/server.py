@@ -95,20 +95,32 @@ async def serving(gateway: Gateway, listener: socket.socket) -> AsyncIterator[No
                 await asyncio.sleep(0.02)
         finally:
             config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)
-            server.should_exit = True
+            server.stopping.set()
         await task
         if server.server_state.tasks:  # cancelled at the deadline, and settling
             await asyncio.wait(server.server_state.tasks, timeout=2)
 
 
 class _Server(uvicorn.Server):
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # once a second
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        while not self.stopping.is_set():
+            await self.on_tick(0)  # renews the date header
             now = time.monotonic()
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
                     connection.drop_if_stalled(now)
-        return await super().on_tick(counter)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.connections or self.server_state.tasks:
+            await super().shutdown(sockets)
+        for server in self.servers:
+            server.close()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

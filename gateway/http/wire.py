@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +27,8 @@ MOST_BRACKETS = 500_000
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 @dataclass(slots=True)
@@ -74,7 +75,7 @@ class Http:
         if is_trusted and not (credential or "").startswith(TOKEN_PREFIX):
             credential = self.gateway.default_credential
         if self.condition.is_draining and not (credential or "").startswith(TOKEN_PREFIX):
-            raise _shutting_down()
+            raise shutting_down()
         self.caller = await self.gateway.authority.identify(credential, tags_in(headers))
         current_caller.set(self.caller)
         self.reply_headers["x-sluiceway-run"] = self.caller.run_id
@@ -152,39 +153,6 @@ class Http:
         await self._send({"type": "http.response.body", "body": b""})
 
 
-Handler = Callable[[Http], Awaitable[None]]
-
-_encode = msgspec.json.Encoder(decimal_format="number").encode
-
-
-def serves(handler: Handler) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
-    """Make an ASGI app of a handler, wording whatever it raises in the caller's protocol."""
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close", "code": 1003})
-        http = Http(scope, receive, send)
-        current_caller.set(None)  # a connection's next request may inherit the last one's context
-        try:
-            await handler(http)
-        except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and not http.condition.is_draining:
-                raise
-            refusal = as_refusal(error) if isinstance(error, Exception) else _shutting_down()
-            if refusal.code == "store_unavailable":
-                http.condition.store_failed_at = time.monotonic()
-            for observe in http.gateway.refusal_observers:
-                observe(http.caller, refusal)
-            if http.has_started:
-                return None  # an unfinished reply makes the server drop the connection, which clients notice
-            await http.reply(http.error_body(refusal), refusal.status, refusal_headers(refusal))
-        if not http.has_started:  # the caller has gone
-            await http.start(499, {})
-        return await http.end()
-
-    return app
-
-
 def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
@@ -228,7 +196,7 @@ def tags_in(headers: Mapping[str, str]) -> Tags:
     )
 
 
-def _shutting_down() -> Refusal:
+def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "The gateway is shutting down. Try again.", retry_after=1)
 
 
