@@ -21,7 +21,7 @@ from sluiceway.store.records.base import now
 if TYPE_CHECKING:
     from sluiceway.gateway.gateway import Gateway
 
-CHORES = ("policies", "config", "ledger", "duckdb", "retention", "runs", "metrics")
+CHORES = ("policies", "config", "ledger", "duckdb", "retention", "runs", "temporal", "metrics")
 DATABASE_SECONDS = 5
 """Prometheus gives a scrape ten seconds."""
 UNSCRAPED_SECONDS = 60

@@ -13,7 +13,7 @@ from sluiceway.store.records.runs import Step
 
 REMEMBERED_BYTES = 16 << 20
 LONGEST_CONTENT = 128 << 10
-"""Collectors refuse a large batch whole, so a long conversation loses its oldest messages."""
+"""Tracing backends limit a span's size, so a long conversation loses its oldest messages."""
 
 
 class SpanContent:
@@ -31,14 +31,7 @@ class SpanContent:
         self._seen.put((record.tenant, record.run_id, key), record, 500 + size)
 
     async def of(self, record: Traced) -> Attributes:
-        key = (
-            record.call_id
-            if isinstance(record, Call)
-            else record.step_id
-            if isinstance(record, Step)
-            else "output"
-        )
-        seen = self._seen.get((record.tenant, record.run_id, key))
+        seen = self._seen.get((record.tenant, record.run_id, _content_key(record)))
         if seen is None:
             return {}
         if isinstance(seen, Snapshot):
@@ -47,6 +40,12 @@ class SpanContent:
             lambda tx: (_latest(tx, seen, seen.request), _latest(tx, seen, seen.reply))
         )
         return {INPUT_MESSAGES: _as_text(request), OUTPUT_MESSAGES: _as_text(reply)}
+
+
+def _content_key(record: Traced) -> str:
+    if isinstance(record, Call):
+        return record.call_id
+    return record.step_id if isinstance(record, Step) else "output"
 
 
 def _latest(tx: Tx, capture: Capture, digests: Sequence[str]) -> list[Json]:

@@ -1,10 +1,11 @@
 """The OpenTelemetry SDK, given spans that have already ended and already have their ids."""
 
 import asyncio
+import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import entry_points, version
 from typing import Any, cast
 
@@ -16,12 +17,17 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 
-from sluiceway.metering.telemetry.spans import Span
+from sluiceway.metering.telemetry.spans import CONTENT, Span
 from sluiceway.store.errors import SluicewayError
 
 QUEUE_SPANS = 8192
+QUEUE_CHARACTERS = 32_000_000
+REQUEST_CHARACTERS = 1_000_000
+"""Of content. The SDK batches by count, and gRPC refuses a request of over 4 MiB whole."""
 LAST_EXPORT_SECONDS = 1.0
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.0"
+
+log = logging.getLogger(__name__)
 
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 
@@ -32,7 +38,7 @@ class Exporter:
     def __init__(self, names: Sequence[str]) -> None:
         self._ids = _GivenIds()
         self._capacity = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or QUEUE_SPANS)
-        self._added = self._dropped = 0
+        self._added = self._added_characters = self._dropped = 0
         self._collectors = [_Watched(_load(name)) for name in names]
         self._provider = TracerProvider(resource=_resource(), id_generator=self._ids, shutdown_on_exit=False)
         for each in self._collectors:
@@ -48,7 +54,7 @@ class Exporter:
         decision = self._provider.sampler.should_sample(Context(), int(trace_id, 16), "").decision
         if decision is not Decision.RECORD_AND_SAMPLE:
             return False
-        if self._added - min(each.taken for each in self._collectors) >= self._capacity:
+        if any(self._is_full(each) for each in self._collectors):
             self._dropped += 1  # before any work is spent on it
             return False
         return True
@@ -65,6 +71,8 @@ class Exporter:
         made = self._tracer.start_span(span.name, context, kind, attributes, start_time=span.start_ns)
         if span.error:
             made.set_status(trace.StatusCode.ERROR)
+        if isinstance(made, ReadableSpan):
+            self._added_characters += _characters(made)
         made.end(span.end_ns)
 
     async def close(self) -> None:
@@ -74,6 +82,12 @@ class Exporter:
         began = time.monotonic()
         while closing.is_alive() and not all(each.is_down(began) for each in self._collectors):
             await asyncio.sleep(0.01)
+
+    def _is_full(self, collector: "_Watched") -> bool:
+        return (
+            self._added - collector.taken >= self._capacity
+            or self._added_characters - collector.taken_characters >= QUEUE_CHARACTERS
+        )
 
 
 class _GivenIds(IdGenerator):
@@ -90,20 +104,18 @@ class _Watched(SpanExporter):
     """Counts what passes to an exporter. The batch processor's thread calls it."""
 
     def __init__(self, inner: SpanExporter) -> None:
-        self.taken = self.failed = 0
+        self.taken = self.taken_characters = self.failed = 0
         self._inner = inner
         self._last_failed = False
         self._busy_since: float | None = None
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         self.taken += len(spans)
-        self._busy_since, result = time.monotonic(), SpanExportResult.FAILURE
-        try:
-            result = self._inner.export(spans)
-            return result
-        finally:
-            self._busy_since, self._last_failed = None, result is not SpanExportResult.SUCCESS
-            self.failed += len(spans) * self._last_failed
+        failed_before = self.failed
+        for request, characters in _requests(spans):
+            self._send(request)
+            self.taken_characters += characters
+        return SpanExportResult.SUCCESS if self.failed == failed_before else SpanExportResult.FAILURE
 
     def is_down(self, closing_since: float) -> bool:
         return (
@@ -112,6 +124,35 @@ class _Watched(SpanExporter):
 
     def shutdown(self) -> None:
         self._inner.shutdown()
+
+    def _send(self, spans: Sequence[ReadableSpan]) -> None:
+        self._busy_since = time.monotonic()
+        try:
+            self._last_failed = self._inner.export(spans) is not SpanExportResult.SUCCESS
+        except Exception:
+            log.exception("Spans could not be exported.")
+            self._last_failed = True
+        self._busy_since = None
+        self.failed += len(spans) * self._last_failed
+
+
+def _requests(spans: Sequence[ReadableSpan]) -> Iterator[tuple[list[ReadableSpan], int]]:
+    """A batch in pieces that a collector takes, each with the length of its content."""
+    request: list[ReadableSpan] = []
+    total = 0
+    for span in spans:
+        characters = _characters(span)
+        if request and total + characters > REQUEST_CHARACTERS:
+            yield request, total
+            request, total = [], 0
+        request.append(span)
+        total += characters
+    yield request, total
+
+
+def _characters(span: ReadableSpan) -> int:
+    attributes = span.attributes or {}
+    return sum(len(str(attributes.get(name, ""))) for name in CONTENT)
 
 
 def _load(name: str) -> SpanExporter:

@@ -14,6 +14,7 @@ Attributes = dict[str, str | int | float | bool | list[str] | None]
 INPUT_MESSAGES = "gen_ai.input.messages"
 OUTPUT_MESSAGES = "gen_ai.output.messages"
 SNAPSHOT = "sluiceway.snapshot"
+CONTENT = (INPUT_MESSAGES, OUTPUT_MESSAGES, SNAPSHOT)
 
 _OPERATIONS = {
     "chat": "chat",
@@ -133,11 +134,11 @@ def _call_error(call: Call) -> str | None:
 
 def _step(step: Step) -> tuple[str, Attributes]:
     attributes: Attributes = {
-        "sluiceway.graph": step.graph,
+        "sluiceway.graph.name": step.graph,
         "sluiceway.step.kind": step.kind,
         "sluiceway.step.status": step.status,
         "sluiceway.step.path": step.path or None,
-        "sluiceway.stage": step.stage,
+        "sluiceway.step.stage": step.stage,
         "sluiceway.attempt": step.attempt,
         "sluiceway.decision.choice": step.choice,
         "sluiceway.decision.by": step.decided_by,
@@ -153,6 +154,7 @@ def _run(run: RunUpdate) -> tuple[str, Attributes]:
     return f"invoke_workflow {run.graph or ''}".strip(), {
         "gen_ai.operation.name": "invoke_workflow",
         "gen_ai.workflow.name": run.graph,
+        "sluiceway.graph.name": run.graph,
         "sluiceway.graph.version": run.version,
         "sluiceway.run.status": run.status,
         "sluiceway.run.route": run.route,

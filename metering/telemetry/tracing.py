@@ -22,6 +22,7 @@ BATCH_SECONDS = 0.1
 WAITING_RECORDS = 20_000
 SPANS_PER_SLICE = 10
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+WITH_CONTENT = ("true", "span_only", "span_and_event")
 
 
 def wanted_exporters(environment: Mapping[str, str]) -> list[str]:
@@ -50,11 +51,7 @@ class Tracing:
         self._db = db
         self._provider_of = provider_of
         self._flush_content = flush_content
-        wants_content = os.environ.get(CONTENT_VARIABLE, "").lower() in (
-            "true",
-            "span_only",
-            "span_and_event",
-        )
+        wants_content = os.environ.get(CONTENT_VARIABLE, "").lower() in WITH_CONTENT
         self._content = SpanContent(db) if wants_content else None
         self._waiting = deque[Traced]()
         self._ended_runs = Recent[str | None, bool](20_000)

@@ -1,11 +1,14 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+from sluiceway.metering.telemetry import span_export, spans
 from sluiceway.metering.telemetry.span_content import conventional
 from sluiceway.metering.telemetry.tracing import CONTENT_VARIABLE, wanted_exporters
 from tests.support.collector import Collector
@@ -192,6 +195,30 @@ async def test_steps_carry_their_masked_snapshots_when_asked_for(collector, site
     assert b"kim@" not in collector.raw
 
 
+@pytest.mark.parametrize(("room", "kept"), [(span_export.QUEUE_CHARACTERS, 60), (1_000_000, 10)])
+async def test_long_content_goes_in_small_requests_from_a_bounded_queue(collector, monkeypatch, room, kept):
+    monkeypatch.setattr(span_export, "QUEUE_CHARACTERS", room)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    exporter = span_export.Exporter(["otlp_proto_http"])
+    long = spans.Span("chat", True, None, 1, 2, {spans.INPUT_MESSAGES: "茶" * 100_000})
+    for _ in range(60):
+        if exporter.takes(TRACE):
+            exporter.add(long, TRACE, CALLER, None)
+    await exporter.close()
+    await eventually(lambda: len(collector.spans) == kept)
+    assert exporter.lost == 60 - kept
+    assert max(int(each["content-length"]) for each in collector.headers) < 4 * 2**20
+
+
+def test_the_manual_names_every_attribute_and_no_other():
+    name = r"(?:gen_ai|sluiceway|enduser|error|http|rpc)\.[a-z_.]+"
+    manual = (Path(__file__).parents[2] / "docs" / "tracing.md").read_text()
+    written = set(re.findall(f'"({name})"', Path(spans.__file__).read_text()))
+    assert set(re.findall(f"`({name})`", manual)) == written
+    # Some backends store attributes as nested objects, where a name cannot also be another's prefix.
+    assert not [each for each in written for other in written if other.startswith(f"{each}.")]
+
+
 CALL_PART = {"type": "tool_call", "id": "c1", "name": "find", "arguments": "{}"}
 RESULT_PART = {"type": "tool_call_response", "id": "c1", "response": "ok"}
 
@@ -229,6 +256,8 @@ def test_each_protocols_messages_take_the_conventional_shape(message, role, part
 
 async def test_a_collector_that_never_answers_holds_up_neither_calls_nor_shutdown(site):
     connections = []
+    for tenant in ("acme", "globex"):
+        site.policy(tenant, pii={"capture": "none"})
     async with await asyncio.start_server(
         lambda _, writer: connections.append(writer), "127.0.0.1", 0
     ) as mute:

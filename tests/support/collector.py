@@ -25,6 +25,7 @@ class Collector:
     def __init__(self):
         self.spans = []
         self.headers = []
+        """Of each request."""
         self.raw = b""
 
     async def __aenter__(self):
