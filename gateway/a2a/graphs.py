@@ -4,6 +4,7 @@ import contextlib
 import functools
 import uuid
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 
 import msgspec
 
@@ -56,9 +57,8 @@ class GraphAgent:
         view = await self._find(request.task_id or "")
         if operation is Operation.SUBSCRIBE:
             _require_open(view, "unsupported_operation")
-            return await self._stream(
-                functools.partial(self._runtime.follow, self._caller, view.id), view.thread
-            )
+            follow = functools.partial(self._runtime.follow, self._caller, view.id)
+            return await self._stream(follow, view.thread, graph_tasks.status_of(view, self._dialect, ""))
         if operation is Operation.CANCEL:
             _require_open(view, "task_not_cancelable")
             view = await self._runtime.cancel(self._caller, view.id)
@@ -122,7 +122,7 @@ class GraphAgent:
             'This task waits for an approver to send the data {"approve": true} or false.'
         )
 
-    async def _stream(self, work: Work, thread: str | None) -> None:
+    async def _stream(self, work: Work, thread: str | None, first_status: Object | None = None) -> None:
         request, dialect, spoken = self._request, self._dialect, Spoken()
         stream = EventStream(
             self._http,
@@ -141,7 +141,8 @@ class GraphAgent:
             if isinstance(event, Started):
                 name_run(self._http, event)
                 ids.update(taskId=event.id, contextId=thread or event.id)
-                await emit("task", {"id": event.id, "contextId": ids["contextId"], "status": working})
+                task = {"id": event.id, "contextId": ids["contextId"], "status": first_status or working}
+                await emit("task", task)
             elif isinstance(event, Decided):
                 about = {"sluiceway": {"choice": event.choice}}
                 await emit("statusUpdate", ids | {"status": working, "metadata": about})
@@ -172,10 +173,14 @@ class GraphAgent:
 
     async def _list(self) -> Object:
         store, tenant, params = self._http.gateway.store, self._caller.tenant, self._request.params
-        page, where, values, tasks = Page(self._request), "graph = ?", [self._graph], []
+        page, where, tasks = Page(self._request), "graph = ?", []
+        values: list[object] = [self._graph]
         if context := params.get("contextId"):
             where += " AND thread = ?"
             values.append(thread_digest(await store.keyring.of(tenant), self._graph, context))
+        if after := params.get("statusTimestampAfter"):
+            where += " AND updated_at >= ?"
+            values.append(_moment(after))
         where += f" ORDER BY updated_at DESC LIMIT {RUNS_LISTED}"
         for row in await store.db.scan(lambda tx: runs.select(tx, tenant, where, *values)):
             with contextlib.suppress(Refusal):  # another end user's
@@ -204,6 +209,13 @@ def _input_of(parts: list[Object]) -> Json:
     if not all(is_text(part) or "data" in part for part in parts):
         raise Refusal(400, "content_type_not_supported", "A graph takes text and data, and no files.")
     return data_of(parts[0]) if len(parts) == 1 and not is_text(parts[0]) else text_of(parts)
+
+
+def _moment(given: Json) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if (moment := datetime.fromisoformat(given)).tzinfo:
+            return moment.timestamp()
+    raise errors.invalid_params("`statusTimestampAfter` must be a time such as 2027-01-31T09:30:00Z.")
 
 
 def _require_open(view: RunView, code: str) -> None:

@@ -22,7 +22,7 @@ from sluiceway.gateway.sse import Event, EventParser, encode_event
 from sluiceway.gateway.upstream import UpstreamFailure
 from sluiceway.policy.identity import Caller, Tags
 from sluiceway.redaction.recent import Recent
-from sluiceway.store.errors import bad_request, not_found
+from sluiceway.store.errors import Refusal, bad_request, not_found
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import GATEWAY, BrokenSeal, TenantKeys
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from sluiceway.gateway.gateway import Gateway
 
 PUSH = "push"
+FORMAT = 1
 SUBSCRIPTION_SECONDS = 30 * 24 * 3600
 DELIVERY_SECONDS = 10
 OPEN_ARTIFACT_BYTES = 8 << 20
@@ -39,6 +40,9 @@ _CALLERS_OWN = ("url", "token", "authentication")
 
 
 class Subscription(msgspec.Struct, array_like=True):
+    """Agents keep it across upgrades. A later format keeps its number first."""
+
+    format: int
     config: Object
     """The address and the credentials that the caller gave."""
     subscriber: str
@@ -64,6 +68,7 @@ class PushRelay:
                 raise no_push(agent)
             subscriber = msgspec.structs.replace(caller, parent_id=None, tracestate=None)
             subscription = Subscription(
+                FORMAT,
                 {key: config.pop(key) for key in _CALLERS_OWN if key in config},
                 await gateway.authority.token_for(subscriber, SUBSCRIPTION_SECONDS),
                 conversation,
@@ -136,7 +141,10 @@ def _opened(keys: TenantKeys, agent: str, sealed: str) -> Subscription | None:
         plain = keys.unseal(base64.urlsafe_b64decode(sealed + "=="), PUSH, agent)
     except (BrokenSeal, ValueError):
         return None
-    return msgspec.json.decode(plain, type=Subscription)
+    fields = msgspec.json.decode(plain)
+    if fields[0] > FORMAT:
+        raise Refusal(503, "newer_format", "A newer Sluiceway made this subscription. Upgrade this replica.")
+    return msgspec.convert(fields, Subscription)
 
 
 def _checked(url: str) -> str:

@@ -25,7 +25,8 @@ THREAD_KEYS = ("threadId", "thread_id")
 
 # Servers read `context_id` for `contextId`, and some ignore case, so no spelling may slip past a check.
 _NAMES = """id taskId contextId referenceTaskIds messageId message metadata tenant name parent url token
-    authentication parts content pageSize pageToken returnImmediately includeArtifacts""".split()  # noqa: SIM905
+    authentication parts content pageSize pageToken returnImmediately includeArtifacts
+    statusTimestampAfter""".split()  # noqa: SIM905
 _SPELLINGS = {name.casefold(): name for name in (*_NAMES, *PUSH_HOLDERS)} | {"request": "message"}
 _METHODS = {each.method: (each, False) for each in Operation} | {
     each.legacy_method: (each, True) for each in Operation if each.legacy_method

@@ -20,12 +20,14 @@ class AgentSettings(Section, frozen=True, kw_only=True):
         float, Meta(description="Seconds that a task may take. Its run token lasts a minute longer.")
     ] = 3600
     idempotent: Annotated[bool, Meta(description="A message may be sent again after a failure.")] = False
-    retries: int = 2
+    retries: Annotated[int, Meta(ge=0, description="For reads, cancels and idempotent messages.")] = 2
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)
         if "${" not in self.url and (parts.scheme not in ("http", "https") or not parts.hostname):
             raise ValueError("`url` must start with http:// or https://, as in http://127.0.0.1:9001.")
+        if "${" not in self.url and parts.port == 0:  # reading it refuses what is no port at all
+            raise ValueError("`url` cannot use port 0.")
         if parts.username or parts.query:
             raise ValueError("`url` cannot hold a credential or a query. Use `api_key` or `headers`.")
         if "/.well-known/" in parts.path:

@@ -71,6 +71,7 @@ class Agent(AgentExecutor):
         """Of every request but those for its card."""
         self.cancelled = []
         self.socket = socket.create_server(("127.0.0.1", 0))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         paths = {"JSONRPC": "/inner/rpc", "HTTP+JSON": "/inner/rest"}
         listed = [

@@ -174,6 +174,8 @@ async def test_refusals_have_their_status_and_json_rpcs_shape(town, site):
         ({"url": "http://agent.test/.well-known/agent-card.json"}, "not its card's"),
         ({"url": "http://agent.test", "card": "http://other.test/card"}, "must be a path"),
         ({"url": "http://agent.test", "timeout": 0}, "above 0"),
+        ({"url": "http://agent.test:90001"}, "Port out of range"),
+        ({"url": "http://agent.test", "retries": -1}, "retries"),
     ],
 )
 async def test_a_mistake_in_the_config_is_named(site, entry, cause):

@@ -102,7 +102,7 @@ async def test_an_address_that_the_policy_does_not_allow_is_refused(town, site, 
     assert agent.paths == upstream.requests == []
 
 
-async def test_each_delivery_is_checked_again(town, site, upstream, hook):
+async def test_each_delivery_is_checked_again(town, site, upstream, hook, monkeypatch):
     agent = await town.agent("help")
     await town.agent("other")
     await site.start()
@@ -119,6 +119,9 @@ async def test_each_delivery_is_checked_again(town, site, upstream, hook):
     assert await deliver(notice={"anything": 1}) == 400
     assert await deliver(own[:-8]) == 404
     assert await deliver(own.replace("help", "other", 1)) == 404
+    with monkeypatch.context() as older:
+        older.setattr("sluiceway.gateway.a2a.push.FORMAT", 0)
+        assert b"A newer Sluiceway" in (await site.request("POST", own, task, key=None)).raw
     theirs = task_of(await town.send("help", key="globex-key"))
     await deliver(notice=theirs)
     for key, status in ("acme-key", 404), ("globex-key", 200):

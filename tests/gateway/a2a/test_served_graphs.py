@@ -1,5 +1,7 @@
 """A graph, called as an A2A agent by the official client."""
 
+from datetime import UTC, datetime
+
 import pytest
 from a2a.helpers import get_message_text
 from a2a.types import CancelTaskRequest, GetTaskRequest, ListTasksRequest, SubscribeToTaskRequest, TaskState
@@ -77,6 +79,10 @@ async def test_a_question_is_input_required(town, site, dialect, by_task):
     task = (await collect(client.send_message(asking("Find"))))[0].task
     assert task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED
     assert get_message_text(task.status.message) == "Which order?"
+    follower = await town.client("orders", dialect, streaming=True)
+    assert (await collect(follower.subscribe(SubscribeToTaskRequest(id=task.id))))[
+        0
+    ].task.status == task.status
     ids = {"task_id": task.id} if by_task else {"context_id": task.context_id}
     done = (await collect(client.send_message(asking("7", **ids))))[0].task
     assert (done.id, answer_of(done)) == (task.id, "Find: order 7")
@@ -98,7 +104,7 @@ async def test_a_long_run_is_followed_listed_and_cancelled(town, site, upstream)
     client = await town.client("support")
     done = (await collect(client.send_message(asking("Hi"))))[0].task
     await town.send("support", key="globex-key")
-    upstream.answer = lambda _: Say("Late.", delay=30)
+    upstream.answer, meanwhile = lambda _: Say("Late.", delay=30), datetime.now(UTC)
     task = (await collect(client.send_message(asking("Go", {"return_immediately": True}))))[0].task
     assert task.status.state == TaskState.TASK_STATE_WORKING
     events = (await town.client("support", streaming=True)).subscribe(SubscribeToTaskRequest(id=task.id))
@@ -107,10 +113,12 @@ async def test_a_long_run_is_followed_listed_and_cancelled(town, site, upstream)
         ({}, [task, done]),
         ({"status": TaskState.TASK_STATE_WORKING}, [task]),
         ({"context_id": done.context_id}, [done]),
+        ({"status_timestamp_after": meanwhile}, [task]),
     ]:
         assert [each.id for each in (await client.list_tasks(ListTasksRequest(**wanted))).tasks] == [
             each.id for each in found
         ]
+    assert (await town.rpc("support", "ListTasks", {"statusTimestampAfter": "today"})).status == 400
     await client.cancel_task(CancelTaskRequest(id=task.id))
     assert (await collect(events))[-1].status_update.status.state == TaskState.TASK_STATE_CANCELED
 
