@@ -31,7 +31,7 @@ async def check_folder(config: Config, store: Store) -> None:
     if not is_sealed and (store.folder / "sluiceway.sqlite").exists():
         raise SluicewayError(
             f"`database` is empty, and {store.folder} holds an embedded installation."
-            " Run `sluiceway move` to take it along, or set `data` to another folder to start afresh."
+            " Run `sluiceway move-to-postgres` to take it along, or set `data` to another folder."
         )
     if os.environ.get(SECRET_VARIABLE):
         return

@@ -33,9 +33,9 @@ async def test_all_of_an_installation_carries_on_from_another_folder(
         old.execute("UPDATE sqlite_sequence SET seq = seq + 1000")  # as if the newest had been erased
 
     site.configure(database=postgres_url)
-    with pytest.raises(SluicewayError, match="Run `sluiceway move`"):
+    with pytest.raises(SluicewayError, match="Run `sluiceway move-to-postgres`"):
         await site.start()
-    moved = await site.cli("move")
+    moved = await site.cli("move-to-postgres")
     secret = (site.data / "secret").read_text()
     assert f"All {audit.entries} entries" in moved.out and "set SLUICEWAY_SECRET" in moved.out, moved.err
     assert secret not in moved.out

@@ -132,7 +132,7 @@ async def test_without_temporal_a_command_resumes_only_a_dead_replicas_runs(repl
     await eventually(lambda: model.asked["dead two"] and model.asked["alive two"])
     await dead.kill()
     await asyncio.gather(lost, return_exceptions=True)
-    resumed = (await alive.cli("resume", "--silence", 3, "--json")).json
+    resumed = (await alive.cli("recover", "--silence", 3, "--json")).json
     assert resumed == [{"tenant": "acme", "run": "dead", "graph": "steps", "status": "done", "reason": None}]
     gate.set()
     assert (await kept).json["output"] == "one#1 two#1 three#1"

@@ -38,8 +38,8 @@ SECTIONS = {
         "router": ("router:router", "Fit a local router on labelled inputs, and try it."),
     },
     "Operate replicas": {
-        "move": ("replicas:move", "Move the data from SQLite to PostgreSQL."),
-        "resume": ("replicas:resume", "Take over the runs of dead replicas."),
+        "move-to-postgres": ("replicas:move_to_postgres", "Move the data from SQLite to PostgreSQL."),
+        "recover": ("replicas:recover", "Take over the runs of dead replicas."),
     },
 }
 COMMANDS = {name: place for section in SECTIONS.values() for name, (place, _) in section.items()}

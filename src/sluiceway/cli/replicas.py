@@ -1,4 +1,4 @@
-"""`export`, `move` and `resume`."""
+"""`export`, `move-to-postgres` and `recover`."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from sluiceway.cli.opening import with_store
-from sluiceway.cli.options import config_option, json_option
+from sluiceway.cli.options import config_option, json_option, tenant_option
 from sluiceway.cli.output import print_json, print_table
 from sluiceway.cli.periods import since_option, until_option
 from sluiceway.evals import export as parquet
@@ -20,7 +20,7 @@ from sluiceway.store.sealing import SECRET_VARIABLE
 
 
 @click.command()
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @config_option
 @click.option(
     "--table",
@@ -29,7 +29,7 @@ from sluiceway.store.sealing import SECRET_VARIABLE
     type=click.Choice(list(parquet.TABLES)),
     help="May be repeated.  [default: those with no content]",
 )
-@click.option("--tenant", help="Only this tenant's records.")
+@tenant_option
 @since_option
 @until_option
 @json_option
@@ -58,7 +58,7 @@ def export(
 @click.command()
 @config_option
 @json_option
-def move(config: Path, as_json: bool) -> None:
+def move_to_postgres(config: Path, as_json: bool) -> None:
     """Move the SQLite data into the empty PostgreSQL that `database` names. Stop the gateway first."""
     settings = load_config(config, calls_out=False)
     if not settings.database:
@@ -88,7 +88,7 @@ def move(config: Path, as_json: bool) -> None:
     help="How long a replica must miss its heartbeats.",
 )
 @json_option
-def resume(config: Path, silence: float, as_json: bool) -> None:
+def recover(config: Path, silence: float, as_json: bool) -> None:
     """Take over the runs of dead replicas, and advance them here until they end or pause."""
     from sluiceway.gateway.gateway import open_gateway
 
