@@ -9,7 +9,7 @@ from tests.support.faults import outcomes
 from tests.support.site import HELLO, eventually
 from tests.support.upstream import DONE, Raw, Say, chunk
 
-MEMORY_CAP_MB = 500  # a gateway with Presidio loaded peaks near 350; decoding the wide body adds 700
+MEMORY_CAP_MB = 500  # decoding the wide body would take 700
 
 
 def head(length, key="acme-key"):
@@ -41,12 +41,11 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
         "gateway.http.connections.UNREAD_SECONDS": 1.5,
         "gateway.http.wire.BODY_SECONDS": 1,
     }
-    site.policy("acme", budget={"month": 10_000}, pii={"capture": "none"})
     event = chunk({"content": "x" * 10_000})
     upstream.answer = lambda got: {
         "endless": Raw(itertools.repeat(event)),
         "long": Raw([*[event] * 300, chunk({}, "stop"), DONE]),
-        "think": Say("Hello.", delay=4),
+        "think": Say("Hello.", delay=2.5),
     }.get(got.body["messages"][0]["content"], Say("Hello."))
     await site.spawn()
 
@@ -68,7 +67,7 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
                 data = await reader.read(2**16)
                 assert data
                 tail = tail[-10:] + data
-                await asyncio.sleep(0.1 if time.monotonic() - began < 4 else 0)
+                await asyncio.sleep(0.1 if time.monotonic() - began < 3 else 0)
 
     async with asyncio.timeout(40):
         silent, headers, second_headers, body, refused_body, thought, *_ = await asyncio.gather(

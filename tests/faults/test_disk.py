@@ -34,6 +34,7 @@ async def test_a_full_disk_refuses_calls_and_loses_none(site, upstream):
         return Say("Hello.")
 
     site.limits |= {"gateway.upkeep.LOAD_SECONDS": 0.1, "gateway.http.health.UNREADY_SECONDS": 0.5}
+    site.mask_and_capture()
     upstream.script(answer_later, answer_later)
     await site.spawn()
     in_flight = asyncio.gather(site.ask(), site.ask(stream=True))

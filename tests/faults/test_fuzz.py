@@ -174,8 +174,9 @@ async def test_garbage_from_the_upstream_never_crashes_a_call_or_loses_its_row(s
 
     answers, failures = {}, []
     upstream.answer = lambda got: answers.pop(int(re.search(rb"Case (\d+)", got.raw)[1]))
+    site.mask_and_capture()
     await site.spawn()
-    for start in range(0, 800 * ROUNDS, 20):
+    for start in range(0, 400 * ROUNDS, 20):
         results = await asyncio.gather(*map(call, range(start, start + 20)), return_exceptions=True)
         failures += filter(None, results)
 

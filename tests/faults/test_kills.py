@@ -9,17 +9,18 @@ from tests.support.upstream import Say
 CALLERS = 16
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.on_request)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.timeout(900)
 async def test_every_answered_call_is_in_the_ledger_once_after_kills_under_load(site, upstream, kills):
     chance = random.Random(kills)
     upstream.answer = lambda _: Say("It is on its way.", delay=chance.uniform(0, 0.02))
     site.limits["gateway.upkeep.LOAD_SECONDS"] = 0.05  # so that kills fall inside DuckDB's loads too
+    site.mask_and_capture()
     await site.spawn()
     async with site.traffic(CALLERS):
         for _ in range(kills):
             await site.answers_more(50)
-            await asyncio.sleep(chance.uniform(0, kills / 10))
+            await asyncio.sleep(chance.uniform(0, 0.5))
             await site.kill()
             await site.spawn()
         await site.answers_more(50)

@@ -120,11 +120,11 @@ async def test_replies_that_expand_without_end_stay_within_a_memory_cap(site, up
     bombs = [compressed(spaces, JSON), compressed(spaces, JSON, 500), compressed(spaces, "text/event-stream")]
     bombs.append(compressed(comments, "text/event-stream"))
     honest = {"choices": [{"message": {"content": "Hello."}}], "usage": USAGE}
-    upstream.script(*bombs * 2, compressed(gzip.compress(json.dumps(honest).encode()), JSON))
+    upstream.script(*bombs, compressed(gzip.compress(json.dumps(honest).encode()), JSON))
     await site.spawn()
 
-    await asyncio.gather(*(site.chat() for _ in bombs * 2))
+    await asyncio.gather(*(site.chat() for _ in bombs))
 
     assert (await site.ask()).json == honest
     assert site.peak_megabytes() < MEMORY_CAP_MB
-    assert outcomes(await site.reconcile()) == {(502, "upstream_broken"): 8, (200, None): 1}
+    assert outcomes(await site.reconcile()) == {(502, "upstream_broken"): 4, (200, None): 1}

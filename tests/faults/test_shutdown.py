@@ -42,6 +42,7 @@ async def test_sigterm_finishes_streams_and_tasks_and_turns_new_calls_away(site,
         upstream.script(
             Raw([chunk({"content": "Half"}), release.wait(), chunk({}, "stop", usage=USAGE), DONE])
         )
+    site.mask_and_capture()
     await site.spawn()
     streams = asyncio.gather(*(site.ask(f"Question {n}", stream=True) for n in range(5)))
     task = asyncio.create_task(town.send("billing"))

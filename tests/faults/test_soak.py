@@ -35,6 +35,7 @@ async def test_memory_and_descriptors_stay_flat_for_ten_minutes(site, upstream):
 
     upstream.answer, is_over, minutes = answer, asyncio.Event(), []
     site.limits["redaction.masker.CACHE_BYTES"] = 2**20  # full within a minute, so that growth means a leak
+    site.mask_and_capture()
     await site.spawn()
     async with site.traffic(callers=8, pause=0.05), asyncio.TaskGroup() as group:
         group.create_task(keep_hanging_up())

@@ -40,6 +40,8 @@ def run_noisy(folder, **environment):
 
 
 async def test_a_line_about_a_request_names_its_tenant_run_and_trace(site):
+    for tenant in ("acme", "globex"):
+        site.policy(tenant, pii={"capture": "none"})
     await site.spawn()
     traceparent = {"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}
     await site.chat(body={"model": "never-priced"}, run="r1", headers=traceparent)

@@ -6,7 +6,7 @@ import pytest
 
 from sluiceway.gateway.http.server import listen
 from tests.support.prometheus import Samples, running_prometheus
-from tests.support.site import ADMIN_TOKEN
+from tests.support.site import ADMIN_TOKEN, eventually
 
 CALL = 0.00014
 SPEND = "sum by (tenant) (increase(sluiceway_cost_usd_total[1h]))"
@@ -18,11 +18,14 @@ async def spend(prometheus):
     return await prometheus.by("tenant", SPEND, at=await prometheus.next_scrape())
 
 
+@pytest.mark.slow
 async def test_first_calls_show_in_increase_and_restarts_lose_and_repeat_nothing(site, tmp_path, monkeypatch):
+    for tenant in ("acme", "globex"):
+        site.policy(tenant, pii={"capture": "none"})
     await site.spawn()
     monkeypatch.setattr("tests.support.site.listen", lambda host, _: listen(host, urlsplit(site.url).port))
     await site.chat(agent="before-prometheus")
-    async with running_prometheus(tmp_path / "prometheus", site.url, interval="500ms") as prometheus:
+    async with running_prometheus(tmp_path / "prometheus", site.url) as prometheus:
         await prometheus.next_scrape()
         await site.chat(key="globex-key", agent="only-once")
         await site.chat()
@@ -32,6 +35,8 @@ async def test_first_calls_show_in_increase_and_restarts_lose_and_repeat_nothing
 
         await site.chat()  # just after a scrape, so that only the ledger knows of it
         await site.kill()
+        # As at any usual interval, the scrape that marks the series stale comes before their new zero.
+        await eventually(lambda: prometheus.by("job", "up == 0"))
         await site.start()
         for _ in range(3):  # the new counter passes the old one, which hides the reset
             await site.chat()

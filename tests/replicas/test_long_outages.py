@@ -19,9 +19,8 @@ from tests.support.replicas import (
 from tests.support.servers import temporal_server
 from tests.support.site import eventually
 
-pytestmark = pytest.mark.on_request
 
-
+@pytest.mark.on_request
 async def test_without_temporal_another_replica_takes_over_after_the_silence(replicas, upstream):
     (dead, alive), model = replicas(2, graphs=GRAPHS), Model(upstream)
     await spawn([dead, alive])
@@ -32,6 +31,7 @@ async def test_without_temporal_another_replica_takes_over_after_the_silence(rep
     assert await outcome(alive, "dead") == "one#1 two#2 three#1"
 
 
+@pytest.mark.on_request
 async def test_runs_outlast_a_temporal_that_forgets_all_and_a_replica_that_is_stopped(replicas, upstream):
     port, model = free_port(), Model(upstream)
     leaving, staying = sites = replicas(2, temporal=f"127.0.0.1:{port}", graphs=GRAPHS)
@@ -54,6 +54,7 @@ async def test_runs_outlast_a_temporal_that_forgets_all_and_a_replica_that_is_st
         await every_workflow_ends_and_held_only_ids(address, lost=set())
 
 
+@pytest.mark.slow
 async def test_the_books_balance_after_the_database_crashes_under_load(postgres, replicas, upstream):
     sites, answered, stop = replicas(3, database=postgres.url), [], asyncio.Event()
     for site in sites:

@@ -7,6 +7,7 @@ import pytest
 from sluiceway import Graph, Text, node
 from sluiceway.graph.scheduling import NotHere, Standing
 from sluiceway.policy.identity import Caller
+from tests.support.replicas import outcome
 from tests.support.site import eventually
 
 
@@ -30,8 +31,13 @@ async def test_a_run_is_taken_only_from_a_lost_and_silent_holder_by_one_that_has
     await eventually(lambda: entered)
 
     assert await other.runtime.offer("acme", "r", lost=held_by) == Standing(holder=held_by)
-    holder.store.process.beat = lambda: asyncio.sleep(0)
-    await asyncio.sleep(0.2)  # a beat may be on its way
+    skipped = asyncio.Event()
+
+    async def skip_a_beat():
+        skipped.set()
+
+    holder.store.process.beat = skip_a_beat
+    await skipped.wait()  # so no beat is still on its way
     stall = "UPDATE processes SET seen_at = seen_at - 6 WHERE id = ?"
     await other.store.db.write(lambda tx: tx.run(stall, held_by))
     assert await other.runtime.offer("acme", "r", lost=None) == Standing(holder=held_by)
@@ -41,3 +47,17 @@ async def test_a_run_is_taken_only_from_a_lost_and_silent_holder_by_one_that_has
     assert await other.runtime.advance_own("acme", "r") == Standing(is_over=True)
     assert ((await without.runtime.get(caller, "r")).output, len(entered)) == ("done", 2)
     await holder.runtime.close(0)
+
+
+async def test_a_run_that_the_scheduler_accepts_and_never_offers_is_advanced_anyway(replicas, monkeypatch):
+    @node(writes="output")
+    async def work(input: str) -> str:
+        return "done"
+
+    monkeypatch.setattr("sluiceway.graph.takeover.SCHEDULERS_TURN_SECONDS", 0.01)
+    (site,) = replicas(1)
+    runtime = (await site.start()).gateway.runtime
+    runtime.add("g", Graph(Text, work))
+    runtime.schedule_with(lambda tenant, run: True)
+    await site.request("POST", "/v1/runs", {"graph": "g", "input": "a", "wait": False}, run="r")
+    assert await outcome(site, "r") == "done"

@@ -15,9 +15,11 @@ from tests.support.replicas import (
     are_linked,
     begin,
     every_workflow_ends_and_held_only_ids,
+    furnish,
     outcome,
     spawn,
     table,
+    temporal_follows,
 )
 from tests.support.servers import temporal_server
 from tests.support.site import eventually
@@ -29,6 +31,7 @@ def temporal():
         yield address
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_three_replicas_act_as_one_through_every_fault(postgres, temporal, replicas, upstream):
     sites, model = replicas(3, database=postgres.url, temporal=temporal, graphs=GRAPHS), Model(upstream)
@@ -38,7 +41,7 @@ async def test_three_replicas_act_as_one_through_every_fault(postgres, temporal,
     await a_run_paused_on_one_is_approved_on_another(sites, model)
     await runs_are_handed_out_and_approvals_time_out(sites, postgres)
     await a_database_restart_loses_nothing(sites, model, postgres)
-    await runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, postgres)
+    await runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, postgres, temporal)
     await every_workflow_ends_and_held_only_ids(temporal, lost={"killed", "frozen"})
 
 
@@ -50,7 +53,9 @@ async def one_budget_is_never_overshot(sites, model):
     assert BUDGET / 2 < statuses[200] * CALL_COST <= BUDGET
     assert model.asked["spend"] == statuses[200]
     ledger = await sites[2].sql("SELECT count(*) AS calls, sum(cost_usd) AS cost FROM calls")
-    assert ledger == [{"calls": statuses[200], "cost": float(statuses[200] * CALL_COST)}]
+    assert [(row["calls"], float(row["cost"])) for row in ledger] == [
+        (statuses[200], float(statuses[200] * CALL_COST))
+    ]
 
 
 async def a_run_paused_on_one_is_approved_on_another(sites, model):
@@ -102,12 +107,12 @@ async def a_database_restart_loses_nothing(sites, model, postgres):
     assert counters == [(6 * CALL_COST * 10**12, 0)]
 
 
-async def runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, postgres):
+async def runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, postgres, temporal):
     killed, frozen, survivor = sites
     _, thaw = model.hold("killed two"), model.hold("frozen two")
     lost, stalled = begin(killed, "steps", "killed"), begin(frozen, "steps", "frozen")
     await eventually(lambda: model.asked["killed two"] and model.asked["frozen two"])
-    await asyncio.sleep(1)  # Temporal hears of a run in the background
+    await temporal_follows(temporal, {"killed", "frozen"})
     await killed.kill()
     frozen.process.send_signal(signal.SIGSTOP)
     await asyncio.gather(lost, return_exceptions=True)
@@ -124,9 +129,17 @@ async def runs_of_a_killed_and_a_frozen_replica_finish_elsewhere(sites, model, p
     assert (await frozen.chat("awake")).status == 200
 
 
-async def test_without_temporal_a_command_resumes_only_a_dead_replicas_runs(replicas, upstream):
+async def test_in_one_process_three_replicas_share_a_budget_and_a_paused_run(replicas, upstream):
+    sites, model = replicas(3, graphs=GRAPHS), Model(upstream)
+    for site in sites:
+        await furnish(site).start()
+    await one_budget_is_never_overshot(sites, model)
+    await a_run_paused_on_one_is_approved_on_another(sites, model)
+
+
+async def test_without_temporal_a_command_recovers_only_a_dead_replicas_runs(replicas, upstream):
     (dead, alive), model = replicas(2, graphs=GRAPHS), Model(upstream)
-    await spawn([dead, alive])
+    await asyncio.gather(furnish(dead).spawn(), furnish(alive).start())
     _, gate = model.hold("dead two"), model.hold("alive two")
     lost, kept = begin(dead, "steps", "dead"), begin(alive, "steps", "alive")
     await eventually(lambda: model.asked["dead two"] and model.asked["alive two"])

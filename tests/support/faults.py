@@ -18,6 +18,7 @@ from sluiceway.metering.budgets import dollars
 from sluiceway.store.store import open_store
 from tests.support.site import Site, eventually
 
+BUDGET = {"month": 10_000}
 PER_CALL = Decimal("0.00014")
 """The cost of the upstream's usual answer."""
 
@@ -42,8 +43,13 @@ class FaultSite(Site):
         self.answered = []
         """The ids of the calls whose whole answer reached the caller."""
         self.configure(tiktoken=False)
-        self.policy("acme", budget={"month": 10_000})
-        self.policy("globex", budget={"month": 10_000}, pii={"upstream": "reversible"})
+        for tenant in ("acme", "globex"):
+            self.policy(tenant, budget=BUDGET, pii={"capture": "none"})
+
+    def mask_and_capture(self):
+        """Only where the fault may touch content, because the gateway then takes twice as long to start."""
+        self.policy("acme", budget=BUDGET)
+        self.policy("globex", budget=BUDGET, pii={"upstream": "reversible"})
 
     async def ask(self, text="Hello?", *, stream=False, **options):
         reply = await self.chat(text, body={"stream": stream, "max_tokens": 50}, **options)

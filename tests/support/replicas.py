@@ -28,7 +28,7 @@ async def reviewed(input: str, ctx: Context) -> str:
 
 steps, review = Graph(Text, three_calls), Graph(Text, reviewed)
 """
-GRAPHS = {"steps": {"python": "flow:steps"}, "review": {"python": "flow:review"}}
+GRAPHS = {"steps": {"python": "replica_flow:steps"}, "review": {"python": "replica_flow:review"}}
 CALL_COST = Decimal("0.00014")
 BUDGET = Decimal("0.005")
 PRIVATE = "private-words"
@@ -76,17 +76,39 @@ async def outcome(site, name):
     return run["output"] or run
 
 
+def furnish(site):
+    (site.folder / "replica_flow.py").write_text(FLOW)
+    site.policy("acme", pii={"capture": "none"})
+    site.policy("globex", pii={"capture": "none"}, budget={"month": float(BUDGET)})
+    site.policy("initech", pii={"capture": "none"}, budget={"month": 100})
+    return site
+
+
 async def spawn(sites):
-    for site in sites:
-        (site.folder / "flow.py").write_text(FLOW)
-        site.policy("acme", pii={"capture": "none"})
-        site.policy("globex", pii={"capture": "none"}, budget={"month": float(BUDGET)})
-        site.policy("initech", pii={"capture": "none"}, budget={"month": 100})
-    await asyncio.gather(*(site.spawn() for site in sites))
+    await asyncio.gather(*(furnish(site).spawn() for site in sites))
 
 
 async def are_linked(sites):
     return all([not (await site.request("GET", "/readyz")).json["failing"] for site in sites])
+
+
+async def temporal_follows(temporal, runs):
+    """Wait until each run's holder has picked its activity up."""
+    client = await Client.connect(temporal)
+
+    async def are_followed():
+        followed = set()
+        async for workflow in client.list_workflows("ExecutionStatus = 'Running'"):
+            pending = (
+                await client.get_workflow_handle(workflow.id).describe()
+            ).raw_description.pending_activities
+            if any(
+                each.activity_type.name == "advance" and each.last_started_time.seconds for each in pending
+            ):
+                followed.add(workflow.id.split("/")[2])
+        return runs <= followed
+
+    await eventually(are_followed)
 
 
 async def every_workflow_ends_and_held_only_ids(temporal, lost):

@@ -102,19 +102,20 @@ async def test_a_stream_that_stops_early_ends_with_an_error_event(town, site, up
     assert await site.calls("error") == [{"error": "upstream_broken"}]
 
 
-async def test_a_failed_or_overlong_task_takes_the_error_edge(town, site):
+@pytest.mark.parametrize("text", ["fail", "hang"])
+async def test_a_failed_or_overlong_task_takes_the_error_edge(town, site, text):
     async def disappoints(turn):
         await (turn.failed(turn.say("No stock.")) if turn.text == "fail" else asyncio.Event().wait())
 
-    agent = await town.agent("help", disappoints, {"task_timeout": 1})
+    agent = await town.agent("help", disappoints, {"task_timeout": 2 if text == "hang" else 60})
     await site.start()
     site.gateway.runtime.add("careful", with_error_edge())
-    for text in ("fail", "hang"):
-        assert (await site.request("POST", "/v1/runs", {"graph": "careful", "input": text})).json[
-            "output"
-        ] == "Sorry."
-    assert (await site.calls())[0]["error"] == "task_failed"
-    assert agent.cancelled == [agent.turns[1].task_id]
+    reply = await site.request("POST", "/v1/runs", {"graph": "careful", "input": text})
+    assert reply.json["output"] == "Sorry."
+    if text == "hang":
+        assert agent.cancelled == [agent.turns[0].task_id]
+    else:
+        assert await site.calls("error") == [{"error": "task_failed"}]
 
 
 @pytest.mark.parametrize(("idempotent", "sent", "status"), [(False, 1, 502), (True, 2, 200)])
