@@ -11,10 +11,10 @@ import msgspec
 from sluiceway.gateway.a2a import errors, graph_tasks
 from sluiceway.gateway.a2a.dialects import PUSH_OPERATIONS, Operation, plain_state
 from sluiceway.gateway.a2a.hops import check_hop
-from sluiceway.gateway.a2a.listing import Page
 from sluiceway.gateway.a2a.parts import data_of, is_text, parts_of, text_of
 from sluiceway.gateway.a2a.progress import TERMINAL
 from sluiceway.gateway.a2a.request import Request
+from sluiceway.gateway.a2a.task_lists import Page
 from sluiceway.gateway.http.runs import name_run
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.protocols.base import Object, field, json_event

@@ -10,9 +10,9 @@ from sluiceway.gateway.a2a.dialects import JSONRPC, REST, Dialect, Operation
 from sluiceway.gateway.a2a.graph_tasks import graph_card
 from sluiceway.gateway.a2a.graphs import GraphAgent
 from sluiceway.gateway.a2a.hops import route_to
-from sluiceway.gateway.a2a.listing import list_tasks
 from sluiceway.gateway.a2a.push import PUSH
 from sluiceway.gateway.a2a.request import Request, from_rest, from_rpc, parse_envelope
+from sluiceway.gateway.a2a.task_lists import list_tasks
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.protocols.base import Object, parse_object
@@ -36,7 +36,7 @@ async def registry(http: Http) -> None:
 async def agent(http: Http) -> None:
     name, *path = [each for each in http.segments()[1:] if each] or [""]
     query = dict(parse_qsl(http.query))
-    key = query.pop(KEY, None)
+    key = None
     if path[:1] == [KEY] and len(path) > 1:  # for clients that can set no headers
         key, path = path[1], path[2:]
     if version := query.pop("A2A-Version", None):

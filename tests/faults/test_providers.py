@@ -116,15 +116,16 @@ async def test_upstreams_that_hang_trickle_reset_or_send_garbage(site, upstream)
 
 
 async def test_replies_that_expand_without_end_stay_within_a_memory_cap(site, upstream):
-    spaces, comments = bomb(b" "), bomb(b":" * 1000 + b"\n\n")
-    bombs = [compressed(spaces, JSON), compressed(spaces, JSON, 500), compressed(spaces, "text/event-stream")]
-    bombs.append(compressed(comments, "text/event-stream"))
+    spaces = bomb(b" ")
+    bombs = [compressed(spaces, JSON), compressed(spaces, JSON, 500)]
+    bombs += [compressed(bomb(filler, 64), "text/event-stream") for filler in (b" ", b":" * 1000 + b"\n\n")]
     honest = {"choices": [{"message": {"content": "Hello."}}], "usage": USAGE}
     upstream.script(*bombs, compressed(gzip.compress(json.dumps(honest).encode()), JSON))
     await site.spawn()
 
-    await asyncio.gather(*(site.chat() for _ in bombs))
+    replies = await asyncio.gather(*(site.chat() for _ in bombs))
 
+    assert [b"expands to over 100 times" in each.raw for each in replies] == [True] * 4
     assert (await site.ask()).json == honest
     assert site.peak_megabytes() < MEMORY_CAP_MB
     assert outcomes(await site.reconcile()) == {(502, "upstream_broken"): 4, (200, None): 1}

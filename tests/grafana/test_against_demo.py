@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -129,6 +130,10 @@ async def test_every_panel_has_data_and_cost_per_tenant_equals_the_ledger(demo, 
         assert await prometheus.ask("label/tenant/values", **{"match[]": "sluiceway_spend_usd"}) == sorted(
             ledger
         )
+
+        manual = (FOLDER.parents[1] / "docs" / "metrics.md").read_text()
+        for query in re.search(r"```promql\n(.*?)```", manual, re.DOTALL)[1].splitlines():
+            assert await prometheus.by("tenant", query, at) == pytest.approx(ledger)
 
         rules = [rule for group in (await prometheus.ask("rules"))["groups"] for rule in group["rules"]]
         assert {rule["health"] for rule in rules} == {"ok"}

@@ -1,10 +1,13 @@
 """Starting as a replica, and sharing a database with one that stalls."""
 
 import asyncio
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
+from sluiceway.gateway.config import load_config
 from sluiceway.store import postgres
 from sluiceway.store.errors import SluicewayError, StoreUnavailable
 from sluiceway.store.store import open_store
@@ -12,6 +15,14 @@ from tests.support.environment import free_port
 from tests.support.site import eventually
 
 TEAM = {"supervisor": {"model": "fast", "members": {"help": {"description": "Helps", "model": "fast"}}}}
+
+
+def test_the_manuals_config_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgresql:///sluiceway")
+    manual = (Path(__file__).parents[2] / "docs" / "replicas.md").read_text()
+    (tmp_path / "sluiceway.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
+    config = load_config(tmp_path / "sluiceway.yaml")
+    assert (config.database, config.temporal) == ("postgresql:///sluiceway", "127.0.0.1:7233")
 
 
 async def test_temporal_needs_a_database(site):

@@ -127,16 +127,21 @@ class Agent(AgentExecutor):
                     self.paths.append(scope["path"])
                 await app(scope, receive, send)
 
-            server = _Server(uvicorn.Config(noting, lifespan="off", ws="none", log_config=None))
-            task = asyncio.create_task(server.serve([self.socket]))
-            while not server.started:
-                await asyncio.sleep(0.002)
-            try:
+            async with serving(noting, self.socket), contextlib.aclosing(handler):
                 yield self
-            finally:
-                await handler.aclose()
-                server.done.set()
-                await task
+
+
+@contextlib.asynccontextmanager
+async def serving(app, listener):
+    server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
+    task = asyncio.create_task(server.serve([listener]))
+    while not server.started:
+        await asyncio.sleep(0.002)
+    try:
+        yield
+    finally:
+        server.done.set()
+        await task
 
 
 class _Server(uvicorn.Server):

@@ -84,7 +84,6 @@ async def running_prometheus(folder, gateway_url, token=ADMIN_TOKEN, interval="1
             f"--config.file={folder / 'prometheus.yml'}",
             f"--storage.tsdb.path={folder / 'data'}",
             f"--web.listen-address={address}",
-            "--scrape.discovery-reload-interval=100ms",
             stdout=log,
             stderr=log,
         )

@@ -23,12 +23,12 @@ from sluiceway.store.errors import SluicewayError
 class Run:
     """The run that one request belongs to. Whatever goes through it is billed to that tenant and run."""
 
-    def __init__(self, context: RequestContext, gateway: str | None = None) -> None:
-        """`gateway` defaults to SLUICEWAY_URL. It never comes from the request, which anyone could forge."""
-        self.gateway = (gateway or os.environ.get("SLUICEWAY_URL", "")).rstrip("/")
+    def __init__(self, context: RequestContext, url: str | None = None) -> None:
+        """`url` is the gateway's, or else SLUICEWAY_URL. Never the request's, which anyone could forge."""
+        self.gateway = (url or os.environ.get("SLUICEWAY_URL", "")).rstrip("/").removesuffix("/v1")
         self.token: str = context.call_context.state.get("headers", {}).get("x-sluiceway-token", "")
         if not self.gateway:
-            raise SluicewayError("Give the gateway's address, or set SLUICEWAY_URL.")
+            raise SluicewayError("Give the gateway's URL, or set SLUICEWAY_URL to it.")
         if not self.token:
             raise SluicewayError("This request has no run token. Call the agent at the gateway's /a2a/NAME.")
 

@@ -164,7 +164,7 @@ async def test_the_agent_gets_unknown_fields_its_own_key_and_no_tenants(town, si
 
 async def test_spring_ai_alibabas_client_needs_no_headers_and_its_key_is_never_logged(town, site):
     agent = await town.agent("help")
-    await site.spawn()
+    await site.spawn(SLUICEWAY_LOG_LEVEL="debug")
     card = (await site.request("GET", "/a2a/help/key/acme-key/.well-known/agent.json", key=None)).json
     assert card["preferredTransport"] == "JSONRPC" and card["securitySchemes"]["sluiceway"]["type"] == "http"
     message = {
@@ -177,9 +177,7 @@ async def test_spring_ai_alibabas_client_needs_no_headers_and_its_key_is_never_l
     body = {"jsonrpc": "2.0", "id": "1", "method": "message/send", "params": params}
     path = card["url"].removeprefix(site.url)
     assert answer_of((await site.request("POST", path, body, key=None)).json["result"]) == "You said: 你好"
-    streamed = await site.request(
-        "POST", "/a2a/help?key=acme-key", body | {"method": "message/stream"}, key=None
-    )
+    streamed = await site.request("POST", path, body | {"method": "message/stream"}, key=None)
     assert [each["result"]["kind"] for each in streamed.events] == [
         "task",
         "artifact-update",

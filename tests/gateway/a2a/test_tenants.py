@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 from a2a.types import ListTasksRequest
 
-from sluiceway.gateway.a2a import listing
+from sluiceway.gateway.a2a import task_lists
 from tests.support.a2a_agents import DIALECTS, V1, answer_of, task_of
 from tests.support.upstream import json_reply
 
@@ -121,8 +121,8 @@ async def test_a_context_that_the_agent_made_carries_its_history_for_one_tenant(
 async def test_lists_hold_only_the_tenants_own_tasks_with_its_own_pages_and_totals(
     town, site, dialect, monkeypatch
 ):
-    monkeypatch.setattr(listing, "LARGEST_PAGE", 3)
-    monkeypatch.setattr(listing, "USUAL_PAGE", 3)
+    monkeypatch.setattr(task_lists, "LARGEST_PAGE", 3)
+    monkeypatch.setattr(task_lists, "USUAL_PAGE", 3)
     await town.agent("help")
     await site.start()
     own = []

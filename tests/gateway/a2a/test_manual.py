@@ -1,0 +1,44 @@
+"""The examples of docs/a2a.md."""
+
+import re
+import socket
+from pathlib import Path
+
+import yaml
+
+from sluiceway.gateway.a2a.settings import AgentSettings
+from tests.support.a2a_agents import V1, serving
+from tests.support.site import EVERYTHING
+
+MANUAL = (Path(__file__).parents[3] / "docs" / "a2a.md").read_text()
+
+
+def examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+
+
+async def test_the_agent_answers_the_request_under_the_config_and_policy(site, upstream, monkeypatch):
+    (source,), agent = examples("python"), {}
+    exec(source, agent)
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = str(listener.getsockname()[1])
+    config, hooks, keys = (yaml.safe_load(each.replace("9001", port)) for each in examples("yaml"))
+    site.configure(**config)
+    (own_key,) = keys["keys"]
+    site.policy("acme", allow=EVERYTHING | hooks["allow"], keys=[own_key | {"sha256": "0" * 64}])
+    await site.start()
+    monkeypatch.setenv("SLUICEWAY_URL", f"{site.url}/v1")
+    request = re.search(r"--json '(.*?)'", MANUAL, re.DOTALL)[1].encode()
+
+    async with serving(agent["app"], listener):
+        reply = await site.request("POST", "/a2a/billing", request, headers=V1, run="first")
+
+    assert reply.json["result"]["message"]["parts"] == [{"text": "Hello."}]
+    rows = [tuple(each.values()) for each in await site.calls("run_id, kind, agent")]
+    assert rows == [("first", "a2a", None), ("first", "llm", "billing")]
+
+
+def test_every_key_of_an_agent_is_in_the_table():
+    table = MANUAL.partition("| Key | Default | Meaning |")[2].partition("\n\n")[0]
+    cells = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
+    assert re.findall(r"`(\w+)`", " ".join(cells)) == list(AgentSettings.__struct_fields__)
