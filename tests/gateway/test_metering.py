@@ -9,6 +9,7 @@ from decimal import Decimal
 import psutil
 import pytest
 
+from tests.support.commands import command
 from tests.support.environment import shared_path
 from tests.support.site import HELLO, eventually
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
@@ -144,7 +145,7 @@ async def test_a_tokenizer_download_that_hangs_blocks_nothing(site, upstream, tm
         await site.stop()
 
     assert site.process.returncode == 0
-    assert await site.calls("usage_source, output_tokens") == [
+    assert (await command(site, "sql", "SELECT usage_source, output_tokens FROM calls", "--json")).json == [
         {"usage_source": "estimated", "output_tokens": 3}
     ]
 
@@ -188,7 +189,8 @@ async def test_an_unknown_price_is_null_and_warned_of(site, upstream, caplog):
 
     assert [row["cost_usd"] for row in await site.calls()] == [None, None]
     assert "No price is known for `house-model-9`" in caplog.text
-    report = await site.cli("costs", "--json")
+    await site.stop()
+    report = await command(site, "costs", "--json")
     assert (report.json[0]["cost_usd"], report.json[0]["unpriced_calls"]) == (None, 1)
     assert "no known price" in report.err
 

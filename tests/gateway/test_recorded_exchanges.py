@@ -25,15 +25,15 @@ async def test_every_recorded_exchange(site, upstream, subtests):
     site.policy("acme", allow=EVERYTHING | {"ids": ["*"]})  # some requests continue an earlier response
     await site.start()
     rng = random.Random(7)
+    exchanges = {file.stem: json.loads(file.read_text()) for file in files}
 
-    for file in files:
-        with subtests.test(file.stem):
-            recorded = json.loads(file.read_text())
+    for name, recorded in exchanges.items():
+        with subtests.test(name):
             request, body = recorded["request"], recorded["body"].encode()
             path = next(each for each in ENDPOINTS if recorded["path"].endswith(each))
             upstream.script(Raw(cut(body, rng), recorded["status"], recorded["content_type"]))
 
-            reply = await site.request("POST", f"/v1{path}", request, run=file.stem)
+            reply = await site.request("POST", f"/v1{path}", request, run=name)
 
             assert reply.status == recorded["status"]
             events = Reply(200, {}, body).events
@@ -45,7 +45,10 @@ async def test_every_recorded_exchange(site, upstream, subtests):
             changed = {key for key in sent | request if sent.get(key) != request.get(key)}
             assert changed <= {"stream_options", "prompt_cache_key"}
 
-            (row,) = await site.sql(f"SELECT * FROM calls WHERE run_id = '{file.stem}'")
+    calls = await site.calls()
+    for run, recorded in exchanges.items():
+        with subtests.test(f"{run} in the ledger"):
+            (row,) = [each for each in calls if each["run_id"] == run]
             if recorded["usage"]:
                 assert {name: row[f"{name}_tokens"] for name in recorded["usage"]} == recorded["usage"]
                 assert row["usage_source"] == "reported"

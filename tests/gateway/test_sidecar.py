@@ -11,6 +11,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from sluiceway.cli.main import main
 from sluiceway.cli.sidecar import sidecar
 from sluiceway.gateway.http.server import listen, serving
 from sluiceway.gateway.sidecar import open_sidecar
@@ -48,7 +49,7 @@ async def spawned(arguments, ready_probe):
 
     async def is_ready():
         assert process.returncode is None
-        return await exit_code(ready_probe) == 0
+        return (await asyncio.to_thread(CliRunner().invoke, main, ready_probe[1:])).exit_code == 0
 
     try:
         await eventually(is_ready, 60)
