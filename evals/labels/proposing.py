@@ -37,6 +37,7 @@ class Proposals(msgspec.Struct, kw_only=True):
     """Of those, how many differ from the route that was taken."""
     unusable: int = 0
     """Calls that failed, and replies that named no route or an unknown member."""
+    last_failure: str | None = None
     left: int = 0
     uncaptured: int = 0
     cost_usd: Decimal = Decimal(0)
@@ -101,7 +102,7 @@ async def propose_labels(
 
     async def ask(run: Candidate) -> None:
         offered = members(graphs.get(run.graph or ""), queue.names.get((run.tenant, run.graph), []))
-        route = failure = None
+        route, failure = None, "The model did not call `label` with known members."
         try:
             caller = await authority.admit(run.tenant, Tags(agent=AGENT))
             # As the run's end user, so that erasing them also takes what this call captures.
@@ -110,14 +111,12 @@ async def propose_labels(
             )
             route = proposed_route(await models.chat(caller, question(model, offered, run.input)), offered)
         except Refusal as refusal:
-            pacer.stop(refusal.message)
+            pacer.stop(failure := refusal.message)
         except CallFailed as error:
             failure = str(error)
-        pacer.note(
-            None if route is not None else failure or "The model did not call `label` with known members."
-        )
+        pacer.note(failure if route is None else None)
         if route is None:
-            result.unusable += 1
+            result.unusable, result.last_failure = result.unusable + 1, failure
             return
         label = Label(
             tenant=run.tenant,

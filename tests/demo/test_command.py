@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -131,6 +132,17 @@ def test_no_personal_data_is_on_the_screen_or_the_disk(session):
     assert [each for each in files if PERSONAL.search(each.read_bytes())] == []
     assert "[EMAIL_" in session.printed
     assert not PERSONAL.search(session.printed.encode())
+
+
+def test_the_manuals_commands_work_on_what_it_leaves(session, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "demo.md").read_text()
+    lines = re.search(r"export SLUICEWAY_CONFIG=.*?\n(.*?)```", manual, re.DOTALL)[1].splitlines()
+    monkeypatch.setenv("SLUICEWAY_CONFIG", str(session.folder / "sluiceway.yaml"))
+
+    finished = [command(*shlex.split(line)[1:]) for line in lines]
+
+    assert [each.exit_code for each in finished] == [0] * 5
+    assert "Compared version model with version router on 36 inputs." in finished[3].stdout
 
 
 async def run_demo(*arguments, **environment):

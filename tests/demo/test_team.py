@@ -41,8 +41,8 @@ async def app(example):
 
 
 async def packet(app, run):
-    caller = await app.gateway.authority.admit("shop", Tags())
-    return json.loads((await app.gateway.state.get(caller, "handovers", run.run_id)).value)
+    caller = await app._gateway.authority.admit("shop", Tags())
+    return json.loads((await app._gateway.state.get(caller, "handovers", run.run_id)).value)
 
 
 async def test_an_angry_customer_is_calmed_and_then_answered(app):

@@ -57,6 +57,7 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
         site, "eval", "routes", "--labels", file, "--version", "v2", "--min-accuracy", "0.95"
     )
     compared = await command(site, "eval", "compare", "old", "v2", "--labels", file, "--fail-if-worse")
+    unlabelled = await command(site, "eval", "compare", "old", "new")
 
     assert (good.json["scored"], good.json["accuracy"], good.json["batch"]["ran"]) == (24, 1, 24)
     assert (bad.code, json.loads(bad.out)["accuracy"]) == (1, 16 / 24)
@@ -65,6 +66,7 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
         "Error: Accuracy is 66.67% (16 of 24), below the minimum of 95.00%.\n",
     )
     assert "Expected refunds, got billing: 8 runs" in gate.out
+    assert (unlabelled.code, "with --labels" in unlabelled.err) == (1, True)
     assert compared.code == 1
     assert "Worse: -33.3 points" in compared.out
     assert "0 fixed, 8 broken; p = 0.0078" in compared.out

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from sluiceway.cli.options import DEFAULT_PORT
 from sluiceway.store.errors import SluicewayError
 
 
@@ -66,7 +67,6 @@ def _check_url(url: str) -> None:
 
 
 def _listen(port: int | None, once: bool) -> socket.socket:
-    from sluiceway.cli.serve import DEFAULT_PORT
     from sluiceway.gateway.http.server import listen
 
     if port is None and not once:

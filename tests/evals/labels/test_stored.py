@@ -153,6 +153,16 @@ async def test_a_model_proposes_and_a_person_sees_the_doubtful_run_first(site, u
     assert odd in done.out
 
 
+async def test_a_model_that_gives_no_label_is_a_failure_with_its_cause(site, upstream):
+    await ask(site, "billing please")
+    await site.gateway.redactor.flush()
+    upstream.answer = lambda _: Say("Billing, I think.")
+
+    done = await command(site, "eval", "propose", "--model", "fast")
+
+    assert (done.code, "The model did not call `label`" in done.err) == (1, True)
+
+
 async def test_importing_a_file_stores_its_labels(site):
     run = await ask(site, "billing please")
     rows = [{"input": "billing please", "expected": ["refunds"]}, {"run": "invented", "expected": []}]

@@ -57,7 +57,11 @@ def compare(
     else:
         _print_comparison(result)
     if not result.scored:
-        raise GateFailed("Nothing was scored: no labelled input has run on both. Send one file through each.")
+        raise GateFailed(
+            "Nothing was scored: no input that both ran has a label. Give their label file with --labels."
+            if result.unlabelled
+            else "Nothing was scored: no input has run on both. Send one file through each with `eval run`."
+        )
     if fail_if_worse and result.verdict == "worse":
         raise GateFailed(
             f"It broke {count(result.broken, 'route')} and fixed {result.fixed:,} (p = {result.p_value:.2g})."

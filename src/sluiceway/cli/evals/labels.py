@@ -190,3 +190,5 @@ def propose(
         summary(f"Model-labelled {count(result.labelled, 'run')}, for {money(result.cost_usd)}.", notes)
     if result.stopped:
         raise GateFailed(printable(f"Stopped early. {result.stopped}"))
+    if result.unusable and not result.labelled:
+        raise GateFailed(printable(f"No call gave a label. The last: {result.last_failure}"))
