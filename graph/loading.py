@@ -27,7 +27,7 @@ def build(spec: VersionSpec | MemberSpec, folder: Path) -> Worker:
     assert isinstance(spec, MemberSpec)
     if spec.agent:
         return Remote(spec.agent)
-    return Agent(spec.model or "", spec.instruction, hand_back=spec.hand_back)
+    return Agent(spec.model or "", spec.instruction, hand_back=spec.hand_back, options=spec.options)
 
 
 def _supervisor(spec: SupervisorSpec, folder: Path) -> Supervisor:
@@ -50,6 +50,7 @@ def _supervisor(spec: SupervisorSpec, folder: Path) -> Supervisor:
         router=spec.router,
         unsure=spec.unsure,
         question=spec.question,
+        options=spec.options,
     )
 
 

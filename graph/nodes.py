@@ -16,7 +16,7 @@ from sluiceway.graph.durable import effect, wait_for
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frame import Frame
 from sluiceway.graph.frozen import running_node
-from sluiceway.graph.parts import Node, Part, Worker
+from sluiceway.graph.parts import Node, Part, Worker, check_choice
 from sluiceway.graph.resilience import Breaker, Retry
 from sluiceway.graph.state import Schema, State
 from sluiceway.graph.tools import Tool, name_of, returned_by
@@ -56,6 +56,7 @@ class Leaf(Node):
         self._approval = options.get("approval", False)
         self._options = options
         self._bound: dict[Schema, tuple[Reader, Writer]] = {}
+        check_choice("sees", options.get("sees", "task"), "task", "conversation")
         if not self.name:
             raise GraphError(f"Give this {type(work).__name__} a `name`, to use it as a node.")
         if "retry" in options and self._has_side_effect():

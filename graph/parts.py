@@ -90,6 +90,11 @@ class Node(Part, ABC):
                 yield from part._nodes()
 
 
+def check_choice(option: str, given: object, *choices: str) -> None:
+    if given not in choices:
+        raise GraphError(f"`{option}` must be {' or '.join(map(repr, choices))}, not {given!r}.")
+
+
 def check_timeout(node: str, allowed: float | None, callee: str, needed: float | None) -> None:
     """A node that gives up first would cut off a call that is paid for, and hide the call's own error."""
     if allowed and needed and allowed < needed:

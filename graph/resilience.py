@@ -20,6 +20,8 @@ def is_fault(error: Exception) -> bool:
 
 @dataclass(frozen=True)
 class Retry:
+    """Tries a node up to `times` more times, after an error of a kind in `on`."""
+
     times: int = 2
     _: KW_ONLY
     on: Kinds = Exception

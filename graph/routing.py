@@ -30,11 +30,15 @@ _CONFIDENCE = one_argument("confidence", "number", description="From 0 to 1.")
 
 @dataclass(frozen=True)
 class Route:
+    """Where a router may send a run, and the description by which a model chooses it."""
+
     node: NodeLike
     description: str = ""
 
 
 class Router(Node):
+    """A node that makes one decision, and then runs that route on the graph's own state."""
+
     _kind = "router"
     _decides = True
 

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 KeyPath = tuple[str | int, ...]
 Reference = tuple[KeyPath, Literal["models", "agents"], str]
+
+Options = Annotated[dict[str, Any], Meta(description="Further request fields, such as `temperature`.")]
 
 DEFAULT_HOPS = 25
 FUNCTION_NAME = re.compile(r"[\w-]{1,64}")
@@ -25,6 +27,7 @@ class MemberSpec(Section, frozen=True, kw_only=True):
     description: Annotated[str, Meta(description="Tells the supervisor when to choose this member.")] = ""
     model: str | None = None
     instruction: str = ""
+    options: Options = {}
     agent: Annotated[str, Meta(description="A remote agent, from `agents`.")] | None = None
     supervisor: "SupervisorSpec | None" = None
     python: Annotated[str, Meta(description="`module:name` of a graph or an agent.")] | None = None
@@ -41,8 +44,8 @@ class MemberSpec(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         _one_of(self, "model", "agent", "supervisor", "python")
         _check_import(self.python)
-        if self.model is None and (self.instruction or self.hand_back):
-            raise ValueError("`instruction` and `hand_back` are for a member that has a `model`.")
+        if self.model is None and (self.instruction or self.options or self.hand_back):
+            raise ValueError("`instruction`, `options` and `hand_back` are for a member that has a `model`.")
 
 
 class SupervisorSpec(Section, frozen=True, kw_only=True):
@@ -51,6 +54,7 @@ class SupervisorSpec(Section, frozen=True, kw_only=True):
     model: str
     members: dict[str, MemberSpec]
     instruction: str = ""
+    options: Options = {}
     max_hops: Annotated[int, Meta(description="How many tasks it may hand out in one run.")] = DEFAULT_HOPS
     router: Annotated[str, Meta(description="A folder made by `router fit`. It decides first.")] | None = None
     unsure: Annotated[Literal["model", "ask"], Meta(description="Who decides when the router is unsure.")] = (

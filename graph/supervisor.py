@@ -15,7 +15,7 @@ from sluiceway.graph.durable import wait_for
 from sluiceway.graph.errors import CircuitOpen, GraphError, HandBack, LimitReached, Rejected, Routed, code_of
 from sluiceway.graph.first_guess import FirstGuess, Guess, clarifying_question, named_in
 from sluiceway.graph.frame import Frame, Message, Span
-from sluiceway.graph.parts import Callee, Part, Worker
+from sluiceway.graph.parts import Callee, Part, Worker, check_choice
 from sluiceway.graph.replies import FunctionCall, function_calls, opening, text_of
 from sluiceway.graph.spec import DEFAULT_HOPS, FUNCTION_NAME
 from sluiceway.graph.tools import function_offer, one_argument
@@ -24,6 +24,8 @@ from sluiceway.store.records.base import Json
 
 @dataclass(frozen=True)
 class Member:
+    """An agent, a supervisor or a graph, with the terms on which its supervisor uses it."""
+
     worker: Worker
     description: str = ""
     _: KW_ONLY
@@ -34,6 +36,10 @@ class Member:
     final: bool = False
     """Its result goes straight to the user, which saves the supervisor's last call."""
 
+    def __post_init__(self) -> None:
+        check_choice("sees", self.sees, "task", "conversation")
+        check_choice("returns", self.returns, "result", "transcript")
+
 
 class Report(NamedTuple):
     text: Json
@@ -41,6 +47,8 @@ class Report(NamedTuple):
 
 
 class Supervisor(Worker):
+    """A model that hands tasks to members until it can answer. `router` is a learned router's folder."""
+
     _kind = "supervisor"
     _decides = True
 
@@ -58,6 +66,11 @@ class Supervisor(Worker):
         question: str | None = None,
         options: Mapping[str, Json] | None = None,
     ) -> None:
+        check_choice("unsure", unsure, "model", "ask")
+        if not members:
+            raise GraphError("A supervisor needs at least one member.")
+        if unsure == "ask" and router is None:
+            raise GraphError('`unsure="ask"` needs a `router`.')
         self._model = model
         self._members = {
             key: each if isinstance(each, Member) else Member(each) for key, each in members.items()

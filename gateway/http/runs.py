@@ -57,7 +57,9 @@ async def _list_waiting(http: Http) -> None:
 
 
 async def _start(http: Http) -> None:
-    caller, asked, repeat = await http.identify(), await _body(http, NewRun), repeat_of(http)
+    caller = await http.identify()
+    await http.gateway.limiter.check(caller)  # or a flood would become runs that all wait for the limit
+    asked, repeat = await _body(http, NewRun), repeat_of(http)
     work = functools.partial(
         http.gateway.runtime.run,
         caller,

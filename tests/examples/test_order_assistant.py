@@ -30,6 +30,7 @@ def folder(tmp_path, upstream, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "shop", raising=False)  # another test's, from another folder
     source = HERE.parents[1] / "examples" / "order_assistant"
     return shutil.copytree(source, tmp_path / "orders", ignore=shutil.ignore_patterns(".sluiceway"))
 
@@ -83,7 +84,9 @@ async def crash(folder, when, message):
     return [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("message", CASES)
+@pytest.mark.parametrize(
+    "message", [each if "refund" in each else pytest.param(each, marks=pytest.mark.slow) for each in CASES]
+)
 async def test_killed_after_every_step_it_gives_the_same_result_and_repeats_no_finished_call(
     folder, upstream, message
 ):

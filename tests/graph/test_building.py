@@ -12,10 +12,12 @@ from sluiceway import (
     Agent,
     Graph,
     GraphError,
+    Member,
     Remote,
     Retry,
     Router,
     State,
+    Supervisor,
     Text,
     branch,
     flow,
@@ -131,6 +133,22 @@ async def test_a_node_may_not_time_out_before_its_call(site, serve):
 async def test_an_agent_that_the_config_lacks_is_reported_at_loading(serve, caplog):
     await serve(Graph(Text, Remote("biling")))
     assert "calls `biling`, which is not in `agents`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Member(Agent("fast"), sees="all"), "`sees` must be 'task' or 'conversation', not 'all'"),
+        (lambda: Member(Agent("fast"), returns="all"), "`returns` must be"),
+        (lambda: node(Agent("fast"), name="a", sees="all"), "`sees` must be"),
+        (lambda: Supervisor("fast", {"a": Agent("fast")}, unsure="user"), "`unsure` must be"),
+        (lambda: Supervisor("fast", {"a": Agent("fast")}, unsure="ask"), "needs a `router`"),
+        (lambda: Supervisor("fast", {}), "at least one member"),
+    ],
+)
+def test_python_refuses_what_the_config_would(build, message):
+    with pytest.raises(GraphError, match=message):
+        build()
 
 
 def test_a_node_is_still_its_function():

@@ -1,12 +1,12 @@
 """Who decides a route: a rule, a learned router, a model or the user."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+from click.testing import CliRunner
 
 from sluiceway import Agent, Context, Graph, HandBack, Route, Router, Text, node
+from sluiceway.cli.main import main
 from tests.support.upstream import Say
 
 TOPICS = {
@@ -46,11 +46,10 @@ def learned(tmp_path_factory):
         for opening in ("hi", "please", "hello there", "so", "well", "ok", "hey", "sorry", "now", "again")
     ]
     (folder / "labels.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    subprocess.run(
-        [sys.executable, "-m", "sluiceway", "router", "fit", "labels.jsonl", "--out", "r"],
-        cwd=folder,
-        check=True,
+    fitted = CliRunner().invoke(
+        main, ["router", "fit", str(folder / "labels.jsonl"), "--out", str(folder / "r")]
     )
+    assert fitted.exit_code == 0, fitted.output
     return str(folder / "r")
 
 

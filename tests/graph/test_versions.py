@@ -5,8 +5,10 @@ import sys
 from collections import Counter
 
 import pytest
+from click.testing import CliRunner
 
 from sluiceway import Context, Graph, GraphError, Refusal, Router, Text, node, tool
+from sluiceway.cli.main import main
 from sluiceway.gateway.config import load_config
 from tests.support.upstream import Say
 
@@ -115,7 +117,10 @@ async def test_a_paused_supervisor_finishes_on_the_config_that_it_began_with(sit
         return {
             "supervisor": {
                 "model": "fast",
-                "members": {member: {"model": "fast", "instruction": member, "approval": True}},
+                "members": {
+                    member: {"model": "fast", "instruction": member, "approval": True, "options": {"seed": 7}}
+                },
+                "options": {"temperature": 0},
             }
         }
 
@@ -124,7 +129,9 @@ async def test_a_paused_supervisor_finishes_on_the_config_that_it_began_with(sit
     paused = await (await serve()).run("g", "hi")
     site.configure(graphs={"g": team("new")})
     assert (await (await serve()).approve(paused)).status == "done"
-    assert upstream.requests[1].body["messages"][0]["content"] == "old"
+    asked = upstream.requests[1].body
+    assert (asked["messages"][0]["content"], asked["seed"]) == ("old", 7)
+    assert upstream.requests[2].body["temperature"] == 0
 
 
 async def test_a_replay_calls_nothing_and_shows_where_the_route_departs(serve, site, upstream):
@@ -182,9 +189,10 @@ async def test_a_replay_calls_nothing_and_shows_where_the_route_departs(serve, s
 async def test_graph_show_prints_mermaid_and_names_a_mistake(site):
     members = {"refunds": {"model": "fast", "approval": True}, "查询": {"model": 'a"b'}}
     site.configure(graphs={"support": {"supervisor": {"model": "fast", "members": members}}})
-    shown = await site.cli("graph", "show")
-    assert shown.out.startswith("flowchart TD\n")
+    command = ["graph", "show", "--config", str(site.config_path)]
+    shown = CliRunner().invoke(main, command)
+    assert shown.stdout.startswith("flowchart TD\n")
     for line in 'n1{"supervisor"}', 'n4["查询: a#34;b"]', "n1 --> n3", "n3 --> n2", "n2 -.-> n1":
-        assert f"    {line}\n" in shown.out
-    missing = await site.cli("graph", "show", "suport")
-    assert missing.code == 2 and "Did you mean `support`?" in missing.err
+        assert f"    {line}\n" in shown.stdout
+    missing = CliRunner().invoke(main, [*command, "suport"])
+    assert missing.exit_code == 2 and "Did you mean `support`?" in missing.stderr

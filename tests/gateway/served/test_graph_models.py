@@ -1,6 +1,7 @@
 """The model `graph/NAME`, through the official clients."""
 
 import asyncio
+import functools
 
 import agents
 import anthropic
@@ -21,10 +22,16 @@ def talk(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
+@functools.lru_cache(4)
+def client_of(shop, url, key, is_anthropic):
+    """Shared within a test, because making one loads every certificate."""
+    return shop.anthropic(key) if is_anthropic else shop.openai(key)
+
+
 async def say(shop, graph, *texts, api="chat plain", key="acme-key", headers=None):
     """The reply's text and its input and output tokens."""
     asked = {"model": f"graph/{graph}", "extra_headers": headers}
-    client = shop.anthropic(key) if "messages" in api else shop.openai(key)
+    client = client_of(shop, shop.url, key, "messages" in api)
     match api.split():
         case "chat", "plain":
             reply = await client.chat.completions.create(messages=talk(*texts), **asked)

@@ -56,6 +56,17 @@ async def test_an_approver_lists_the_runs_that_wait(shop):
     ]
 
 
+async def test_a_tenant_over_its_rate_limit_starts_no_run(site):
+    site.configure(graphs={"support": {"supervisor": {"model": "fast", "members": {"a": {"model": "fast"}}}}})
+    site.policy("acme", limits={"requests_per_minute": 1})
+    await site.start()
+
+    first, second = await start(site), await start(site)
+
+    assert (first.json["status"], second.status, "retry-after" in second.headers) == ("done", 429, True)
+    assert len(await site.table("SELECT id FROM graph_runs")) == 1
+
+
 async def test_only_an_approver_of_the_tenant_approves(shop, upstream):
     upstream.script(*by_way_of("refunds"))
     run = (await start(shop)).json
