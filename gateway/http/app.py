@@ -16,11 +16,13 @@ from sluiceway.gateway.protocols.base import openai_error
 from sluiceway.gateway.protocols.messages import anthropic_error
 from sluiceway.store.errors import Refusal
 
+_MODULES = (proxy, runs, state, feedback, persistence, a2a, metrics, health, console)
+ROUTES = [each for module in _MODULES for each in module.ROUTES]
+
 
 def create_app(gateway: Gateway) -> Litestar:
-    modules = (proxy, runs, state, feedback, persistence, a2a, metrics, health, console)
     return Litestar(
-        [each for module in modules for each in module.ROUTES],
+        ROUTES,
         state=State({"gateway": gateway}),
         exception_handlers={Exception: _refuse, 404: _refuse, 405: _refuse},
         openapi_config=None,
