@@ -84,12 +84,12 @@ class ChatReader(Reader):
             if path[-1] in TEXT_FIELDS or path == ["text"]:
                 messages[index]["content" if path == ["text"] else path[-1]] = "".join(fragments)
         for (index, position), call in sorted(self._tool_calls.items()):
-            path = ["tool_calls", position, "function"] if position >= 0 else ["function_call"]
-            arguments = "".join(self._texts.get((index, "delta", *path, "arguments"), ()))
-            function = {"name": call.get("name", ""), "arguments": arguments}
-            extras = {key: value for key, value in call.items() if key != "name"}
+            kind, key = ("custom", "input") if call.get("type") == "custom" else ("function", "arguments")
+            path = ["tool_calls", position, kind] if position >= 0 else ["function_call"]
+            given = "".join(self._texts.get((index, "delta", *path, key), ()))
+            extras = {name: value for name, value in call.items() if name != "name"}
             messages[index].setdefault("tool_calls", []).append(
-                {"type": "function", **extras, "function": function}
+                {"type": kind, **extras, kind: {"name": call.get("name", ""), key: given}}
             )
         return list(messages.values())
 
@@ -122,6 +122,8 @@ class ChatReader(Reader):
         for position, call in [*_numbered(delta.get("tool_calls")), *legacy]:
             noted = self._tool_calls.setdefault((index, position), {})
             noted |= {key: call[key] for key in ("id", "extra_content") if call.get(key)}
+            if call.get("custom"):
+                noted["type"] = "custom"
             if name := string(call, "function", "name") or string(call, "custom", "name"):
                 noted["name"] = name
                 self.tools_called.append(name)

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.site import EVERYTHING, HELLO
-from tests.support.upstream import Say, json_reply
+from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
 HAIKU, OPUS = "claude-haiku-4-5", "claude-opus-4-5"
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -133,6 +133,16 @@ async def test_built_in_tools_that_the_caller_runs_need_no_price_under_a_budget(
     with pytest.raises(openai.PermissionDeniedError, match="No price is known"):
         hosted = {"type": "shell", "environment": {"type": "container_auto"}}
         await responses.create(model="fast", input="Hi", tools=[hosted])
+
+
+async def test_a_streamed_call_of_a_custom_tool_is_captured_with_its_input(site, upstream):
+    await site.start()
+    parts = [{"id": "c1", "custom": {"name": "sql", "input": "SELECT"}}, {"custom": {"input": " 1"}}]
+    upstream.script(Raw([*(chunk({"tool_calls": [{"index": 0, **each}]}) for each in parts), DONE]))
+
+    await site.chat(body={"stream": True})
+
+    assert await site.sql("FROM messages WHERE body::JSON ->> '$.tool_calls[0].custom.input' = 'SELECT 1'")
 
 
 async def test_an_mcp_tunnel_has_to_be_granted(site):
