@@ -1,18 +1,27 @@
-"""The LangGraph and Agents SDK examples, run as their docstrings say, and the page on LiteLLM."""
+"""The LangGraph and Agents SDK examples, run as their docstrings say, and the examples of related pages."""
 
+import ast
 import asyncio
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from agents import Runner
 
+from tests.support.commands import command
 from tests.support.environment import files_holding
+from tests.support.frameworks import agents_app, chat_model, scripted_model, supervisor_app
 from tests.support.upstream import Say, json_reply
 
 ROOT = Path(__file__).parents[2]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -53,7 +62,7 @@ async def test_the_langgraph_example(site, run_example):
 
 async def test_the_config_and_policy_on_the_litellm_page(site, monkeypatch):
     page = (ROOT / "docs/from-litellm.md").read_text()
-    theirs, ours, policy = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    theirs, ours, policy = map(yaml.safe_load, examples("from-litellm.md", "yaml"))
     assert {each["model_name"] for each in theirs["model_list"]} == set(ours["models"])
     for name in re.findall(r"\$\{(\w+)\}", page):
         monkeypatch.setenv(name, f"value-of-{name}")
@@ -71,3 +80,37 @@ async def test_the_config_and_policy_on_the_litellm_page(site, monkeypatch):
     assert "/deployments/gpt4o-prod/" in azure.path and fallback.body["model"] == "gpt-4o-mini"
     assert (await site.chat(body={"model": "qwen"})).status == 200
     assert (await site.calls())[-1]["cost_usd"] * 10**6 == 100 * 0.25 + 20 * 0.75
+
+
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+async def test_the_hooks_on_the_frameworks_page(site, monkeypatch):
+    await site.start()
+    site.upstream.answer = scripted_model()
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{site.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "acme-key")
+    hook, langgraph = examples("frameworks.md", "python")
+    names = {"Runner": Runner, "triage": agents_app(site.openai()), "text": "billing"}
+    names["builder"] = supervisor_app(chat_model(site))
+
+    await eval(compile(hook, "frameworks.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    await asyncio.to_thread(exec, langgraph, names)
+
+    assert await site.sql("SELECT route, inferred FROM runs ORDER BY started_at") == [
+        {"route": ["billing"], "inferred": False},
+        {"route": ["supervisor"], "inferred": False},
+    ]
+    assert len(await site.sql("SELECT DISTINCT user_id FROM calls WHERE user_id IS NOT NULL")) == 2
+
+
+async def test_the_price_and_the_commands_on_the_costs_page(site):
+    site.configure(upstreams={"qwen": {"base_url": site.upstream.url}})
+    site.configure(**yaml.safe_load(examples("costs.md", "yaml")[0]))
+    await site.start()
+    await site.chat(body={"model": "qwen-plus"}, run="RUN_ID")
+    await site.stop()
+
+    lines = (line.partition(" > ")[0] for line in examples("costs.md", "sh")[0].splitlines())
+    results = [await command(site, *shlex.split(line)[1:]) for line in lines]
+
+    assert [each.code for each in results] == [0] * 5
+    assert ["0.000064" in each.out for each in results] == [True, False, True, True, True]  # not last month's

@@ -1,12 +1,11 @@
 import asyncio
 import contextlib
-import os
+import re
 import signal
 import stat
 import sys
 from pathlib import Path
 
-import aiohttp
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -21,6 +20,7 @@ from tests.support.frameworks import agents_app, recorded_runs, run_agents, scri
 from tests.support.site import HELLO, UPSTREAM_KEY, eventually
 from tests.support.upstream import DONE, Raw, chunk
 
+PAGE = Path(__file__).parents[2] / "docs/sidecar.md"
 MANIFEST = Path(__file__).parents[2] / "examples/kubernetes/sidecar.yaml"
 
 
@@ -80,6 +80,14 @@ async def test_every_caller_is_the_one_agent_and_needs_no_key(site, configure):
     assert files_holding(site.data, UPSTREAM_KEY) == []
 
 
+async def test_the_policy_and_the_settings_on_the_sidecars_page(site, configure):
+    exports = dict(re.findall(r"export SLUICEWAY_(\w+)='(.*)'", PAGE.read_text()))
+    configure(policy=exports["POLICY"], settings=f"{exports['SETTINGS']}\ntiktoken: false")
+    async with in_process(site):
+        assert [(await site.chat(body={"model": each})).status for each in ("fast", "dear")] == [200, 403]
+    assert site.upstream.requests[0].body["model"] == "gpt-4o-mini"
+
+
 async def test_the_route_inside_the_agent_is_still_inferred(site, configure):
     configure(settings="tiktoken: false\nmodels:\n  fast: {upstream: default, price: {input: 1, output: 2}}")
     site.upstream.answer = scripted_model()
@@ -121,14 +129,14 @@ def test_it_refuses_to_listen_beyond_loopback(address):
 async def test_a_unix_socket(site, configure, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "s"
     configure(listen=f"unix:{path}")
-    async with (
-        spawned(["sidecar"], ["sluiceway", "sidecar", "--probe", "readyz"]) as process,
-        aiohttp.ClientSession(connector=aiohttp.UnixConnector(os.fspath(path))) as session,
-    ):
+    async with spawned(["sidecar"], ["sluiceway", "sidecar", "--probe", "readyz"]) as process:
         assert stat.S_IMODE(path.stat().st_mode) == 0o660
-        request = {"model": "any", "messages": HELLO}
-        async with session.post("http://localhost/v1/chat/completions", json=request) as response:
-            assert (await response.json())["choices"][0]["message"]["content"] == "Hello."
+        example = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+        names = {}
+        exec(example.replace("/run/sluiceway/gateway.sock", str(path)), names)
+        with names["client"] as client:
+            reply = await asyncio.to_thread(client.chat.completions.create, model="any", messages=HELLO)
+        assert reply.choices[0].message.content == "Hello."
         process.send_signal(signal.SIGTERM)
         assert await process.wait() == 0
     assert not path.exists()

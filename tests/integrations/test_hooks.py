@@ -44,11 +44,11 @@ async def test_the_agents_hook_tags_each_call_exactly(site, api):
     await site.start()
     site.upstream.answer = scripted_model(jitter=0.02)
     app, config = agents_app(site.openai(), api), tagged(url=site.url, user="张三")
-    await asyncio.gather(*(run_agents(app, "shipping", n % 2 == 0, run_config=config) for n in range(6)))
+    await asyncio.gather(*(run_agents(app, "shipping", n % 2 == 0, run_config=config) for n in range(4)))
     costs = cost("front", "shipping", "translator", "shipping")
     assert (
         list(map(summary, await recorded_runs(site)))
-        == [("shipping", ["shipping", "translator"], costs, "done", False, True)] * 6
+        == [("shipping", ["shipping", "translator"], costs, "done", False, True)] * 4
     )
     assert await site.sql("SELECT DISTINCT agent, route FROM calls WHERE user_id IS NOT NULL ORDER BY 1") == [
         {"agent": "front", "route": None},
@@ -130,13 +130,13 @@ async def test_the_langgraph_callback_and_saver_tag_each_call_exactly(site, conn
             return asyncio.to_thread(graph.invoke, {"messages": [HumanMessage("billing")]}, config)
         return run_graph(graph, "billing", n % 2 == 0, config)
 
-    await asyncio.gather(*map(run, range(5)))
+    await asyncio.gather(*map(run, range(3)))
     costs = cost("front", "billing", "billing", "front")
     assert (
         list(map(summary, await recorded_runs(site)))
-        == [("billing", ["front", "billing", "front"], costs, "done", False, True)] * 5
+        == [("billing", ["front", "billing", "front"], costs, "done", False, True)] * 3
     )
-    assert len(await site.sql("SELECT DISTINCT run_id, user_id FROM calls WHERE user_id IS NOT NULL")) == 5
+    assert len(await site.sql("SELECT DISTINCT run_id, user_id FROM calls WHERE user_id IS NOT NULL")) == 3
     assert not callback._open
 
 

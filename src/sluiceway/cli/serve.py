@@ -19,8 +19,6 @@ from sluiceway.gateway.http.server import listen, serving
 from sluiceway.gateway.telemetry import configure_logging
 from sluiceway.policy.keys import add_key
 
-__all__ = ["DEFAULT_PORT", "serve", "stop_signal", "tune_process"]
-
 OPEN_FILES = 65_536
 
 

@@ -69,8 +69,8 @@ class Watcher(GraphCallbackHandler):
     run_inline = True
 
     def __init__(self, gateway: str | None = None, user: str | None = None) -> None:
-        self.gateway = gateway
-        self.user = user
+        self._gateway = gateway
+        self._user = user
         self._open: dict[UUID, Run] = {}
         self._by_step: WeakValueDictionary[UUID, Run] = WeakValueDictionary()
         tag_from(_current_tags)
@@ -86,11 +86,11 @@ class Watcher(GraphCallbackHandler):
         **kwargs: Any,
     ) -> None:
         metadata = metadata or {}
-        run, node = self.run_at(parent_run_id), metadata.get("langgraph_node")
+        run, node = self._run_at(parent_run_id), metadata.get("langgraph_node")
         if run is None:
             resumes = inputs is None or isinstance(inputs, Command)
-            asked = asked_in(inputs) if self.gateway else None
-            run = self._open[run_id] = Run(new_id("run"), run_id, resumes, self.gateway, self.user, asked)
+            asked = asked_in(inputs) if self._gateway else None
+            run = self._open[run_id] = Run(new_id("run"), run_id, resumes, self._gateway, self._user, asked)
             _begun.set((*self._begun_here(), (str(metadata.get("thread_id") or ""), run)))
         elif parent_run_id == run.root and node not in (None, START) and kwargs.get("name") == node:
             run.nodes[str(metadata.get("langgraph_checkpoint_ns") or run_id)] = str(node)
@@ -99,13 +99,13 @@ class Watcher(GraphCallbackHandler):
     def on_tool_start(
         self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
-        if run := self.run_at(parent_run_id):
+        if run := self._run_at(parent_run_id):
             self._by_step[run_id] = run
 
     on_retriever_start = on_tool_start
 
     def on_llm_end(self, *args: Any, parent_run_id: UUID | None = None, **kwargs: Any) -> None:
-        if run := self.run_at(parent_run_id):
+        if run := self._run_at(parent_run_id):
             run.has_reply = True
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> Any:
@@ -114,12 +114,8 @@ class Watcher(GraphCallbackHandler):
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> Any:
         self._open.pop(run_id, None)
 
-    def run_at(self, step: UUID | None) -> Run | None:
+    def _run_at(self, step: UUID | None) -> Run | None:
         return self._by_step.get(step) if step else None
-
-    def run_on_thread(self, thread: str) -> Run | None:
-        """A checkpointer is not told which invocation it serves, but it is called in that one's context."""
-        return dict(self._begun_here()).get(thread)
 
     def _begun_here(self) -> list[tuple[str, Run]]:
         return [(thread, run) for thread, run in _begun.get() if run.root in self._open]
@@ -175,21 +171,30 @@ def default_watcher() -> Watcher:
     return watcher
 
 
-def callback_in(config: Mapping[str, Any] | None) -> Watcher | None:
+def _callback_in(config: Mapping[str, Any] | None) -> Watcher | None:
     callbacks = (config or {}).get("callbacks") or ()
     watchers = (each for each in getattr(callbacks, "handlers", callbacks) if isinstance(each, Watcher))
     return max(watchers, key=lambda each: isinstance(each, GatewayCallback), default=None)
 
 
 def end_user(config: Mapping[str, Any] | None) -> str | None:
-    callback = callback_in(config)
-    return user_in(config) or (callback.user if callback else None)
+    callback = _callback_in(config)
+    return user_in(config) or (callback._user if callback else None)
+
+
+def saved_run(config: Mapping[str, Any] | None) -> Run | None:
+    """A checkpointer is not told which invocation it serves, but it is called in that one's context."""
+    given = (config or {}).get("configurable", {})
+    if given.get("checkpoint_ns"):  # a subgraph's
+        return None
+    watcher = _callback_in(config) or default_watcher()
+    return dict(watcher._begun_here()).get(str(given.get("thread_id") or ""))
 
 
 def _current_tags() -> Tagged | None:
     config = var_child_runnable_config.get() or {}
-    callback = callback_in(config)
-    run = callback.run_at(getattr(config["callbacks"], "parent_run_id", None)) if callback else None
+    callback = _callback_in(config)
+    run = callback._run_at(getattr(config["callbacks"], "parent_run_id", None)) if callback else None
     if run is None or run.gateway is None:
         return None
     metadata = config.get("metadata") or {}

@@ -20,7 +20,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from sluiceway.gateway.persistence import messages
 from sluiceway.gateway.persistence.messages import LARGEST_PAGE, FindCheckpoints, Page, Saved
-from sluiceway.integrations.langgraph.callback import Run, callback_in, default_watcher, end_user
+from sluiceway.integrations.langgraph.callback import default_watcher, end_user, saved_run
 from sluiceway.integrations.langgraph.link import USER, Link, Post
 from sluiceway.integrations.langgraph.views import progress_of, task_of
 from sluiceway.integrations.tagging import tag_headers
@@ -119,7 +119,7 @@ class GatewaySaver(BaseCheckpointSaver[str]):
         return f"{int(str(current or 0).partition('.')[0]) + 1:032}.{secrets.randbelow(10**16):016}"
 
     def _post(self, name: str, body: object, config: RunnableConfig | None) -> Post:
-        run = _run_of(config)
+        run = saved_run(config)
         return Post(name, body, tag_headers(user=end_user(config) or self._user, run=run.id if run else None))
 
     def _get(self, config: RunnableConfig) -> Post:
@@ -132,7 +132,7 @@ class GatewaySaver(BaseCheckpointSaver[str]):
         return self._post("find", find, config)
 
     def _first(self, config: RunnableConfig, page: Page) -> CheckpointTuple | None:
-        if (run := _run_of(config)) and not run.is_saved:  # the look-up that an invocation begins with
+        if (run := saved_run(config)) and not run.is_saved:  # the look-up that an invocation begins with
             run.is_saved = True
             run.gateway, run.user = run.gateway or self._link.url, run.user or self._user
             if run.resumes and page.unfinished_run:
@@ -258,9 +258,3 @@ def _address(thread: str, subgraph: str, checkpoint: str, asked: RunnableConfig 
     return {
         "configurable": {"thread_id": thread, "checkpoint_ns": subgraph, "checkpoint_id": checkpoint, **user}
     }
-
-
-def _run_of(config: RunnableConfig | None) -> Run | None:
-    callback, given = callback_in(config) or default_watcher(), (config or {}).get("configurable", {})
-    is_outermost = not given.get("checkpoint_ns")
-    return callback.run_on_thread(str(given.get("thread_id") or "")) if is_outermost else None
