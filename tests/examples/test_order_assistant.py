@@ -29,8 +29,9 @@ def folder(tmp_path, upstream, monkeypatch):
     upstream.answer = model
     monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delitem(sys.modules, "shop", raising=False)  # another test's, from another folder
+    # Other tests have imported a `shop` of their own, from folders that are still on the path.
+    monkeypatch.syspath_prepend(tmp_path / "orders")
+    monkeypatch.delitem(sys.modules, "shop", raising=False)
     source = HERE.parents[1] / "examples" / "order_assistant"
     return shutil.copytree(source, tmp_path / "orders", ignore=shutil.ignore_patterns(".sluiceway"))
 
