@@ -7,6 +7,7 @@ A tenant's key is stored as a value sealed by the master secret.
 import asyncio
 import functools
 import hashlib
+import hmac
 import os
 import re
 import secrets
@@ -32,6 +33,7 @@ LARGEST_VALUE = 2**31 - 1 - 16
 
 _SECRET_FORMAT = re.compile(r"sws([0-9]{1,3})_")
 """How a secret that the gateway made begins. The whole text is the secret, so it can move to the variable."""
+_RANDOM_SECRET = re.compile(r"sws1_[0-9a-f]{64}")
 
 
 class BrokenSeal(SluicewayError):
@@ -172,7 +174,7 @@ def secret_in(variable: str) -> str:
 
 
 def _new_secret() -> str:
-    return f"sws{FORMAT}_{secrets.token_urlsafe(32)}"
+    return f"sws{FORMAT}_{secrets.token_hex(32)}"
 
 
 def _read_secret(path: Path) -> str:
@@ -205,7 +207,9 @@ def _make_key(tx: Tx, master: TenantKeys, tenant: str) -> bytes:
 
 @functools.lru_cache(maxsize=8)
 def _wrapper(secret: str, installation: str) -> TenantKeys:
-    # Stretched, because a secret from the environment may be a passphrase.
+    if _RANDOM_SECRET.fullmatch(secret):
+        return TenantKeys(GATEWAY, hmac.digest(secret.encode(), installation.encode(), "sha256"))
+    # Any other may be a passphrase, so it is stretched.
     key = hashlib.scrypt(secret.encode(), salt=installation.encode(), n=2**14, r=8, p=1, dklen=32)
     return TenantKeys(GATEWAY, key)
 

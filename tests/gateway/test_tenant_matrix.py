@@ -121,6 +121,7 @@ def rows(it):
         "POST /v1/langgraph/writes": [
             ("/v1/langgraph/writes", packed(thread | {"subgraph": "", "checkpoint": "1", "writes": [write]}))
         ],
+        "POST /v1/langgraph/path": [("/v1/langgraph/path", packed({"nodes": ["intruder"]}))],
         "POST /v1/langgraph/delete": [("/v1/langgraph/delete", packed(thread))],
         "PUT /v1/state/{address:path}": [(f"/v1/state/orders/{it.key}", "intruder")],
         "POST /v1/runs": [("/v1/runs", {"graph": "support", "input": "Hi", "thread": it.thread})],

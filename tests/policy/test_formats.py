@@ -23,6 +23,9 @@ NEWER = "newer Sluiceway"
 
 SEALED = "AXO9lGxONqbtfTQfwas18EcdWSdK7XT79hgHXA0xsiOd6a3uCmaIyto1Rt8="
 WRAPPED = "Aa+SAU+v5Hzbn2Cqf9t8F6ENLLH27FA0JPKEyvIRLIeFSFWvUZzoQh2GnmZu51HDmBVGaHy4QygEOE1cLD2rl9RFEDiE"
+WRAPPED_BY_FILE = (
+    "AWezKW3B7mIS9cVoLVVvLwVE04avn/+sVIN6HLCzbep9q68XtkrzaGxagLQB0q6/OqfNPiZtDEmlqng1KiLr/VzoRX+1"
+)
 TOKEN = (
     "swt_AXO9lGxoMD87FeuwTblg42BM3SdvBdu8xTOzAJ6C4yr5GMDV7JURNRGcZ1fTyBURQxFeQ0J1SZLBJl9jkNn_DKLL3K8LvhOW"
     "B2BrAVK_Ojr_k1062suN_ciWyefB9Y3fOJUwFDM0h5y9cV2fztMzulvkAcznnLEbNBzIl9GID5ni3rDX7o3K8EZ1z8h-01Ixt_4U"
@@ -48,9 +51,8 @@ AUDIT_ENTRY = (
 
 def test_sealed_values_and_wrapped_keys_of_format_1_open():
     assert KEYS.unseal(b64decode(SEALED), "state", 1) == b"order 7"
-    assert sealing._wrapper("sws1_sample", "installation").unseal(b64decode(WRAPPED), "acme") == bytes(
-        range(32)
-    )
+    for secret, wrapped in ("sws1_sample", WRAPPED), ("sws1_" + "ab" * 32, WRAPPED_BY_FILE):
+        assert sealing._wrapper(secret, "installation").unseal(b64decode(wrapped), "acme") == bytes(range(32))
 
 
 def test_placeholders_keep_their_spelling():
