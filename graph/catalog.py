@@ -13,7 +13,7 @@ from sluiceway.graph.errors import GraphError
 from sluiceway.graph.loading import build
 from sluiceway.graph.parts import Callee, Worker, check_timeout
 from sluiceway.graph.runs import RunRow, Start
-from sluiceway.graph.spec import GraphSpec, VersionSpec
+from sluiceway.graph.spec import GraphSpec, VersionSpec, stated
 from sluiceway.policy.yaml_files import suggestion
 from sluiceway.store.errors import Refusal, SluicewayError, not_found
 
@@ -119,7 +119,7 @@ class Catalog:
         if self._timeouts:
             _check_callees(worker, self._timeouts)
         source, shape = msgspec.structs.replace(spec, weight=1), worker._shape()
-        return Version(label or fingerprint((source, shape))[:8], source, shape, worker, spec.weight)
+        return Version(label or fingerprint((stated(source), shape))[:8], source, shape, worker, spec.weight)
 
 
 def _check_callees(worker: Worker, timeouts: Timeouts) -> None:

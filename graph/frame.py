@@ -261,7 +261,7 @@ class Span:
                 StepEnded(
                     node=step.node,
                     kind=step.kind,
-                    path=step.path,
+                    path=list(frame.path),
                     stage=step.stage,
                     status=status,
                     attempt=step.attempt,

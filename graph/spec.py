@@ -125,6 +125,17 @@ class GraphSpec(Section, frozen=True, kw_only=True):
             raise ValueError("`approval_timeout` must be above 0. Leave it out to wait with no limit.")
 
 
+def stated(value: object) -> object:
+    """A spec without its defaults, whether or not they were spelt out. A release can then add keys to it."""
+    if isinstance(value, dict):
+        return {name: stated(each) for name, each in value.items()}
+    if not isinstance(value, Section):
+        return value
+    defaults = {field.name: field.default for field in msgspec.structs.fields(value)}
+    given = msgspec.structs.asdict(value)
+    return {name: stated(each) for name, each in given.items() if each not in (defaults[name], {})}
+
+
 def references(spec: GraphSpec) -> Iterator[Reference]:
     """Each model and agent that a graph names, with its place inside the graph's own entry."""
     yield from _supervisor_references(spec.supervisor, ("supervisor",))

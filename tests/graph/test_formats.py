@@ -319,6 +319,16 @@ async def test_the_places_in_a_journal_and_the_version_of_a_graph_stay_as_they_a
     assert view.version == "1c66b642"
 
 
+async def test_the_version_of_a_yaml_supervisor_stays_as_it_is(serve, site):
+    members = {"a": {"description": "订单", "model": "fast", "approval": True}}
+    spelt_out = {"a": members["a"] | {"sees": "task", "instruction": "", "final": False, "options": {}}}
+    teams = {"short": {"members": members}, "long": {"members": spelt_out, "max_hops": 25, "unsure": "model"}}
+    site.configure(graphs={name: {"supervisor": {"model": "fast"} | team} for name, team in teams.items()})
+    await serve()
+
+    assert [site.gateway.runtime.versions(name) for name in teams] == [["0bbf7468"]] * 2
+
+
 async def reseal_as_newer(site, table, column, *binding):
     keys = await site.gateway.store.keyring.of("acme")
     newer = keys.seal(b'[2, {"fields": "unknown"}]', table, *binding)

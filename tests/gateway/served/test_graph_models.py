@@ -9,6 +9,7 @@ import openai
 import pytest
 from langchain_openai import ChatOpenAI
 
+from sluiceway.gateway.served import conversations
 from tests.support.site import eventually
 from tests.support.upstream import Say, json_reply
 
@@ -230,6 +231,14 @@ async def test_a_question_outlives_the_process(shop):
     await shop.start()
 
     assert (await say(shop, "asking", "Refund", question, "A-1"))[0] == "Why do you return A-1?"
+
+
+async def test_a_conversation_that_a_newer_release_kept_is_refused(shop, monkeypatch):
+    monkeypatch.setattr(conversations, "FORMAT", 2)
+    question, *_ = await say(shop, "asking", "Refund")
+
+    with pytest.raises(openai.ConflictError, match="newer Sluiceway"):
+        await say(shop, "asking", "Refund", question, "A-1")
 
 
 async def test_responses_chain_by_id_within_the_tenant(shop):
