@@ -10,7 +10,7 @@ from sluiceway.gateway.a2a.dialects import Dialect
 from sluiceway.gateway.a2a.settings import AgentSettings
 from sluiceway.gateway.protocols.base import Object, Outgoing, field
 from sluiceway.gateway.relay import decode_object
-from sluiceway.gateway.upstream import UpstreamFailure, Upstreams, read_whole
+from sluiceway.gateway.upstream import UpstreamFailure, Upstreams
 
 CARD_SECONDS = 60
 NO_CARD_SECONDS = 2
@@ -77,7 +77,7 @@ class Directory:
             request = Outgoing("GET", url, settings.own_headers(), None)
             try:
                 async with asyncio.timeout(seconds), self._upstreams.send(request, name, seconds) as response:
-                    card = decode_object(await read_whole(response)) if response.status == 200 else None
+                    card = decode_object(await response.whole()) if response.status == 200 else None
             except TimeoutError:
                 message = f"`{name}` did not answer within {seconds:g} s."
                 raise UpstreamFailure(504, "upstream_timeout", message) from None

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import uuid
-from collections.abc import Awaitable, Callable
 from datetime import datetime
 
 import msgspec
 
 from sluiceway.gateway.a2a import errors, graph_tasks
 from sluiceway.gateway.a2a.dialects import PUSH_OPERATIONS, Operation, plain_state
+from sluiceway.gateway.a2a.graph_stream import TaskStream, Work
 from sluiceway.gateway.a2a.hops import check_hop
 from sluiceway.gateway.a2a.parts import data_of, is_text, parts_of, text_of
 from sluiceway.gateway.a2a.progress import TERMINAL
@@ -17,21 +17,17 @@ from sluiceway.gateway.a2a.request import Request
 from sluiceway.gateway.a2a.task_lists import Page
 from sluiceway.gateway.http.runs import name_run
 from sluiceway.gateway.http.wire import Http
-from sluiceway.gateway.protocols.base import Object, field, json_event
+from sluiceway.gateway.protocols.base import Object, field
 from sluiceway.gateway.served.conversations import open_question
-from sluiceway.gateway.served.replies import Spoken
-from sluiceway.gateway.served.streams import EventStream
 from sluiceway.graph import runs
 from sluiceway.graph.admission import thread_digest
 from sluiceway.graph.codec import fingerprint
-from sluiceway.graph.views import Decided, Event, RunView, Started
+from sluiceway.graph.views import RunView
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 
 RUNS_LISTED = 1000
-
-Work = Callable[..., Awaitable[RunView]]
 
 
 class GraphAgent:
@@ -42,7 +38,6 @@ class GraphAgent:
         self._graph = graph
         self._request = request
         self._dialect = request.dialect
-        self._asked = text_of(parts_of(request.message))
 
     async def serve(self) -> None:
         request, operation = self._request, self._request.operation
@@ -58,7 +53,8 @@ class GraphAgent:
         if operation is Operation.SUBSCRIBE:
             _require_open(view, "unsupported_operation")
             follow = functools.partial(self._runtime.follow, self._caller, view.id)
-            return await self._stream(follow, view.thread, graph_tasks.status_of(view, self._dialect, ""))
+            status = graph_tasks.status_of(view, self._dialect, "")
+            return await TaskStream(self._http, request, view.thread, status).relay(follow)
         if operation is Operation.CANCEL:
             _require_open(view, "task_not_cancelable")
             view = await self._runtime.cancel(self._caller, view.id)
@@ -83,19 +79,20 @@ class GraphAgent:
         if waiting:
             work, thread = self._decision(waiting, given), waiting.thread
         else:
+            await self._http.gateway.limiter.check(caller)  # or a flood would become runs that all wait
             once = await self._repeat_key(thread, given)
             thread = thread or str(uuid.UUID(once) if once else uuid.uuid4())
             inside = msgspec.structs.replace(caller, hops=(*caller.hops, self._graph))
             run = functools.partial(self._runtime.run, inside, self._graph, given)
             work = functools.partial(run, thread=thread, idempotency_key=once)
         if request.operation is Operation.STREAM:
-            return await self._stream(work, thread)
+            return await TaskStream(self._http, request, thread).relay(work)
         settings = request.params.get("configuration")
         view = await work(
             wait=not field(settings, "returnImmediately") and field(settings, "blocking") is not False
         )
         name_run(self._http, view)
-        task = graph_tasks.task_of(view, self._dialect, self._asked)
+        task = graph_tasks.task_of(view, self._dialect, text_of(parts_of(request.message)))
         return await self._reply(self._dialect.event("task", task))
 
     async def _repeat_key(self, thread: str | None, given: Json) -> str | None:
@@ -121,55 +118,6 @@ class GraphAgent:
         raise errors.invalid_params(
             'This task waits for an approver to send the data {"approve": true} or false.'
         )
-
-    async def _stream(self, work: Work, thread: str | None, first_status: Object | None = None) -> None:
-        request, dialect, spoken = self._request, self._dialect, Spoken()
-        stream = EventStream(
-            self._http,
-            b"",
-            lambda refusal: json_event(errors.worded(refusal, dialect, request.id), "error"),
-        )
-        ids: Object = {}
-        working = {"state": dialect.state("working")}
-
-        async def emit(kind: str, fields: Object, final: bool = False) -> None:
-            flag = {"final": final} if dialect.legacy and kind == "statusUpdate" else {}
-            await stream.send(json_event(request.answer(dialect.event(kind, fields | flag))))
-
-        async def listen(event: Event) -> None:
-            had_spoken, piece = bool(spoken.text), spoken.hear(event)
-            if isinstance(event, Started):
-                name_run(self._http, event)
-                ids.update(taskId=event.id, contextId=thread or event.id)
-                task = {"id": event.id, "contextId": ids["contextId"], "status": first_status or working}
-                await emit("task", task)
-            elif isinstance(event, Decided):
-                about = {"sluiceway": {"choice": event.choice}}
-                await emit("statusUpdate", ids | {"status": working, "metadata": about})
-            elif piece:
-                artifact = graph_tasks.artifact_of(piece, dialect)
-                await emit("artifactUpdate", ids | {"artifact": artifact, "append": had_spoken})
-
-        async with stream.running():
-            view = await work(listen=listen)
-            if not ids:
-                await listen(Started(id=view.id, run_id=view.run_id))
-            if view.status == "done" and view.output is not None:
-                # What was streamed may hold a model's remarks on the way. The answer then replaces it.
-                append = (
-                    isinstance(view.output, str) and bool(spoken.text) and view.output.startswith(spoken.text)
-                )
-                rest = view.output.removeprefix(spoken.text) if append else view.output
-                last = {
-                    "artifact": graph_tasks.artifact_of(rest, dialect),
-                    "append": append,
-                    "lastChunk": True,
-                }
-                await emit("artifactUpdate", ids | last)
-            status = graph_tasks.status_of(view, dialect, self._asked)
-            await emit(
-                "statusUpdate", ids | {"status": status, "metadata": graph_tasks.metadata_of(view)}, True
-            )
 
     async def _list(self) -> Object:
         store, tenant, params = self._http.gateway.store, self._caller.tenant, self._request.params

@@ -14,7 +14,6 @@ from sluiceway.gateway.a2a.progress import either
 from sluiceway.gateway.a2a.request import Request
 from sluiceway.gateway.protocols.base import Bounds, Object, objects, string
 from sluiceway.gateway.relay import Sink, decode_object
-from sluiceway.gateway.upstream import read_whole
 from sluiceway.policy.identity import Caller
 from sluiceway.store.records.base import Json
 
@@ -69,7 +68,7 @@ async def list_tasks(gateway: "Gateway", caller: Caller, exchange: AgentCall, si
             to = exchange.destination()
             outgoing = await exchange.outgoing(to, caller, call, Bounds())
             async with gateway.upstreams.send(outgoing, name, to.timeout) as response:
-                body = decode_object(await read_whole(response))
+                body = decode_object(await response.whole())
         result = body.get("result") if body and request.dialect.binding == JSONRPC else body
         if not isinstance(result, dict) or "error" in result:
             raise malformed(name)

@@ -19,6 +19,8 @@ from a2a.types import Role, SendMessageRequest, TaskState
 
 from sluiceway.store.errors import SluicewayError
 
+__all__ = ["Run"]
+
 
 class Run:
     """The run that one request belongs to. Whatever goes through it is billed to that tenant and run."""

@@ -160,3 +160,17 @@ async def test_a_message_sent_again_joins_its_task(town, site, upstream):
     ids = [task_of(await town.send("desk", fields={"messageId": each}))["id"] for each in ("a", "a", "b")]
 
     assert (ids[0] == ids[1] != ids[2], len(upstream.requests)) == (True, 2)
+
+
+async def test_a_message_over_the_rate_limit_begins_no_run(town, site):
+    site.policy("acme", limits={"requests_per_minute": 1})
+    await site.start()
+    await site.chat()
+
+    refused = await town.send("support")
+
+    assert (refused.status, refused.json["error"]["data"][0]["metadata"]) == (
+        429,
+        {"code": "rate_limit_exceeded"},
+    )
+    assert await site.table("SELECT id FROM graph_runs") == []
