@@ -14,6 +14,7 @@ from sluiceway.redaction.scope import Scope
 from sluiceway.store.database import Database, Row, Tx
 from sluiceway.store.records.base import Json, Record, append
 from sluiceway.store.records.content import Capture, Message, Snapshot
+from sluiceway.store.sealing import BrokenSeal
 
 QUEUE_BYTES = 64 << 20
 TENANT_BYTES = 48 << 20
@@ -191,8 +192,9 @@ class CaptureQueue:
 
         try:
             item.records = item.to_records(await self._masker.run(item.size + 100 * len(past), mask))
-        except Exception as error:  # its message may quote the text, so only its type is logged
-            log.error("Content was dropped because masking failed: %s", type(error).__name__)
+        except Exception as error:  # its message may quote the text
+            cause = error if isinstance(error, BrokenSeal) else type(error).__name__
+            log.error("Content was dropped because masking failed: %s", cause)
             return False
         self._memories.keep(scope, memory)
         return True

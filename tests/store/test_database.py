@@ -1,8 +1,9 @@
 import asyncio
+import secrets
 
 import pytest
 
-from sluiceway.store.errors import SluicewayError
+from sluiceway.store.errors import Refusal, SluicewayError
 from sluiceway.store.store import open_store
 
 
@@ -64,3 +65,13 @@ async def test_only_a_dead_process_counts_as_dead(store, database_url):
         assert await store.process.dead_among([other.process.id, store.process.id]) == set()
 
     assert await store.process.dead_among([other.process.id]) == {other.process.id}
+
+
+async def test_a_key_too_long_for_an_index_is_the_callers_fault_and_no_outage(store, database_url):
+    write = store.db.write(add(secrets.token_urlsafe(4000)))
+
+    if database_url:
+        with pytest.raises(Refusal, match="too long to store"):
+            await write
+    else:
+        assert await write == 1
