@@ -20,7 +20,7 @@ from sluiceway.gateway.relay import Relay, Sink
 from sluiceway.gateway.scrubbing import Scrubber
 from sluiceway.gateway.spending import Spending
 from sluiceway.gateway.upstream import Reply, UpstreamFailure, Upstreams
-from sluiceway.metering.ledger import Entry
+from sluiceway.metering.books import Entry
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.restorer import Restorer

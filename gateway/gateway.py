@@ -96,6 +96,7 @@ async def open_configured(
         store = await stack.enter_async_context(open_store(Path(config.data), config.database))
         await joining.check_folder(config, store)
         gateway = Gateway(config, config_path, store, policies)
+        stack.push_async_callback(gateway.ledger.close)
         stack.push_async_callback(gateway.limiter.close)
         stack.push_async_callback(gateway.upstreams.close)
         await stack.enter_async_context(gateway.telemetry.running())

@@ -12,8 +12,9 @@ from sluiceway.gateway.destinations import Destination
 from sluiceway.gateway.protocols.base import Bounds, Demand, Reader
 from sluiceway.gateway.protocols.text import Contents
 from sluiceway.gateway.quoting import Size, added_tool_limit, covers, quote
+from sluiceway.metering.books import Entry
 from sluiceway.metering.budgets import FREE, Cap, Counter, picodollars
-from sluiceway.metering.ledger import Entry, Ledger
+from sluiceway.metering.ledger import Ledger
 from sluiceway.metering.prices import ZERO, Tariff
 from sluiceway.metering.tokens import TokenCounter
 from sluiceway.metering.usage import Usage

@@ -13,7 +13,7 @@ from yarl import URL
 
 from sluiceway.gateway.protocols.base import Outgoing
 from sluiceway.gateway.sse import EventTooLarge
-from sluiceway.metering.ledger import LONGEST_CALL_SECONDS
+from sluiceway.metering.books import LONGEST_CALL_SECONDS
 from sluiceway.store.errors import Refusal
 
 CONNECT_SECONDS = 10

@@ -22,12 +22,12 @@ class Cap(msgspec.Struct, frozen=True):
     calls: int | None = None
 
 
-class Standing(msgspec.Struct, frozen=True):
+class Standing(msgspec.Struct):
     """A counter as it stands now."""
 
-    spent: int
-    held: int
-    calls: int
+    spent: int = 0
+    held: int = 0
+    calls: int = 0
 
 
 class Quote(msgspec.Struct, frozen=True):

@@ -32,6 +32,8 @@ class Tx(Protocol):
 class Database(Protocol):
     column_types: dict[str, str]
     """This engine's spelling of the few types that migrations write as `$name`."""
+    has_one_writer: bool
+    """Whether all writes take turns, whoever they are for."""
     observers: list[Callable[[Any], None]]
     """Called on the event loop with each record that this process commits. Metrics and spans listen here."""
 

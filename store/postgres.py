@@ -83,6 +83,7 @@ class PostgresTx:
 class Postgres:
     def __init__(self, url: str) -> None:
         self.column_types = {"bytes": "BYTEA", "serial": "BIGSERIAL PRIMARY KEY", "sum": "NUMERIC(38)"}
+        self.has_one_writer = False
         self.observers: list[Callable[[Any], None]] = []
         self._loop = asyncio.get_running_loop()
         try:  # the pool would only report a timeout

@@ -53,6 +53,7 @@ class SqliteTx:
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self.column_types = COLUMN_TYPES
+        self.has_one_writer = True
         self.observers: list[Callable[[Any], None]] = []
         self._path = path
         self._loop = asyncio.get_running_loop()
