@@ -100,7 +100,7 @@ class Reader:
 
 
 async def test_a_reader_builds_a_supervisor_fixes_its_worst_misroute_and_gates_it(
-    tmp_path, upstream, monkeypatch
+    tmp_path, upstream, monkeypatch, capfd
 ):
     upstream.answer = model
     monkeypatch.chdir(tmp_path)
@@ -132,6 +132,8 @@ async def test_a_reader_builds_a_supervisor_fixes_its_worst_misroute_and_gates_i
         reader.edit(config)
         comparison = await reader.run()
         assert reader.take("text").strip() in comparison
+
+    assert "AgentCard" not in capfd.readouterr().err  # the SDK warns of an incomplete one
 
     shutil.rmtree(".sluiceway")  # as in CI
     gate = reader.blocks[0][1]
