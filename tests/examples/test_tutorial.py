@@ -135,13 +135,14 @@ async def test_a_reader_builds_a_supervisor_fixes_its_worst_misroute_and_gates_i
 
     assert "AgentCard" not in capfd.readouterr().err  # the SDK warns of an incomplete one
 
-    shutil.rmtree(".sluiceway")  # as in CI
-    gate = reader.blocks[0][1]
-    await reader.run()
+    async def in_ci(command):
+        shutil.rmtree(".sluiceway")
+        return (await reader.sluiceway(command)).exit_code
+
+    assert await in_ci(gate := reader.take("sh")) == 0
     config.write_text(unfixed)
-    assert (await reader.sluiceway(gate)).exit_code == 1
+    assert await in_ci(gate) == 1
 
     reader.save("python", "desk.py")
     reader.save("yaml", config, before=unfixed.partition("graphs:")[0])
-    await reader.run()
-    assert reader.blocks == []
+    assert (await in_ci(reader.take("sh")), reader.blocks) == (0, [])
