@@ -1,10 +1,12 @@
-"""The manual's links lead somewhere, and its config and policy examples load."""
+"""The manual names only links, files and commands that exist, and its config and policy examples load."""
 
 import re
 from pathlib import Path
 
+import click
 import pytest
 
+from sluiceway.cli.main import main
 from sluiceway.gateway.config import load_config
 from sluiceway.policy.expectations import run_expectations
 from sluiceway.policy.registry import PolicyFolder
@@ -35,6 +37,36 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_every_file_that_is_named_exists():
+    folders = "gateway|graph|policy|metering|redaction|store|evals|tests|benchmarks|examples|grafana|docs"
+    named = {
+        path for page in PAGES for path in re.findall(rf"`((?:{folders})/[\w/]+\.\w+)`", page.read_text())
+    }
+
+    assert len(named) > 10
+    assert [path for path in named if not (ROOT / path).exists() and "KIND" not in path] == []
+
+
+def test_every_command_and_flag_that_is_shown_exists():
+    shown = [
+        (page.name, line.split())
+        for page in PAGES
+        for line in re.findall(r"(?:^|[`( ])sluiceway ([a-z][^`#|>&)\n]*)", page.read_text(), re.MULTILINE)
+        if not line.startswith("import ")
+    ]
+    unknown = []
+    for page, words in shown:
+        command = main
+        while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+            command = command.get_command(click.Context(command), words.pop(0))
+        flags = {name for each in command.params for name in each.opts} if command else set()
+        if not command or not {word for word in words if word.startswith("--")} <= flags | {"--help"}:
+            unknown.append((page, command, words))
+
+    assert len(shown) > 50
+    assert unknown == []
 
 
 def test_the_config_example_loads(tmp_path):
