@@ -4,6 +4,7 @@ import random
 import pytest
 
 from tests.support.faults import outcomes
+from tests.support.site import eventually
 from tests.support.upstream import Say
 
 CALLERS = 16
@@ -21,6 +22,7 @@ async def test_every_answered_call_is_in_the_ledger_once_after_kills_under_load(
         for _ in range(kills):
             await site.answers_more(50)
             await asyncio.sleep(chance.uniform(0, 0.5))
+            await eventually(lambda: upstream.open_requests > 2)  # so that each kill abandons some
             await site.kill()
             await site.spawn()
         await site.answers_more(50)
