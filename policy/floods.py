@@ -16,12 +16,13 @@ class _Allowance:
 
 class Floods:
     def __init__(self) -> None:
-        self._allowances: dict[tuple[str, str | None, str | None], _Allowance] = {}
+        self._allowances: dict[tuple[str, str | None, str | None, int], _Allowance] = {}
 
     def note(self, tenant: str, key: str | None, rule: str | None, burst: int) -> int | None:
         """None if this denial is to be left out, and else how many were left out just before it."""
         moment = time.monotonic()
-        allowance = self._allowances.setdefault((tenant, key, rule), _Allowance(burst, moment))
+        # One rule can refuse in two ways, as a budget does when it is busy and when it is spent.
+        allowance = self._allowances.setdefault((tenant, key, rule, burst), _Allowance(burst, moment))
         allowance.left, allowance.at = min(burst, allowance.left + moment - allowance.at), moment
         if allowance.left < 1:
             allowance.omitted += 1

@@ -3,9 +3,12 @@ import random
 from types import SimpleNamespace
 from urllib.parse import quote
 
+import pytest
 from yarl import URL
 
 from sluiceway.policy import floods
+from sluiceway.policy.identity import Tags
+from sluiceway.store.errors import Refusal
 from tests.support.environment import files_holding
 from tests.support.site import eventually, key_entry
 
@@ -118,6 +121,20 @@ async def test_a_flood_of_denials_is_refused_in_full_and_audited_in_part(site, m
         ("denials_omitted", "17", "acme-key"),
         ("denied", "read:later", "acme-key"),
     ]
+
+
+async def test_a_busy_budget_does_not_keep_a_spent_one_out_of_the_audit_log(site):
+    await site.start()
+    authority = site.gateway.authority
+    embedded = await authority.admit("acme", Tags())  # it has no key
+    for code, retry_after in [("budget_busy", 1), *[("budget_exceeded", None)] * 3]:
+        with pytest.raises(Refusal):
+            await authority.refuse(
+                embedded, Refusal(429, code, "No.", rule="budget.day", retry_after=retry_after)
+            )
+
+    rows = await site.sql("SELECT subject FROM audit WHERE rule = 'budget.day' ORDER BY number")
+    assert [row["subject"] for row in rows] == ["budget_busy", *["budget_exceeded"] * 3]
 
 
 async def test_a_per_user_namespace_keeps_customers_apart(site):
