@@ -115,7 +115,7 @@ class Authority:
         if refusal.retry_after is not None:  # a rate limit, which callers are expected to run into
             if self._floods.note(caller.tenant, None, refusal.rule, burst=1) is not None:
                 await write_audit(self._store, entry)
-        elif observed:  # the call goes ahead, so its entry costs no more than its ledger row
+        elif observed:  # whoever rolls a policy out needs every name that it would deny
             await write_audit(self._store, entry)
         elif (
             omitted := self._floods.note(caller.tenant, caller.key, refusal.rule, floods.BURST)
@@ -156,7 +156,7 @@ class Authority:
     async def label(self, tenant: str, text: str) -> str:
         """A name that a caller chose, made fit to store."""
         keys = await self._store.keyring.of(tenant)
-        return self._redactor.tag(keys, self.policy(tenant).pii, text[:LONGEST_NAME])
+        return await self._redactor.label(keys, self.policy(tenant).pii, text[:LONGEST_NAME])
 
     async def _tag(self, tenant: str, header: str, value: str | None) -> str | None:
         _check_length(header, value)

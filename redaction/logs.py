@@ -2,7 +2,7 @@
 
 import functools
 
-from sluiceway.redaction.detector import Detector
+from sluiceway.redaction.detector import Detector, NotLoaded
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.placeholders import UPSTREAM_PLACEHOLDER
 from sluiceway.redaction.settings import PiiSettings
@@ -11,12 +11,17 @@ from sluiceway.store.records.base import Masked
 WITHHELD = Masked("[text withheld: masking failed]")
 
 
-def mask_log(text: str) -> Masked:
-    """The text with a bare type, such as `[EMAIL]`, for each value. It never raises."""
+def mask_log(text: str, *, wait: bool = True) -> Masked:
+    """The text with a bare type, such as `[EMAIL]`, for each value.
+
+    It raises only `NotLoaded`, and only if it may not `wait`.
+    """
     try:
-        document = Document(text, _detector())
+        document = Document(text, _detector(), wait=wait)
         masked = document.masked(document.detected, lambda kind, value: f"[{kind}]")
         return Masked(UPSTREAM_PLACEHOLDER.sub(r"[\1]", masked))
+    except NotLoaded:
+        raise
     except Exception:
         return WITHHELD
 

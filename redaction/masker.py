@@ -116,10 +116,14 @@ class Masker:
                 pass
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
+    def _may_wait(self) -> bool:
+        return threading.get_ident() != self._loop_thread
+
     def _tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
-        """No names model reads a label: it has no sentence around it, and it cannot wait."""
+        """No names model reads a label: it has no sentence around it, and every call has several."""
         detector = self._detector(settings)
-        while detector.suspects(View(text).text) and (document := Document(text, detector)).detected:
+        while detector.suspects(View(text).text):
+            document = Document(text, detector, wait=self._may_wait())
             masked = document.masked(document.detected, functools.partial(stored_placeholder, keys))
             if masked == text:
                 break
@@ -177,7 +181,7 @@ class Masker:
         document = Document(
             without_blobs(value) if stored else value,
             self._detector(scope.settings, self.names, tenant),
-            wait=threading.get_ident() != self._loop_thread,
+            wait=self._may_wait(),
         )
         # What goes upstream masked has been counted there.
         if document.detected and (not stored or scope.settings.upstream == "allow"):

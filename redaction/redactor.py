@@ -94,8 +94,15 @@ class Redactor:
         self._memories.clear()
         self._queue.forget()
 
+    async def label(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
+        """A short name that a caller chose, fit to store. Masking it again changes nothing."""
+        try:
+            return await self._masker.run(len(text), lambda: self._masker.tag(keys, settings, text))
+        except Exception as error:
+            raise _failure(error) from None
+
     def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
-        """A short label that a caller chose, fit to store. Masking it again changes nothing."""
+        """As `label`, but it may block."""
         try:
             return self._masker.tag(keys, settings, text)
         except Exception as error:

@@ -1,5 +1,7 @@
 """Log lines with the tenant, run and trace that they belong to, masked whichever logger wrote them."""
 
+import asyncio
+import copy
 import json
 import logging
 import os
@@ -7,18 +9,23 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
 
+from sluiceway.redaction.detector import NotLoaded
 from sluiceway.redaction.logs import mask_log
 from sluiceway.store.errors import SluicewayError
 
 Ids = Mapping[str, str]
 
+DELAYED = "This line follows once the PII detector has loaded."
+
 _IDS = "sluiceway_ids"
 _CONTROLS = {
     code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
 }
+_late_writer = ThreadPoolExecutor(1, "sluiceway-log")
 
 
 def install(current_ids: Callable[[], Ids]) -> None:
@@ -76,10 +83,31 @@ def _masked(record: logging.LogRecord, ids: Ids) -> logging.LogRecord:
     if record.exc_info and record.exc_info[1]:
         details = traceback.format_exception(record.exc_info[1])
     error = "".join([*details, record.stack_info or ""]).rstrip()
-    record.msg, record.args = mask_log(message), ()
-    record.exc_text, record.exc_info, record.stack_info = mask_log(error) if error else None, None, None
+    record.msg, record.args = DELAYED, ()
+    record.exc_text = record.exc_info = record.stack_info = None
     setattr(record, _IDS, ids)
+    try:
+        _fill(record, message, error, wait=not _is_on_an_event_loop())
+    except NotLoaded:  # loading takes a second, for which every stream would pause
+        _late_writer.submit(_write_late, copy.copy(record), message, error)
     return record
+
+
+def _fill(record: logging.LogRecord, message: str, error: str, *, wait: bool) -> None:
+    record.msg, record.exc_text = mask_log(message, wait=wait), mask_log(error, wait=wait) if error else None
+
+
+def _write_late(record: logging.LogRecord, message: str, error: str) -> None:
+    _fill(record, message, error, wait=True)
+    logging.getLogger(record.name).handle(record)
+
+
+def _is_on_an_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from sluiceway.metering.telemetry.logs import DELAYED
 from tests.support.site import eventually
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
@@ -29,11 +30,32 @@ thread.start()
 thread.join()
 raise KeyError(address)
 """
+ON_A_LOOP = """
+import asyncio, logging, sys, threading
+from sluiceway.gateway.telemetry import configure_logging
+from sluiceway.policy.identity import Caller, current_caller
+
+has_logged = threading.Event()
+
+def hold_up(event, arguments):
+    if event == "import" and arguments[0] == "presidio_analyzer":
+        has_logged.wait(20)
+
+async def main():
+    current_caller.set(Caller(tenant="acme", key=None, run_id="r1"))
+    logging.getLogger("library").error("Not sent.", exc_info=ValueError("kim@example.com"))
+    logging.getLogger("library").warning("The loop goes on.")
+    has_logged.set()
+
+sys.addaudithook(hold_up)
+configure_logging()
+asyncio.run(main())
+"""
 
 
-def run_noisy(folder, **environment):
+def run_noisy(folder, program=NOISY, **environment):
     return subprocess.run(
-        [sys.executable, "-c", NOISY],
+        [sys.executable, "-c", program],
         cwd=folder,
         env=os.environ | environment,
         capture_output=True,
@@ -70,6 +92,12 @@ def test_every_way_into_the_log_is_masked(tmp_path):
     assert ["[EMAIL]" in json.dumps(line) for line in lines[2:]] == [True] * 4
     assert lines[-1]["error"].endswith("KeyError: '[EMAIL]'")
     assert (tmp_path / "own.log").read_text() == "To [EMAIL]\nValueError: [EMAIL]\n"
+
+
+def test_a_line_that_needs_presidio_holds_no_loop_up_and_is_written_even_at_exit(tmp_path):
+    notice, other, late = map(json.loads, run_noisy(tmp_path, ON_A_LOOP).splitlines())
+    assert (notice["message"], notice["run_id"], other["message"]) == (DELAYED, "r1", "The loop goes on.")
+    assert late == notice | {"message": "Not sent.", "error": "ValueError: [EMAIL]"}
 
 
 def test_text_lines_are_for_reading_and_cannot_be_forged(tmp_path):

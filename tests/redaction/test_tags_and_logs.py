@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import subprocess
 import sys
@@ -8,9 +9,10 @@ from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.logs import WITHHELD, mask_log
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.redaction.settings import OwnPattern
+from tests.support.site import eventually
 
 ORDINARY_WORK = """
-import random, sys, uuid
+import asyncio, random, sys, uuid
 from datetime import UTC, datetime
 from sluiceway.redaction.logs import mask_log
 from sluiceway.redaction.redactor import Redactor
@@ -28,8 +30,9 @@ for _ in range(500):
     tags += [f"call_{rng.getrandbits(108):027x}", at.isoformat(), f"run-{at:%Y%m%d-%H%M%S}"]
     tags += [f"{at:%Y%m%d%H%M%S}"]
     tags += [f"{at:%Y-%m-%d %H:%M:%S}", f"job-{at.timestamp():.0f}", f"{at.timestamp() * 1000:.0f}"]
+loop = asyncio.new_event_loop()
 for tag in tags:
-    assert redactor.tag(keys, PiiSettings(), tag) == tag, tag
+    assert loop.run_until_complete(redactor.label(keys, PiiSettings(), tag)) == tag, tag
     line = f"2026-03-14 09:26:53,589 INFO http://127.0.0.1:8080 run={tag} status=200 tokens=1234 in 12.5 ms"
     assert mask_log(line) == line, line
     assert "presidio_analyzer" not in sys.modules, tag
@@ -41,13 +44,40 @@ def test_ordinary_tags_and_log_lines_are_unchanged_and_load_no_presidio():
     assert done.returncode == 0, done.stderr
 
 
+SLOW_PRESIDIO = """
+import pathlib, sys, time
+
+def hold_up(event, arguments):
+    if event == "import" and arguments[0] == "presidio_analyzer":
+        pathlib.Path("importing").touch()
+        while not pathlib.Path("go").exists():
+            time.sleep(0.01)
+
+sys.addaudithook(hold_up)
+"""
+
+
+async def test_other_calls_go_on_while_the_first_tag_with_pii_waits_for_presidio(site):
+    (site.folder / "sitecustomize.py").write_text(SLOW_PRESIDIO)
+    await site.spawn(PYTHONPATH=str(site.folder))
+    try:
+        tagged = asyncio.create_task(site.chat(run="ann@example.com"))
+        await eventually((site.folder / "importing").exists)
+        assert (await asyncio.wait_for(site.chat(run="plain"), 20)).status == 200
+        assert not tagged.done()
+    finally:
+        (site.folder / "go").touch()
+    assert PLACEHOLDER.fullmatch((await tagged).headers["x-sluiceway-run"])
+
+
 @pytest.mark.parametrize("text", ["ann@example.com", "run-13812345678", "x/4111111111111111/10.1.2.3", "ABC"])
 async def test_a_tag_is_masked_the_same_way_each_time_and_only_once(redactor, scope, text):
     acme, globex = scope(patterns=(OwnPattern(name="CODE", regex="[A-Z]{3}"),)), scope(tenant="globex")
-    tag = redactor.tag(acme.keys, acme.settings, text)
+    tag = await redactor.label(acme.keys, acme.settings, text)
     assert PLACEHOLDER.sub("", tag) in ("", "run-", "x//")
-    assert tag == redactor.tag(acme.keys, acme.settings, text) == redactor.tag(acme.keys, acme.settings, tag)
-    assert tag != redactor.tag(globex.keys, acme.settings, text)
+    assert tag == await redactor.label(acme.keys, acme.settings, text)
+    assert tag == await redactor.label(acme.keys, acme.settings, tag)
+    assert tag != await redactor.label(globex.keys, acme.settings, text)
 
 
 def formatted(message, *arguments, error=None):
