@@ -166,5 +166,5 @@ async def test_every_answer_carries_the_content_policy_and_is_not_cached(desk):
         policy = answer.headers["content-security-policy"]
         assert policy.startswith("default-src 'none';")
         assert "frame-ancestors 'none'" in policy
-        assert "unsafe" not in policy
+        assert {each for rule in policy.split(";") for each in rule.split()[1:]} == {"'none'", "'self'"}
         assert answer.headers["cache-control"] == "no-store"
