@@ -11,6 +11,7 @@ import hmac
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -59,9 +60,21 @@ class TenantKeys:
 
     def digest(self, purpose: str, value: str | bytes) -> str:
         """A hash that only this tenant's key can recompute, so that guessing the value confirms nothing."""
-        hashed = hashlib.blake2b(purpose.encode() + b"\0", key=self._key, digest_size=16, person=b"digest")
+        hashed = self._hasher(purpose)
         hashed.update(value.encode() if isinstance(value, str) else value)
         return hashed.hexdigest()
+
+    def digests(self, purpose: str, values: Iterable[str]) -> list[str]:
+        """The `digest` of each value, in little more than half the time."""
+        begin, found = self._hasher(purpose).copy, []
+        for value in values:
+            hashed = begin()
+            hashed.update(value.encode())
+            found.append(hashed.hexdigest())
+        return found
+
+    def _hasher(self, purpose: str) -> hashlib.blake2b:
+        return hashlib.blake2b(purpose.encode() + b"\0", key=self._key, digest_size=16, person=b"digest")
 
     def seal(self, plain: bytes, *row: str | int) -> bytes:
         """Encrypt a value. It opens only for this tenant and the same `row` (a table's name and key)."""

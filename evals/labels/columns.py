@@ -1,6 +1,5 @@
 """A label file by column, which is how a million rows fit in little time and memory."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import msgspec
 from sluiceway.evals.labels.files import LabelRow, read_labels
 from sluiceway.evals.route import NO_MEMBER, Route
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 16
+"""Small enough for a block's rows to stay in the processor's cache."""
 
 
 class LabelColumns(msgspec.Struct, frozen=True):
@@ -49,25 +49,27 @@ def read_columns(path: Path) -> LabelColumns:
 def _read_plain(path: Path) -> LabelColumns | None:
     decode = msgspec.json.Decoder(_Plain).decode
     found = LabelColumns((), [], [], [], [])
-    one_copy = functools.cache(lambda value: value)
+    routes: dict[Route, Route] = {}
+    tenants: dict[str | None, str | None] = {}
     with path.open("rb") as file:
         while lines := file.readlines(BLOCK_BYTES):
             rows = list(map(decode, lines))
-            runs, tenants, routes = (
-                [row.run for row in rows],
-                [row.tenant for row in rows],
-                [row.expected for row in rows],
-            )
-            names = [*runs, *set(tenants), *(name for route in set(routes) for name in route)]
-            given = list(filter(None, names))
-            if "" in names or given != list(map(str.strip, given)):
+            runs, inputs = [row.run for row in rows], [row.input for row in rows]
+            if not _are_tidy(runs):
                 return None
-            if any(name.casefold() == NO_MEMBER for route in set(routes) for name in route):
+            if not all(runs) and not all(inputs) and (None, None) in zip(runs, inputs, strict=True):
                 return None
-            if not all(runs) and any(row.input is None and row.run is None for row in rows):
-                return None
-            found.tenants.extend(map(one_copy, tenants) if any(tenants) else tenants)
             found.runs.extend(runs)
-            found.inputs.extend([row.input for row in rows])
-            found.expected.extend(map(one_copy, routes))
+            found.inputs.extend(inputs)
+            # Rows share one copy of each tenant and route.
+            found.tenants.extend([row.tenant and tenants.setdefault(row.tenant, row.tenant) for row in rows])
+            found.expected.extend([routes.setdefault(row.expected, row.expected) for row in rows])
+    members = {name for route in routes for name in route}
+    if not _are_tidy([*members, *set(found.tenants)]) or NO_MEMBER in map(str.casefold, members):
+        return None
     return msgspec.structs.replace(found, lines=range(1, len(found.runs) + 1))
+
+
+def _are_tidy(names: list[str | None]) -> bool:
+    given = [name for name in names if name is not None]
+    return all(given) and given == list(map(str.strip, given))

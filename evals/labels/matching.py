@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Literal
 
 from sluiceway.evals.labels.columns import LabelColumns, columns_of
 from sluiceway.evals.labels.files import LabelRow
-from sluiceway.evals.labels.keys import KEYS, key_tables
 from sluiceway.evals.labels.masking import PiiRules, mask_expected
 from sluiceway.evals.labels.use import LINES_SHOWN, LabelUse
 from sluiceway.evals.route import FAILED
 from sluiceway.evals.selection import Selection, select_runs
-from sluiceway.evals.temp_tables import Chunk, create_table, load_table
+from sluiceway.evals.temp_tables import create_table
 from sluiceway.store.sealing import TenantKeys
 from sluiceway.store.store import Store
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
+
+    from sluiceway.evals.labels.keys import KeyTables
 
 Labels = Sequence[LabelRow] | LabelColumns | Literal["people", "model"]
 """The rows of a file, or whose stored labels to use."""
@@ -52,12 +53,14 @@ class Matcher:
         if isinstance(labels, str):
             select_runs(duck, selection, ", ".join([_KEPT, *also]))
             return _join_stored(duck, labels)
+        from sluiceway.evals.labels.keys import key_tables  # NumPy, which a gateway does without
+
         use = LabelUse(source="file", total=len(labels.lines))
         passing = ["input_digest"] if "input_digest" not in also and not all(labels.runs) else []
         with ThreadPoolExecutor(1) as beside:  # Python hashes the inputs while DuckDB gathers the runs
             prepared = beside.submit(key_tables, labels, self._keys, use)
             select_runs(duck, selection, ", ".join([_KEPT, *also, *passing]))
-        _join_file(duck, labels, *prepared.result(), use, passing)
+        _join_file(duck, labels, prepared.result(), use, passing)
         self._mask(duck)
         if use.unmatched:
             use.absent_tenants = _absent_tenants(duck, labels)
@@ -100,30 +103,27 @@ def _join_stored(duck: "DuckDBPyConnection", whose: str) -> LabelUse:
 
 
 def _join_file(
-    duck: "DuckDBPyConnection",
-    labels: LabelColumns,
-    tables: dict[str, list[Chunk]],
-    replaced: list[int],
-    use: LabelUse,
-    passing: list[str],
+    duck: "DuckDBPyConnection", labels: LabelColumns, keyed: "KeyTables", use: LabelUse, passing: list[str]
 ) -> None:
     import numpy as np
 
-    for name, chunks in tables.items():
-        load_table(duck, name, {"key": "VARCHAR", "place": "INTEGER", "expected": "VARCHAR"}, chunks)
-        chunks.clear()
+    from sluiceway.evals.labels.keys import JOINS
+
+    tables = keyed.tables
+    for name, table in tables.items():
+        duck.register(name, table | {"route": keyed.route_at[table["place"]]})
+    create_table(duck, "label_routes", {"number": "INTEGER", "expected": "VARCHAR"}, enumerate(keyed.routes))
     duck.execute(
         f"""CREATE OR REPLACE TEMP TABLE judged AS
-        SELECT selected.* {"".join(f"EXCLUDE ({name})" for name in passing)},
-            coalesce({", ".join(f"{name}.expected" for name in tables)}) AS expected,
-            {", ".join(f"{name}.place AS {name}" for name in tables)}
-        FROM selected {" ".join(f"LEFT JOIN {name} ON {name}.key = {KEYS[name]}" for name in tables)}"""
+        SELECT selected.* {"".join(f"EXCLUDE ({name})" for name in passing)}, expected,
+            {"".join(f"{name}.place::INTEGER AS {name}, " for name in tables)}
+        FROM selected {" ".join(f"LEFT JOIN {name} ON {JOINS[name]}" for name in tables)}
+        LEFT JOIN label_routes ON number = coalesce({"".join(f"{name}.route, " for name in tables)}NULL)"""
     )
     duck.execute("DROP TABLE selected")
-    unmatched = np.ones(use.total, dtype=bool)
-    unmatched[replaced] = False
+    unmatched = keyed.counted.copy()
     for name in tables:
-        duck.execute(f"DROP TABLE {name}")
+        duck.unregister(name)
         places = duck.execute(f"SELECT {name} FROM judged WHERE {name} IS NOT NULL").fetchnumpy()[name]
         unmatched[places] = False
         if name == "by_run" and (shared := np.flatnonzero(np.bincount(places) > 1).tolist()):

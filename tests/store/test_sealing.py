@@ -16,6 +16,8 @@ async def test_a_sealed_value_opens_only_for_its_tenant_and_row(store):
         with pytest.raises(BrokenSeal):
             keys.unseal(sealed, *row)
     assert acme.digest("input", "hello") != globex.digest("input", "hello")
+    texts = ["hello", "", "退款"]
+    assert acme.digests("input", texts) == [acme.digest("input", text) for text in texts]
 
 
 @pytest.mark.parametrize("new_secret", [None, "a new secret from the environment"])

@@ -305,6 +305,29 @@ async def test_an_input_matches_whatever_its_line_breaks_and_its_exact_text_come
     assert (report.runs, report.scored, report.accuracy) == (6, 6, 1)
 
 
+@pytest.mark.parametrize("text", ["nan", "7", "café", "订单", "a🙂", "a\0b"])
+async def test_any_text_can_be_a_run_id_or_an_input_and_neither_replaces_the_other(store, text):
+    await record_run(store, "first", ["a"], text)
+    await record(store, call(text.replace("\0", ""), route="b"))
+    by_run = {"run": text.replace("\0", "")}
+    report = await score_routes(store, labels(("a", {"input": text}), ("b", by_run)))
+    assert (report.scored, report.accuracy, report.labels.repeated) == (2, 1, 0)
+
+
+async def test_a_row_that_names_the_tenant_outranks_one_that_does_not(store):
+    for tenant in "acme", "globex":
+        await record_run(store, "r1", [tenant], "hi", tenant=tenant)
+    rows = labels((["acme"], {"input": "hi", "tenant": "acme"}), (["globex"], {"input": "hi"}))
+    report = await score_routes(store, rows)
+    assert (report.runs, report.scored, report.accuracy, report.labels.unmatched) == (2, 2, 1, 0)
+
+
+async def test_a_file_with_no_rows_scores_nothing(store):
+    await record_run(store, "r1", ["a"], "hi")
+    report = await score_routes(store, [])
+    assert (report.runs, report.unlabelled, report.labels.total) == (1, 1, 0)
+
+
 async def test_the_names_in_a_file_are_masked_by_the_tenants_rules(store):
     await record_run(store, "r1", ["a"])
     pii = {"acme": PiiSettings(patterns=(OwnPattern(name="STAFF", regex=r"E-\d+"),))}
