@@ -18,7 +18,23 @@ _threads = ThreadPoolExecutor(64, "sluiceway-node")
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an async function on the event loop, and any other off it."""
+    """Call a user's function. Whatever it raises, only this call fails."""
+    try:
+        return await _call(function, args, kwargs)
+    except SystemExit as error:
+        raise RuntimeError("The function called sys.exit().") from error
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("Something that the function awaited was cancelled.") from error
+    except BaseExceptionGroup as group:
+        if not isinstance(group, Exception):  # a pause, from inside a node's own TaskGroup
+            raise next(each for each in group.exceptions if not isinstance(each, Exception)) from None
+        raise
+
+
+async def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An async function runs on the event loop, and any other off it."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     call = functools.partial(contextvars.copy_context().run, _in_thread, function, args, kwargs)

@@ -166,7 +166,7 @@ class Frame:
             return recorded.result()
         span = Span(self, name, attempt=attempt)
         try:
-            value = msgspec.Raw(encode(await _contained(work(span.inside()))))
+            value = msgspec.Raw(encode(await work(span.inside())))
         except Pause:
             journal.note(None, span.end("waiting"))
             raise
@@ -268,19 +268,3 @@ class Span:
                 )
             )
         return step
-
-
-async def _contained(work: Awaitable[Json]) -> Json:
-    """Whatever a user's code raises, only this step fails."""
-    try:
-        return await work
-    except SystemExit as error:
-        raise RuntimeError("The node called sys.exit().") from error
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError("Something that the node awaited was cancelled.") from error
-    except BaseExceptionGroup as group:
-        if not isinstance(group, Exception):  # a pause, from inside the node's own TaskGroup
-            raise next(each for each in group.exceptions if not isinstance(each, Exception)) from None
-        raise
