@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sqlite3
 
 import pytest
 
@@ -72,6 +73,25 @@ async def test_a_resumed_run_follows_the_task_that_it_left_running(
 
     view = await app.wait("r1")
     assert (view.output or view.reason, len(agent.turns), agent.cancelled) == (outcome, 1, [])
+
+
+async def test_a_run_follows_its_task_after_the_gateway_is_killed(site, town):
+    agent = await town.agent("billing", billing := Billing())
+    (site.folder / "paying.py").write_text("from sluiceway import Remote\ngraph = Remote('billing')")
+    site.configure(graphs={"g": {"python": "paying:graph"}})
+    await site.spawn()
+    await site.request("POST", "/v1/runs", {"graph": "g", "input": "Pay", "wait": False}, run="r1")
+    with contextlib.closing(sqlite3.connect(site.data / "sluiceway.sqlite")) as db:
+        await eventually(lambda: db.execute("SELECT count(*) FROM graph_journal").fetchone() == (3,))
+    await site.kill()
+    requests = len(agent.paths)
+
+    await site.start()
+    await eventually(lambda: len(agent.paths) > requests)
+    billing.may_end.set()
+
+    run = (await site.request("GET", "/v1/runs/r1?wait=true")).json
+    assert (run["output"], len(agent.turns), agent.cancelled) == ("Paid.", 1, [])
 
 
 @pytest.mark.parametrize("lost", ["never named", "forgotten by the agent"])
