@@ -9,6 +9,7 @@ import msgspec
 from sluiceway.graph.codec import encode, plain
 from sluiceway.graph.context import Context
 from sluiceway.graph.errors import GraphError
+from sluiceway.graph.run_info import RunInfo
 from sluiceway.graph.state import Schema, State, is_state
 from sluiceway.graph.tools import hints_of
 from sluiceway.graph.values import Values, View, Writes
@@ -60,7 +61,7 @@ class FunctionReader(Reader):
         for each in parameters:
             hint, optional = hints.get(each.name), each.default is not each.empty
             source: str | None
-            if hint is Context or (each.name == "ctx" and hint in (None, Any)):
+            if hint in (Context, RunInfo) or (each.name == "ctx" and hint in (None, Any)):
                 source = None
             elif is_state(hint) and schema.find(each.name) not in schema.partitions:
                 source = ""

@@ -25,7 +25,7 @@ def _load(kind: Any, value: Any) -> Any:
 def _describe(kind: Any) -> dict[str, Any]:
     if hasattr(kind, "model_json_schema"):
         return dict(kind.model_json_schema())
-    raise NotImplementedError
+    raise TypeError(f"the type `{kind.__name__}` has no JSON form.")
 
 
 encode = msgspec.json.Encoder(enc_hook=_dump).encode

@@ -13,6 +13,7 @@ from sluiceway.graph.frame import Anchor, Frame, Message
 from sluiceway.graph.journal import Journal
 from sluiceway.graph.parts import Worker, check_timeout
 from sluiceway.graph.replies import text_of
+from sluiceway.graph.run_info import RunInfo
 from sluiceway.graph.tools import Tool, name_of, returned_by
 from sluiceway.policy.state import State as Namespaces
 from sluiceway.store.errors import Refusal
@@ -22,7 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Context:
+class Context(RunInfo):
     """A node gets one by annotating a parameter with this class.
 
     After a pause or a crash the node's function starts again from its top, and each of these calls that
@@ -30,34 +31,11 @@ class Context:
     """
 
     def __init__(self, frame: Frame, node: str, place: str, timeout: float | None) -> None:
-        self._frame = frame.but(anchors=(*frame.anchors, Anchor(f"{place}/")))
+        super().__init__(frame.but(anchors=(*frame.anchors, Anchor(f"{place}/"))), place)
         self._node = node
-        self._place = place
         self._timeout = timeout
         self._busy = 0
         self._idle = asyncio.Event()
-
-    @property
-    def tenant(self) -> str:
-        return self._frame.caller.tenant
-
-    @property
-    def user(self) -> str | None:
-        return self._frame.caller.user
-
-    @property
-    def run_id(self) -> str:
-        return self._frame.caller.run_id
-
-    @property
-    def thread(self) -> str | None:
-        return self._frame.caller.thread
-
-    @property
-    def idempotency_key(self) -> str:
-        """The same for this visit to this node in every attempt, for a service that drops repeats."""
-        run = self._frame.run
-        return run.scope.keys.digest("node", encode((run.row.id, run.start.span_id, self._place)))
 
     @property
     def route(self) -> list[str]:
@@ -102,7 +80,11 @@ class Context:
         with self._working():
             if isinstance(function, Tool):
                 check_timeout(self._node, self._timeout, function.name, function._timeout)
-                place = self._at(function.name, (args, kwargs), function._approval)
+                data = (
+                    [each for each in args if not isinstance(each, RunInfo)],
+                    {name: each for name, each in kwargs.items() if not isinstance(each, RunInfo)},
+                )
+                place = self._at(function.name, data, function._approval)
                 return await function._use(place, args, kwargs)
             place = self._at(name_of(function), (args, kwargs))
             return await durable.once(place, lambda: invoke(function, *args, **kwargs), returned_by(function))

@@ -6,7 +6,7 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -16,6 +16,7 @@ from sluiceway.graph.durable import effect, once, wait_for
 from sluiceway.graph.errors import GraphError
 from sluiceway.graph.frame import Frame, Span
 from sluiceway.graph.parts import Part
+from sluiceway.graph.run_info import RunInfo
 from sluiceway.graph.spec import FUNCTION_NAME
 from sluiceway.store.records.base import Json
 
@@ -23,28 +24,34 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class Options(TypedDict, total=False):
+    name: str
+    side_effect: bool
+    approval: bool
+    timeout: float
+
+
 class Tool(Part, Generic[P, R]):
     """Still callable as the plain function, so it can be tested alone."""
 
     _kind = "tool"
 
-    def __init__(
-        self,
-        function: Callable[P, R],
-        *,
-        name: str | None = None,
-        side_effect: bool = False,
-        approval: bool = False,
-        timeout: float | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise GraphError(f"A tool has no option `{min(unknown)}`.")
         self._function = function
-        self.name = name or name_of(function)
-        self._side_effect = side_effect
-        self._approval = approval
-        self._timeout = timeout
-        self.description = inspect.getdoc(function) or ""
+        self.name = options.get("name") or name_of(function)
+        self._side_effect = options.get("side_effect", False)
+        self._approval = options.get("approval", False)
+        self._timeout = options.get("timeout")
+        self.description = inspect.getdoc(_behind(function)) or ""
         self._hints = hints_of(function)
         self._returns = returned_by(function)
+        self._run_parameters = [name for name, hint in self._hints.items() if hint is RunInfo]
+        if any(RunInfo in getattr(hint, "__bases__", ()) for hint in self._hints.values()):
+            raise GraphError(
+                f"The tool `{self.name}` cannot take a Context. Use `RunInfo` for the tenant and the user."
+            )
         if not FUNCTION_NAME.fullmatch(self.name):
             raise GraphError(f"`{self.name}` cannot name a tool. Pass `name=` with letters, digits and `_`.")
 
@@ -56,10 +63,13 @@ class Tool(Part, Generic[P, R]):
 
     @functools.cached_property
     def _arguments(self) -> type[msgspec.Struct]:
+        """What a model may fill in. What `functools.partial` has bound is not its to see or to change."""
+        bound = self._function.keywords if isinstance(self._function, functools.partial) else ()
+        withheld = {*bound, *self._run_parameters}
         fields: list[Any] = [
             (name, self._hints.get(name, Any), *([] if each.default is each.empty else [each.default]))
             for name, each in inspect.signature(self._function).parameters.items()
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and name not in withheld
         ]
         return msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
 
@@ -76,13 +86,16 @@ class Tool(Part, Generic[P, R]):
 
     async def _use(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         run = frame.run
-        arguments = plain(inspect.signature(self._function).bind(*args, **kwargs).arguments)
+        call = inspect.signature(self._function).bind_partial(*args, **kwargs)
+        arguments = plain({k: v for k, v in call.arguments.items() if k not in self._run_parameters})
+        call.arguments.update(dict.fromkeys(self._run_parameters, RunInfo(frame, frame.key)))
+        call.signature.bind(*call.args, **call.kwargs)  # a missing argument fails before any intent is stored
         fresh = frame.key not in run.journal.entries and not run.journal.replaying
         span = Span(frame, self.name, "tool")
 
         async def work() -> Any:
             async with asyncio.timeout(self._timeout):
-                return await invoke(self._function, *args, **kwargs)
+                return await invoke(self._function, *call.args, **call.kwargs)
 
         try:
             if fresh:
@@ -105,24 +118,10 @@ class _MakesTool(Protocol):
 
 
 @overload
-def tool(
-    function: Callable[P, R],
-    /,
-    *,
-    name: str | None = None,
-    side_effect: bool = False,
-    approval: bool = False,
-    timeout: float | None = None,
-) -> Tool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
 @overload
-def tool(
-    *,
-    name: str | None = None,
-    side_effect: bool = False,
-    approval: bool = False,
-    timeout: float | None = None,
-) -> _MakesTool: ...
-def tool(function: Any = None, /, **options: Any) -> Any:
+def tool(**options: Unpack[Options]) -> _MakesTool: ...
+def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
     """Make a function a tool, which policy governs by its name. Its docstring describes it to a model.
 
     With `side_effect` it never runs twice unasked. With `approval` a person approves each call's arguments.
@@ -157,7 +156,7 @@ def one_argument(name: str, kind: str = "string", **more: Json) -> dict[str, Jso
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    function = function.func if isinstance(function, functools.partial) else function
+    function = _behind(function)
     if isinstance(function, Part):
         return function.name
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
@@ -165,7 +164,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
     """A function's annotations. One that cannot be resolved counts as Any, and does not spoil the rest."""
-    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    function = inspect.unwrap(_behind(function))
     if not inspect.isroutine(function):
         function = type(function).__call__
     hints: dict[str, Any] = {}
@@ -183,3 +182,7 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
 def returned_by(function: Callable[..., Any]) -> Any:
     kind = hints_of(function).get("return", Any)
     return None if kind is type(None) else kind
+
+
+def _behind(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.func if isinstance(function, functools.partial) else function

@@ -13,6 +13,7 @@ from sluiceway.graph.parts import Node, Worker
 from sluiceway.graph.patterns import sequence, stages, validate
 from sluiceway.graph.resilience import Breaker, Retry
 from sluiceway.graph.routing import Route, Router
+from sluiceway.graph.run_info import RunInfo
 from sluiceway.graph.state import Kept, Personal, State, Text, append, merge
 from sluiceway.graph.supervisor import Member, Supervisor
 from sluiceway.graph.tools import Skill, tool
@@ -26,7 +27,7 @@ __all__ = [  # noqa: RUF022 (by topic)
     "Graph", "Node", "node", "Context", "Retry", "Breaker",
     "sequence", "flow", "branch", "then", "END", "parallel", "fan_out", "stages", "validate",
     # Agents, and choosing among them
-    "Worker", "Agent", "Remote", "tool", "Skill", "Supervisor", "Member", "Router", "Route",
+    "Worker", "Agent", "Remote", "tool", "RunInfo", "Skill", "Supervisor", "Member", "Router", "Route",
     # Running
     "embed", "App", "RunView", "Approval", "Event", "Started", "Token", "StepEnded", "Decided",
     # Errors

@@ -1,9 +1,14 @@
 """Tool-using agents: their loop is journaled, governed, and forgiving of a model's mistakes."""
 
+import asyncio
+import functools
 import json
+import sys
 from dataclasses import dataclass
 
-from sluiceway import Agent, Context, Graph, Member, Skill, Supervisor, Text, node, tool
+import pytest
+
+from sluiceway import Agent, Context, Graph, GraphError, Member, RunInfo, Skill, Supervisor, Text, node, tool
 from tests.support.site import EVERYTHING
 from tests.support.upstream import Say
 
@@ -189,3 +194,84 @@ async def test_a_packet_of_the_actions_so_far_is_the_same_after_a_pause(serve, u
         [["find_invoice"]],
         [{"role": "user", "content": "no"}],
     )
+
+
+async def test_a_tool_learns_the_tenant_and_the_user_from_the_run_and_not_from_the_model(run, upstream):
+    def orders(run: RunInfo, status: str = "open") -> str:
+        return f"{run.tenant} {run.user} {status}"
+
+    claim = {"run": {"user": "bo"}}
+    upstream.script(Say(tools=[("orders", {}), ("orders", {"status": "paid"}), ("orders", claim)]))
+    await run(Agent("fast", tools=[orders]), user="ann")
+
+    assert list(upstream.requests[0].body["tools"][0]["function"]["parameters"]["properties"]) == ["status"]
+    *answers, refused = results(upstream.requests[1])
+    assert answers == ["acme ann open", "acme ann paid"]
+    assert "unknown field `run`" in refused
+
+
+@pytest.mark.parametrize("used_by", ["an agent", "ctx.call", "a graph"])
+async def test_a_tools_idempotency_key_is_its_calls_own_and_lasts_through_a_repeat(serve, upstream, used_by):
+    keys = []
+
+    @tool(side_effect=True)
+    def pay(input: str, run: RunInfo) -> str:
+        keys.append(run.idempotency_key)
+        if len(keys) == 1:
+            raise TimeoutError
+        return "paid"
+
+    @node(writes="output")
+    async def pay_twice(input: str, ctx: Context) -> str:
+        return await ctx.call(pay, input, ctx) + await ctx.call(pay, input, run=ctx)
+
+    upstream.script(use("pay", input="hi"), use("pay", input="hi"))
+    graph = {
+        "an agent": Agent("fast", tools=[pay]),
+        "ctx.call": Graph(Text, pay_twice),
+        "a graph": Graph(Text, *[node(pay, writes="output")] * 2),
+    }[used_by]
+    waiting = await (await serve(graph)).run("g", "hi")
+    assert [(each.kind, each.details) for each in waiting.approvals] == [("unknown_outcome", {"input": "hi"})]
+
+    assert (await (await serve(graph)).approve(waiting)).status == "done"
+    first, repeat, second = keys
+    assert first == repeat != second
+
+
+async def test_what_a_partial_has_bound_is_neither_shown_to_the_model_nor_changed_by_it(run, upstream):
+    upstream.script(
+        Say(tools=[("find_invoice", {"number": 7}), ("find_invoice", {"number": 7, "currency": "X"})])
+    )
+    await run(Agent("fast", tools=[functools.partial(find_invoice, currency="CNY")]))
+
+    assert b"CNY" not in upstream.requests[0].raw
+    assert upstream.requests[0].body["tools"][0]["function"]["description"] == "Look an invoice up."
+    found, refused = results(upstream.requests[1])
+    assert found == "7: 5 CNY" and "unknown field `currency`" in refused
+
+
+def test_a_tool_that_cannot_work_is_refused_with_the_cause():
+    def wants_context(ctx: Context) -> None: ...
+
+    def wants_lock(lock: asyncio.Lock) -> None: ...
+
+    with pytest.raises(GraphError, match=r"cannot take a Context.*`RunInfo`"):
+        Agent("fast", tools=[wants_context])
+    with pytest.raises(GraphError, match="`wants_lock`: the type `Lock` has no JSON form"):
+        Agent("fast", tools=[wants_lock])
+    with pytest.raises(GraphError, match="no option `side_efect`"):
+        tool(find_invoice, side_efect=True)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+async def test_a_tool_that_exits_or_is_cancelled_from_within_fails_alone(run, upstream, calls):
+    def leave() -> None:
+        sys.exit(2)
+
+    async def drop() -> None:
+        raise asyncio.CancelledError
+
+    upstream.script(Say(tools=[("leave", {})] * calls), Say(tools=[("drop", {})] * calls))
+    assert (await run(Agent("fast", tools=[leave, drop]))).output == "Hello."
+    assert [each.startswith("Error: ") for each in results(upstream.requests[2])] == [True] * 2 * calls

@@ -77,9 +77,18 @@ async def test_the_python_supervisor_refunds_after_an_approval(serve, upstream):
     assert (view.output, upstream.requests[2].body["messages"][-1]["content"]) == ("Done.", "Refunded $5.00.")
 
 
+async def test_the_tool_is_told_who_is_asking(run, upstream):
+    cancel_order = defined_by(blocks("supervisors.md", "python")[1])["cancel_order"]
+    upstream.script(Say(tools=[("cancel_order", {"order": "A1"})]))
+
+    await run(Agent("fast", tools=[cancel_order]), user="ann")
+
+    assert upstream.requests[1].body["messages"][-1]["content"] == "Cancelled A1 for ann, at acme."
+
+
 async def test_the_router_follows_one_chain(run, upstream):
     chains = {f"{name}_chain": node(name.upper, name=name, writes="output") for name in ("order", "refund")}
-    router = defined_by("router = " + blocks("supervisors.md", "python")[1], **chains)["router"]
+    router = defined_by("router = " + blocks("supervisors.md", "python")[2], **chains)["router"]
     upstream.script(Say(tools=[("refund", {"confidence": 0.9})]))
 
     assert (await run(Graph(Text, router))).output == "REFUND"
