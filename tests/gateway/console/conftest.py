@@ -20,7 +20,13 @@ async def ask(input: str, context: Context) -> str:
     return "Order " + await context.ask("Which order?")
 
 
+@node(writes="output")
+async def confirm(input: str, context: Context) -> str:
+    return await context.approve("Set this?", {input: "on"})
+
+
 asking = Graph(Text, stages(intake=ask))
+confirming = Graph(Text, confirm)
 """
 
 
@@ -117,7 +123,8 @@ async def desk(site, upstream, monkeypatch):
     monkeypatch.setattr("sluiceway.gateway.upkeep.RELOAD_SECONDS", 0.05)
     (site.folder / "desk_flows.py").write_text(FLOWS)
     supervisor = {"supervisor": {"model": "fast", "members": MEMBERS}}
-    site.configure(graphs={"support": supervisor, "asking": {"python": "desk_flows:asking"}})
+    flows = {name: {"python": f"desk_flows:{name}"} for name in ("asking", "confirming")}
+    site.configure(graphs={"support": supervisor} | flows)
     policy("acme", budget={"month": 10})
     policy("globex", allow={"models": ["fast"], "graphs": ["*"]})
     site.console_policy, site.run = policy, run

@@ -136,6 +136,7 @@ async def test_users_text_stays_text_on_every_page(desk):
 
 async def test_an_approver_is_shown_the_characters_that_would_reorder_or_hide_text(desk):
     await desk.run("refund \u202e001$\u202c to A1\U000e0032")
+    assert (await desk.run("\u202edetail's name", graph="confirming"))["status"] == "waiting"
     page = await desk.admin.get("/console/approvals")
     assert "refund <U+202E>001$<U+202C> to A1<U+E0032>" in page.text
     assert "\u202e" not in page.html
