@@ -25,7 +25,7 @@ from sluiceway.policy.identity import Caller
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
-from sluiceway.store.errors import Refusal, StoreUnavailable
+from sluiceway.store.errors import Refusal, StoreUnavailable, store_unavailable
 from sluiceway.store.records.base import Json, new_id, now
 from sluiceway.store.records.calls import Call
 
@@ -179,7 +179,8 @@ class Attempt:
                 self._job.caller, self._job.admitted, self._to, self.call, self.reader
             )
         except StoreUnavailable as error:
-            raise Refusal(503, "store_unavailable", "The gateway cannot write its records.") from error
+            log.error("%s", error)
+            raise store_unavailable() from error
 
     async def settle(self) -> None:
         reader = self.reader

@@ -2,8 +2,8 @@
 
     identify → authorise → mask → hold budget → send → relay and restore → settle → record
 
-`policy.authority` has identified the caller. This file authorises and masks once for the request,
-and `attempt` takes the remaining steps once for each try.
+`policy.authority` has identified the caller. This file applies the rate limits, authorises and masks once
+for the request. Then it retries and falls back, and `attempt` takes the remaining steps for each try.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from sluiceway.gateway.relay import Sink
 from sluiceway.gateway.retries import is_passing, retry_wait
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, current_caller
-from sluiceway.redaction.restorer import Restorer
+from sluiceway.redaction.redactor import Outbound
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
@@ -83,7 +83,10 @@ class Pipeline:
         restorer = None
         if scope.settings.upstream != "allow":
             captured = [msgspec.Raw(msgspec.json.encode(each)) for each in captured]  # as yet unmasked
-            restorer = await self._mask(caller, exchange, admitted, scope, size.contents)
+            masked = await self._mask(caller, exchange, admitted, scope, size.contents)
+            restorer = masked.restorer
+            if masked.changed:  # a placeholder is longer than most values
+                size = Size(exchange, admitted.stored_tokens, self._services.spending.counter)
         return Job(
             caller=caller,
             exchange=exchange,
@@ -107,7 +110,7 @@ class Pipeline:
 
     async def _mask(
         self, caller: Caller, exchange: Exchange, admitted: Admitted, scope: Scope, contents: Contents
-    ) -> Restorer | None:
+    ) -> Outbound:
         """Changes the body in place."""
         exchange.is_masked = True
         if signed := exchange.signed_blocks():  # what the provider wrote and signed must return as it was
@@ -123,7 +126,7 @@ class Pipeline:
         if masked.changed:
             for slot, value in zip(contents.slots, masked.values, strict=True):
                 slot.set(value)
-        return masked.restorer
+        return masked
 
     async def _try_each_destination(self, job: Job, attempts: list[Attempt]) -> None:
         """Retry, then fall back, for as long as the caller has been sent nothing."""

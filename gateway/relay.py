@@ -17,7 +17,7 @@ from sluiceway.gateway.sse import Event, EventParser
 from sluiceway.gateway.upstream import Reply, UpstreamFailure
 from sluiceway.redaction.restorer import Restorer
 
-DRAIN_SECONDS = 1.0
+TRAILER_SECONDS = 1.0
 
 
 class Sink(Protocol):
@@ -28,7 +28,9 @@ class Sink(Protocol):
     async def send(self, data: bytes) -> None: ...
 
 
-class Checkpoints(Protocol):
+class Steps(Protocol):
+    """What has to happen before the caller may see more."""
+
     async def vet(self) -> None:
         """Check the tools that the reply has named so far and claim its ids, before the caller sees them."""
 
@@ -47,7 +49,7 @@ class Relay:
         self._sink = sink
         self._scrub = scrub
 
-    async def whole(self, reply: Reply, headers: dict[str, str], at: Checkpoints) -> None:
+    async def whole(self, reply: Reply, headers: dict[str, str], steps: Steps) -> None:
         data = await reply.whole()
         body = decode_object(data)
         if body is None and (data or self._exchange.demand()):
@@ -58,19 +60,19 @@ class Relay:
             self.reader.read_other(data)
         else:
             self.reader.read_body(body)
-            await at.vet()
+            await steps.vet()
             if self.reader.rewrite(body) | bool(self._restorer):
                 restored = (
                     restore(body, self._restorer, self._exchange.wants_json) if self._restorer else body
                 )
                 data = msgspec.json.encode(restored)
-        await at.settle()
+        await steps.settle()
         data = self._scrubbed(data)
         self.has_started = True
         await self._sink.start(reply.status, headers | {"content-length": str(len(data))})
         await self._sink.send(data)
 
-    async def stream(self, reply: Reply, headers: dict[str, str], at: Checkpoints) -> None:
+    async def stream(self, reply: Reply, headers: dict[str, str], steps: Steps) -> None:
         """Nothing is sent before the first event, so that an attempt that dies at once can be retried."""
         parser, reader = EventParser(), self.reader
         headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -80,9 +82,9 @@ class Relay:
                 self.first_event_at = time.monotonic()
             data = b"".join(map(self._pass, events))
             if reader.issued or reader.tools_called:
-                await at.vet()
+                await steps.vet()
             if reader.ended:
-                await at.settle()
+                await steps.settle()
             if data and not self.has_started:
                 self.has_started = True
                 await self._sink.start(reply.status, headers)
@@ -97,7 +99,7 @@ class Relay:
                 raise
         if reader.ended:  # read on briefly, for what trails the last event and to keep the connection
             with contextlib.suppress(TimeoutError, aiohttp.ClientError):
-                async with asyncio.timeout(DRAIN_SECONDS):
+                async with asyncio.timeout(TRAILER_SECONDS):
                     while chunk := await reply.read():
                         await forward(parser.feed(chunk))
         rest = parser.rest()
@@ -109,7 +111,7 @@ class Relay:
             raise UpstreamFailure(
                 502, "upstream_broken", "The upstream ended its stream before the reply was complete."
             )
-        await at.settle()
+        await steps.settle()
         await self.flush()
 
     async def flush(self) -> None:

@@ -6,14 +6,13 @@ import logging
 import time
 from collections.abc import Iterator
 from datetime import date, datetime
-from decimal import Decimal
 
 from sluiceway.gateway.destinations import Destination
 from sluiceway.gateway.protocols.base import Bounds, Demand, Reader
 from sluiceway.gateway.protocols.text import Contents
 from sluiceway.gateway.quoting import Size, added_tool_limit, covers, quote
 from sluiceway.metering.books import Entry
-from sluiceway.metering.budgets import FREE, Cap, Counter, picodollars
+from sluiceway.metering.budgets import FREE, Cap, Counter, dollars, picodollars
 from sluiceway.metering.ledger import Ledger
 from sluiceway.metering.prices import ZERO, Tariff
 from sluiceway.metering.tokens import TokenCounter
@@ -22,7 +21,7 @@ from sluiceway.policy.audit import write_audit
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.model import LONGEST_NAME, PeriodBudget, Policy
-from sluiceway.store.errors import Refusal
+from sluiceway.store.errors import Refusal, StoreUnavailable
 from sluiceway.store.records.calls import Call
 from sluiceway.store.store import Store
 
@@ -39,7 +38,7 @@ class Spending:
     async def hold(self, caller: Caller, entry: Entry, to: Destination, size: Size) -> Bounds:
         """Open the call in the ledger, and return the limits that keep it within its hold."""
         policy, call = self._authority.policy(caller.tenant), entry.call
-        caps = list(_caps(policy, caller, call.started_at))
+        caps = list(_caps(policy, caller, call))
         most, tool_uses = FREE, None
         if size.demand is None:
             caps = caps if size.starts_work else []  # reading back what was paid for is always open
@@ -78,10 +77,13 @@ class Spending:
         await self.ledger.settle(entry)
         cost = picodollars(entry.call.cost_usd or ZERO)
         if entry.hold.amount and cost > entry.hold.amount:
-            subject = (
-                f"{entry.call.call_id} cost ${Decimal(cost - entry.hold.amount).scaleb(-12):f} over its hold"
-            )
-            await write_audit(self._store, self._authority.entry(caller, "hold_exceeded", subject, "budget"))
+            subject = f"{entry.call.call_id} cost ${dollars(cost - entry.hold.amount):f} over its hold"
+            try:
+                await write_audit(
+                    self._store, self._authority.entry(caller, "hold_exceeded", subject, "budget")
+                )
+            except StoreUnavailable:  # the reply has been paid for, so it goes out
+                log.error("%s, which could not be audited.", subject)
 
     async def settle_background(self, caller: Caller, call_id: str, to: Destination, reader: Reader) -> None:
         """Charge a background response when it is first seen to have ended. Later looks find it closed."""
@@ -131,7 +133,7 @@ def _periods_of(day: date) -> tuple[str, str]:
     return day.isoformat(), day.isoformat()[:7]
 
 
-def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
+def _caps(policy: Policy, caller: Caller, call: Call) -> Iterator[Cap]:
     budgets: list[tuple[str, str, PeriodBudget]] = [("tenant", "budget", policy.budget)]
     budgets += [
         (f"agent:{a}", f"agents.{a}.budget", policy.agents[a].budget)
@@ -140,7 +142,7 @@ def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
     ]
     if caller.user_id:
         budgets.append((f"user:{caller.user_id}", "budget.user", policy.budget.user))
-    day, month = periods(moment)
+    day, month = periods(call.started_at)
     for scope, rule, budget in budgets:
         if budget.day is not None:
             yield Cap((scope, day), f"{rule}.day", budget.day)
@@ -149,7 +151,7 @@ def _caps(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
     run = (f"run:{caller.run_id}", "")
     if policy.budget.run is not None:
         yield Cap(run, "budget.run", policy.budget.run)
-    if policy.limits.run_calls is not None:
+    if policy.limits.run_calls is not None and call.attempt == 1:
         yield Cap(run, "limits.run_calls", calls=policy.limits.run_calls)
 
 

@@ -145,9 +145,6 @@ class Upstreams:
         await self._session.close()
 
 
-read_whole = Reply.whole
-
-
 @functools.lru_cache(maxsize=256)
 def _address(url: str) -> tuple[URL, str | None]:
     # aiohttp's own reading of the proxy variables costs a thread hand-off on every request.

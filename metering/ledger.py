@@ -35,7 +35,7 @@ class Ledger:
             weakref.WeakValueDictionary()
         )
         self._settled: dict[str, asyncio.Event] = {}
-        self._unsettled: list[Callable[[], Awaitable[object]]] = []
+        self._unsettled: set[Callable[[], Awaitable[object]]] = set()
 
     async def open(self, entry: Entry, quote: Quote, caps: Sequence[Cap], *, wait: bool = True) -> None:
         """Take the hold, or raise the refusal. A call that only others' holds block waits briefly."""
@@ -46,7 +46,7 @@ class Ledger:
                 raise
             queue = self._queues.setdefault((entry.call.tenant, crowded.counter), asyncio.Lock())
         deadline = time.monotonic() + WAIT_SECONDS
-        async with queue:  # first come, first served; those ahead have earlier deadlines
+        async with queue:  # those who wait take turns, and the ones ahead have earlier deadlines
             while True:
                 settled = self._settled.setdefault(entry.call.tenant, asyncio.Event())
                 try:
@@ -78,9 +78,7 @@ class Ledger:
     async def recover(self) -> int:
         """Charge the calls that a dead process left open, and those past their deadline. Returns how many."""
         db = self._store.db
-        while self._unsettled:
-            await self._unsettled[0]()
-            del self._unsettled[0]
+        await self._write_unsettled()
         owners = await db.read(
             lambda tx: tx.all("SELECT DISTINCT process FROM open_calls WHERE process <> ''")
         )
@@ -107,6 +105,13 @@ class Ledger:
 
     async def close(self) -> None:
         await self._books.close()
+        with contextlib.suppress(StoreUnavailable):  # then whoever recovers them charges their holds
+            await self._write_unsettled()
+
+    async def _write_unsettled(self) -> None:
+        for write in list(self._unsettled):
+            await write()
+            self._unsettled.discard(write)
 
     async def _try_to_open(self, entry: Entry, quote: Quote, caps: Sequence[Cap]) -> None:
         call, opening = entry.call, Opening(entry, quote, caps, self._store.process.id)
@@ -116,7 +121,7 @@ class Ledger:
             if opening.is_granted:  # the database went away during the commit, which may have been made
                 call.status, call.error, call.usage_source = 503, "store_unavailable", "none"
                 call.cost_usd, call.input_tokens, call.output_tokens = Decimal(0), 0, 0
-                self._unsettled.append(lambda: self._books.write(call.tenant, entry))
+                self._unsettled.add(lambda: self._books.write(call.tenant, entry))
             raise
 
     async def _write_or_keep(self, write: Callable[[], Awaitable[object]], tenant: str) -> None:
@@ -125,7 +130,10 @@ class Ledger:
         except StoreUnavailable as error:
             # The call is on disk as open, so its reply may go out. `recover` writes the true figures.
             log.error("A call could not be settled yet. %s", error)
-            self._unsettled.append(write)
+            self._unsettled.add(write)
+        except asyncio.CancelledError:  # nobody would hear if it failed, and a second time changes nothing
+            self._unsettled.add(write)
+            raise
         finally:
             if settled := self._settled.pop(tenant, None):
                 settled.set()

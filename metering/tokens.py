@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+import random
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -14,7 +16,9 @@ log = logging.getLogger(__name__)
 ENCODING = "o200k_base"
 SLICE = 4096
 EXACT_CHARACTERS = 65_536
-"""How much new text one estimate tokenises. The rest is judged by its bytes, so that no stream stalls."""
+"""How much new text one estimate tokenises. The rest is judged by samples, so that no stream stalls."""
+SAMPLES = 64
+SAMPLE_CHARACTERS = 256
 REMEMBERED_TEXTS = 50_000
 
 
@@ -30,21 +34,21 @@ class TokenCounter:
 
     def count(self, texts: Iterable[str]) -> int:
         """A history is sent again on every turn, so each text's count is remembered by its hash."""
-        total, allowance = 0, EXACT_CHARACTERS
+        if self._encoding is None:
+            return sum(map(rough_count, texts))
+        total, allowance, rest = 0, EXACT_CHARACTERS, []
         for text in texts:
-            count = self._counts.get(hash(text))
-            if count is None and (self._encoding is None or len(text) > allowance):
-                count = rough_count(text)
-            elif count is None and self._encoding:
+            if (count := self._counts.get(hash(text))) is not None:
+                total += count
+            elif len(text) > allowance:
+                rest.append(text)
+            else:
                 allowance -= len(text)
-                count = 0
-                for start in range(0, len(text), SLICE):
-                    count += len(self._encoding.encode_ordinary(text[start : start + SLICE]))
                 if len(self._counts) >= REMEMBERED_TEXTS:
                     self._counts.clear()
-                self._counts[hash(text)] = count
-            total += count or 0
-        return total
+                count = self._counts[hash(text)] = _exact_count(self._encoding, text)
+                total += count
+        return total + _sampled_count(self._encoding, "".join(rest))
 
     def _load(self) -> None:
         try:
@@ -56,6 +60,20 @@ class TokenCounter:
                 ENCODING,
                 type(error).__name__,
             )
+
+
+def _exact_count(encoding: "Encoding", text: str) -> int:
+    return sum(len(encoding.encode_ordinary(text[at : at + SLICE])) for at in range(0, len(text), SLICE))
+
+
+def _sampled_count(encoding: "Encoding", text: str) -> int:
+    """Prose has a token for four characters, and a table of numbers one for less than two."""
+    step = len(text) // SAMPLES
+    if step <= SAMPLE_CHARACTERS:
+        return _exact_count(encoding, text)
+    starts = (part * step + random.randrange(step - SAMPLE_CHARACTERS) for part in range(SAMPLES))
+    tokens = sum(_exact_count(encoding, text[at : at + SAMPLE_CHARACTERS]) for at in starts)
+    return math.ceil(tokens * len(text) / (SAMPLES * SAMPLE_CHARACTERS))
 
 
 @functools.cache

@@ -38,7 +38,7 @@ class Database(Protocol):
     """Called on the event loop with each record that this process commits. Metrics and spans listen here."""
 
     async def write(self, work: Callable[[Tx], T]) -> T:
-        """Run a short transaction. Once called it runs, in order, even if the caller is cancelled."""
+        """Run a short transaction. If the caller is cancelled it still runs, before the caller's next."""
 
     async def read(self, work: Callable[[Tx], T]) -> T:
         """Run a short look-up."""

@@ -31,6 +31,10 @@ class Refusal(SluicewayError):
         """Seconds after which the same request may succeed."""
 
 
+def store_unavailable() -> Refusal:
+    return Refusal(503, "store_unavailable", "The gateway cannot write its records.", retry_after=5)
+
+
 def bad_request(message: str) -> Refusal:
     return Refusal(400, "invalid_request", message)
 

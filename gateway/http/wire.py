@@ -16,7 +16,7 @@ from sluiceway.gateway.pipeline import Unanswered
 from sluiceway.gateway.protocols.base import Object, openai_error
 from sluiceway.policy.identity import Caller, Tags, current_caller
 from sluiceway.policy.tokens import TOKEN_PREFIX
-from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable
+from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable, store_unavailable
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, StoreUnavailable):
         log.error("%s", error)
-        return Refusal(503, "store_unavailable", "The gateway cannot write its records.", retry_after=5)
+        return store_unavailable()
     log.error(
         "A request failed: %s",
         error if isinstance(error, SluicewayError) else "unexpected error",
