@@ -1,11 +1,11 @@
-"""Durable graphs, supervisors and routers. The modules fall into three groups.
+"""Durable graphs, supervisors and routers. Each of these imports only those after it.
 
-What users build: `state`, `nodes`, `flows`, `branches`, `patterns`, `routing`, `agents`, `tools`,
-`supervisor` and `graphs`, all made of `parts`. `spec` and `loading` build the same from the config.
+- `runtime` is the door that the gateway uses.
+- `lifecycle/` takes a run from its admission to its end, through pauses and changes of process.
+- `definition/` is what users build graphs from.
+- `execution/` is what those parts run on, in one pass over a run.
+- `state/` holds a graph's typed fields, and `storage/` the tables.
 
-One pass over a run: `passes` gives the graph a `frame`, and whatever reaches outside goes through `durable`
-and `calling`, which take from the `journal` what an earlier pass finished.
-
-The life of a run: `runtime` is the door, `admission` lets a request in, `driver` advances it, `desk` takes
-people's decisions, and `takeover` finds runs that lost their process. `runs` and `approvals` are the tables.
+The other modules are shared with the gateway: the config's `spec`, the `views` and `errors` that callers get,
+the `calls` and `scheduling` that the gateway provides, and the `codec`. `learned/` is the learned router.
 """

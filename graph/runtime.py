@@ -4,22 +4,22 @@ import asyncio
 from datetime import datetime
 from pathlib import Path
 
-from sluiceway.graph import approvals, runs
-from sluiceway.graph.admission import Application, thread_digest
 from sluiceway.graph.calls import Agents, Models
-from sluiceway.graph.catalog import Catalog
 from sluiceway.graph.codec import plain
-from sluiceway.graph.desk import Desk, needs_approver
-from sluiceway.graph.driver import Driver
-from sluiceway.graph.frame import Message, Services
-from sluiceway.graph.parts import Worker
-from sluiceway.graph.replay import Replay, replay
-from sluiceway.graph.runs import RunRow
+from sluiceway.graph.definition.parts import Worker
+from sluiceway.graph.execution.frame import Message, Services
+from sluiceway.graph.lifecycle.admission import Application, thread_digest
+from sluiceway.graph.lifecycle.catalog import Catalog
+from sluiceway.graph.lifecycle.desk import Desk, needs_approver
+from sluiceway.graph.lifecycle.driver import Driver
+from sluiceway.graph.lifecycle.replay import Replay, replay
+from sluiceway.graph.lifecycle.takeover import Takeover
+from sluiceway.graph.lifecycle.webhooks import Webhooks
 from sluiceway.graph.scheduling import NOBODY, Notify, Standing
 from sluiceway.graph.spec import GraphSpec
-from sluiceway.graph.takeover import Takeover
+from sluiceway.graph.storage import approvals, runs
+from sluiceway.graph.storage.runs import RunRow
 from sluiceway.graph.views import InboxItem, Listener, RunView
-from sluiceway.graph.webhooks import Webhooks
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.model import LONGEST_NAME

@@ -9,7 +9,7 @@ import msgspec
 from sluiceway.evals.recordings import masked_texts
 from sluiceway.evals.route import departure
 from sluiceway.evals.selection import Selection
-from sluiceway.graph.replay import Replay
+from sluiceway.graph.lifecycle.replay import Replay
 from sluiceway.graph.runtime import Runtime
 from sluiceway.store.errors import Refusal
 from sluiceway.store.store import Store

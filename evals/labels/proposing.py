@@ -10,7 +10,7 @@ from sluiceway.evals.labels.stored import LONGEST_ROUTE, save_labels
 from sluiceway.evals.pacing import Pacer, Progress
 from sluiceway.evals.selection import LABELLING_PREFIX
 from sluiceway.graph.calls import CallFailed, ModelReply, Models
-from sluiceway.graph.replies import function_calls
+from sluiceway.graph.execution.replies import function_calls
 from sluiceway.graph.spec import GraphSpec, SupervisorSpec
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Tags

@@ -10,7 +10,7 @@ from sluiceway.evals.labels.use import LabelUse
 from sluiceway.evals.recordings import as_text
 from sluiceway.evals.route import NO_MEMBER, decode_route
 from sluiceway.evals.selection import EVERY_RUN, Selection
-from sluiceway.graph import runs
+from sluiceway.graph.storage import runs
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.model import LONGEST_NAME

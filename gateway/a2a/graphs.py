@@ -19,9 +19,9 @@ from sluiceway.gateway.http.runs import name_run
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.protocols.base import Object, field
 from sluiceway.gateway.served.conversations import open_question
-from sluiceway.graph import runs
-from sluiceway.graph.admission import thread_digest
 from sluiceway.graph.codec import fingerprint
+from sluiceway.graph.lifecycle.admission import thread_digest
+from sluiceway.graph.storage import runs
 from sluiceway.graph.views import RunView
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal

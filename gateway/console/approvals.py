@@ -9,7 +9,7 @@ from litestar.di import NamedDependency
 from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.gateway.console.pages import page, redirect
 from sluiceway.gateway.console.visits import Visit
-from sluiceway.graph import runs
+from sluiceway.graph.storage import runs
 from sluiceway.graph.views import InboxItem
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.base import Json

@@ -15,9 +15,9 @@ import msgspec
 from sluiceway.gateway.gateway import Gateway
 from sluiceway.gateway.protocols.base import Object
 from sluiceway.gateway.served.turns import Turn
-from sluiceway.graph.admission import RETRY_WINDOW_SECONDS
 from sluiceway.graph.codec import fingerprint
-from sluiceway.graph.stored import FORMAT, check_format
+from sluiceway.graph.lifecycle.admission import RETRY_WINDOW_SECONDS
+from sluiceway.graph.storage.stored import FORMAT, check_format
 from sluiceway.graph.views import Approval, Listener, RunView
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, not_found

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sluiceway.graph.parts import Worker
+from sluiceway.graph.definition.parts import Worker
 from sluiceway.graph.views import Listener, RunView
 from sluiceway.policy.identity import Caller, Tags
 from sluiceway.store.errors import SluicewayError

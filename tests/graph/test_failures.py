@@ -24,7 +24,7 @@ from sluiceway import (
     tool,
     validate,
 )
-from sluiceway.graph import calling
+from sluiceway.graph.execution import calling
 from sluiceway.metering import ledger
 from tests.support.site import eventually
 from tests.support.upstream import Say, json_reply

@@ -1,6 +1,6 @@
 """What a run stores must be read by every later release, so these values are pinned.
 
-A failure here means that paused runs would be stranded. Do not update the value: see graph/stored.py.
+A failure here means that paused runs would be stranded. Do not update the value: see graph/storage/stored.py.
 """
 
 import dataclasses
@@ -39,13 +39,13 @@ from sluiceway import (
     tool,
     validate,
 )
-from sluiceway.graph import runs, stored
-from sluiceway.graph.approvals import Answer, Request
 from sluiceway.graph.calls import AgentReply, ModelReply
 from sluiceway.graph.codec import fingerprint, plain
 from sluiceway.graph.errors import Failure
-from sluiceway.graph.journal import Entry, read_entries
-from sluiceway.graph.runs import Outcome, Start
+from sluiceway.graph.storage import runs, stored
+from sluiceway.graph.storage.approvals import Answer, Request
+from sluiceway.graph.storage.journal import Entry, read_entries
+from sluiceway.graph.storage.runs import Outcome, Start
 from sluiceway.metering.budgets import Crowded
 from tests.support.upstream import Say
 

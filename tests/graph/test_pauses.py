@@ -9,7 +9,7 @@ import pytest
 
 from sluiceway import Context, Graph, Refusal, SluicewayError, State, Text, node, parallel, tool
 from sluiceway.gateway.config import load_config
-from sluiceway.graph import webhooks
+from sluiceway.graph.lifecycle import webhooks
 from tests.support.site import eventually
 from tests.support.upstream import Say, Upstream, json_reply
 

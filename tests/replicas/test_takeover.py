@@ -54,7 +54,7 @@ async def test_a_run_that_the_scheduler_accepts_and_never_offers_is_advanced_any
     async def work(input: str) -> str:
         return "done"
 
-    monkeypatch.setattr("sluiceway.graph.takeover.SCHEDULERS_TURN_SECONDS", 0.01)
+    monkeypatch.setattr("sluiceway.graph.lifecycle.takeover.SCHEDULERS_TURN_SECONDS", 0.01)
     (site,) = replicas(1)
     runtime = (await site.start()).gateway.runtime
     runtime.add("g", Graph(Text, work))

@@ -55,7 +55,7 @@ async def test_a_namespace_mutual_tls_and_the_longest_names(temporal_port, repli
     monkeypatch.setenv("TEMPORAL_TLS_CLIENT_CERT_PATH", certificate)
     monkeypatch.setenv("TEMPORAL_TLS_CLIENT_KEY_PATH", key)
     monkeypatch.setattr(
-        "sluiceway.graph.takeover.SCHEDULERS_TURN_SECONDS", 3600
+        "sluiceway.graph.lifecycle.takeover.SCHEDULERS_TURN_SECONDS", 3600
     )  # only Temporal can start it
     run = "r" * 256
     with relay(temporal_port, tls=tls) as port:

@@ -23,8 +23,8 @@ def show(name: str | None, version: str | None, config: Path) -> None:
     NAME is a graph in the config, or module:name, which needs no config. Leave it out if there is one graph.
     """
     from sluiceway.gateway.config import load_config
-    from sluiceway.graph.catalog import Catalog
-    from sluiceway.graph.mermaid import mermaid
+    from sluiceway.graph.definition.mermaid import mermaid
+    from sluiceway.graph.lifecycle.catalog import Catalog
     from sluiceway.graph.spec import GraphSpec
     from sluiceway.policy.yaml_files import suggestion
 

@@ -1,0 +1,174 @@
+"""Agents: a model with an instruction, tools and skills, or a remote agent behind the gateway."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sluiceway.graph.calls import AgentReply
+from sluiceway.graph.codec import as_text, decode, json_schema
+from sluiceway.graph.definition.parts import Callee, Part, Worker
+from sluiceway.graph.definition.tools import Skill, Tool, as_tool, function_offer, one_argument
+from sluiceway.graph.errors import Failure, GraphError, HandBack, LimitReached
+from sluiceway.graph.execution.calling import chat, send
+from sluiceway.graph.execution.concurrency import together
+from sluiceway.graph.execution.durable import wait_for
+from sluiceway.graph.execution.frame import Frame, Message, Span
+from sluiceway.graph.execution.replies import FunctionCall, function_calls, opening, text_of
+from sluiceway.graph.spec import DEFAULT_HOPS
+from sluiceway.graph.storage.journal import Entry
+from sluiceway.store.errors import Refusal
+from sluiceway.store.records.base import Json
+
+LOAD_SKILL = "load_skill"
+HAND_BACK = function_offer(
+    "hand_back", "Give the task back, because it is not yours to do.", one_argument("reason")
+)
+_FENCE = re.compile(r"\A\s*```\w*\n|\n?```\s*\Z")
+
+
+class Agent(Worker):
+    """A model that uses tools until it can answer. With `output`, the answer is a value of that type.
+
+    `options` go into each request as they are, such as `{"temperature": 0}`.
+    """
+
+    _kind = "agent"
+
+    def __init__(
+        self,
+        model: str,
+        instruction: str = "",
+        *,
+        name: str = "",
+        description: str = "",
+        tools: Sequence[Callable[..., Any]] = (),
+        skills: Sequence[Skill] = (),
+        output: Any = str,
+        hand_back: bool = False,
+        max_turns: int = 10,
+        options: Mapping[str, Json] | None = None,
+    ) -> None:
+        self.model = model
+        self.instruction = instruction
+        self.name = name
+        self.description = description
+        self._output = output
+        self._hand_back = hand_back
+        self._max_turns = max_turns
+        self._options = dict(options or {})
+        self._skills = {skill.name: skill for skill in skills}
+        self.tools = [as_tool(each) for each in tools]
+        self._skill_tools = {skill.name: [as_tool(each) for each in skill.tools] for skill in skills}
+        named: dict[str, object] = {LOAD_SKILL: None, "hand_back": None}
+        for each in self._every_tool():
+            if named.setdefault(each._offer["function"]["name"], each._function) != each._function:
+                raise GraphError(f"An agent has two tools named `{each.name}`.")
+
+    def _parts(self) -> Sequence[Part]:
+        return self._every_tool()
+
+    def _callees(self) -> Sequence[Callee]:
+        return [("models", self.model)]
+
+    async def _perform(self, frame: Frame, task: Json) -> Json:
+        frame = frame.but(final=frame.final and self._output is str)
+        messages = opening(self._briefing(), await frame.conversation(), task)
+        tools = {each.name: each for each in self.tools}
+        for _ in range(self._max_turns):
+            request = self._request(frame, messages, tools)
+            reply = await chat(frame.child("turn"), request, (LOAD_SKILL, "hand_back"))
+            messages.append(reply.message)
+            if calls := function_calls(reply):
+                places = [frame.child(f"use {call.name}").calling(parent_id=reply.call_id) for call in calls]
+                jobs = [
+                    functools.partial(self._use, *pair, tools) for pair in zip(places, calls, strict=True)
+                ]
+                # Side effects happen in the order that the model gave.
+                ordered = any(call.name in tools and tools[call.name]._side_effect for call in calls)
+                results = [await job() for job in jobs] if ordered else await together(jobs)
+                messages += map(FunctionCall.answered, calls, results)
+            elif self._output is str:
+                return text_of(reply)
+            else:
+                try:
+                    return decode(_FENCE.sub("", text_of(reply)), self._output)
+                except ValueError as error:
+                    messages.append({"role": "user", "content": f"That does not fit the schema: {error}"})
+        raise LimitReached("turn_limit", f"The agent had no answer after {self._max_turns} turns.")
+
+    def _every_tool(self) -> list[Tool[..., Any]]:
+        return [*self.tools, *(each for tools in self._skill_tools.values() for each in tools)]
+
+    def _briefing(self) -> str:
+        sections = [self.instruction]
+        if self._skills:
+            listed = "".join(f"\n- {name}: {skill.description}" for name, skill in self._skills.items())
+            sections.append(f"Call {LOAD_SKILL} before work that needs one of these skills:{listed}")
+        if self._output is not str:
+            sections.append(
+                f"Answer only with JSON that fits this schema: {as_text(json_schema(self._output))}"
+            )
+        return "\n\n".join(filter(None, sections))
+
+    def _request(self, frame: Frame, messages: list[Message], tools: dict[str, Tool[..., Any]]) -> Message:
+        allows = functools.partial(frame.run.services.authority.allows, frame.caller, "tools")
+        offers = [each._offer for name, each in tools.items() if allows(name)]
+        if self._skills:
+            offers.append(
+                function_offer(LOAD_SKILL, "Load a skill.", one_argument("name", enum=[*self._skills]))
+            )
+        if self._hand_back:
+            offers.append(HAND_BACK)
+        return {**self._options, "model": self.model, "messages": messages} | (
+            {"tools": offers} if offers else {}
+        )
+
+    async def _use(self, frame: Frame, call: FunctionCall, tools: dict[str, Tool[..., Any]]) -> Json:
+        """A tool's result. Its mistakes go to the model, which may mend them; a policy's refusal does not."""
+        if call.name == "hand_back" and self._hand_back:
+            raise HandBack(str(call.argument("reason") or "No reason was given."))
+        if call.name == LOAD_SKILL and (skill := self._skills.get(str(call.argument("name")))):
+            tools.update((each.name, each) for each in self._skill_tools[skill.name])
+            if frame.key not in frame.run.journal.entries:
+                frame.run.journal.note(Entry(frame.key, "branch"), Span(frame, skill.name, "skill").end())
+            return skill.instruction
+        if call.name not in tools:
+            return f"Error: there is no such tool or skill. The tools are: {', '.join(tools) or 'none'}."
+        try:
+            arguments = tools[call.name]._parse(call.arguments)
+        except ValueError as error:
+            return f"Error: the arguments do not fit: {error}"
+        try:
+            return await tools[call.name]._use(frame, (), arguments)
+        except (Refusal, GraphError, HandBack):
+            raise
+        except Exception as error:
+            return f"Error: {Failure.of(error).message or type(error).__name__}"
+
+
+class Remote(Worker):
+    """An A2A agent from the config. Unless it is `idempotent`, a message to it counts as a side effect."""
+
+    _kind = "remote"
+
+    def __init__(self, agent: str, *, description: str = "", idempotent: bool = False) -> None:
+        self.name = agent
+        self.description = description
+        self._side_effect = not idempotent
+
+    def _callees(self) -> Sequence[Callee]:
+        return [("agents", self.name)]
+
+    async def _perform(self, frame: Frame, task: Json) -> Json:
+        said = "".join(
+            f"{each['role']}: {as_text(each.get('content'))}\n" for each in await frame.conversation()
+        )
+        text = f"The conversation so far:\n{said}\n{as_text(task)}" if said else as_text(task)
+        reply: AgentReply | None = None
+        for _ in range(DEFAULT_HOPS):
+            reply = await send(frame.child("send"), self.name, text, reply, idempotent=not self._side_effect)
+            if not reply.needs_input:
+                return reply.text
+            text = as_text(wait_for(frame.child("ask"), "question", self.name, reply.text).value)
+        raise LimitReached("turn_limit", f"The agent `{self.name}` asked {DEFAULT_HOPS} questions in a row.")

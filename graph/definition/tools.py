@@ -1,0 +1,188 @@
+"""Functions that agents and nodes call, and the skills that an agent loads when it needs them."""
+
+import asyncio
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+import msgspec
+
+from sluiceway.graph.codec import decode, json_schema, plain
+from sluiceway.graph.definition.parts import Part
+from sluiceway.graph.definition.run_info import RunInfo
+from sluiceway.graph.errors import GraphError
+from sluiceway.graph.execution.concurrency import invoke
+from sluiceway.graph.execution.durable import effect, once, wait_for
+from sluiceway.graph.execution.frame import Frame, Span
+from sluiceway.graph.spec import FUNCTION_NAME
+from sluiceway.store.records.base import Json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Options(TypedDict, total=False):
+    name: str
+    side_effect: bool
+    approval: bool
+    timeout: float
+
+
+class Tool(Part, Generic[P, R]):
+    """Still callable as the plain function, so it can be tested alone."""
+
+    _kind = "tool"
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise GraphError(f"A tool has no option `{min(unknown)}`.")
+        self._function = function
+        self.name = options.get("name") or name_of(function)
+        self._side_effect = options.get("side_effect", False)
+        self._approval = options.get("approval", False)
+        self._timeout = options.get("timeout")
+        self.description = inspect.getdoc(_behind(function)) or ""
+        self._hints = hints_of(function)
+        self._returns = returned_by(function)
+        self._run_parameters = [name for name, hint in self._hints.items() if hint is RunInfo]
+        if any(RunInfo in getattr(hint, "__bases__", ()) for hint in self._hints.values()):
+            raise GraphError(
+                f"The tool `{self.name}` cannot take a Context. Use `RunInfo` for the tenant and the user."
+            )
+        if not FUNCTION_NAME.fullmatch(self.name):
+            raise GraphError(f"`{self.name}` cannot name a tool. Pass `name=` with letters, digits and `_`.")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def _outline(self) -> object:
+        return self._side_effect, self._approval
+
+    @functools.cached_property
+    def _arguments(self) -> type[msgspec.Struct]:
+        """What a model may fill in. What `functools.partial` has bound is not its to see or to change."""
+        bound = self._function.keywords if isinstance(self._function, functools.partial) else ()
+        withheld = {*bound, *self._run_parameters}
+        fields: list[Any] = [
+            (name, self._hints.get(name, Any), *([] if each.default is each.empty else [each.default]))
+            for name, each in inspect.signature(self._function).parameters.items()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and name not in withheld
+        ]
+        return msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
+
+    @functools.cached_property
+    def _offer(self) -> dict[str, Json]:
+        try:
+            return function_offer(self.name, self.description, json_schema(self._arguments))
+        except TypeError as error:
+            raise GraphError(f"A model cannot fill in the arguments of `{self.name}`: {error}") from None
+
+    def _parse(self, arguments: str) -> dict[str, Any]:
+        """Raises ValueError where a model's arguments do not fit."""
+        return msgspec.structs.asdict(decode(arguments or "{}", self._arguments))
+
+    async def _use(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        run = frame.run
+        call = inspect.signature(self._function).bind_partial(*args, **kwargs)
+        arguments = plain({k: v for k, v in call.arguments.items() if k not in self._run_parameters})
+        call.arguments.update(dict.fromkeys(self._run_parameters, RunInfo(frame, frame.key)))
+        call.signature.bind(*call.args, **call.kwargs)  # a missing argument fails before any intent is stored
+        fresh = frame.key not in run.journal.entries and not run.journal.replaying
+        span = Span(frame, self.name, "tool")
+
+        async def work() -> Any:
+            async with asyncio.timeout(self._timeout):
+                return await invoke(self._function, *call.args, **call.kwargs)
+
+        try:
+            if fresh:
+                await run.services.authority.require(frame.caller, "tools", self.name)
+            if self._approval:
+                wait_for(frame, "approval", self.name, f"Run `{self.name}`?", arguments)
+            journaled = effect if self._side_effect else once
+            result = await journaled(frame, work, self._returns, name=self.name, arguments=arguments)
+        except Exception as error:
+            if fresh and frame.key in run.journal.entries:
+                run.journal.note(None, span.fail(error))
+            raise
+        if fresh:
+            run.journal.note(None, span.end(snapshot={"arguments": arguments, "result": plain(result)}))
+        return result
+
+
+class _MakesTool(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[Options]) -> _MakesTool: ...
+def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
+    """Make a function a tool, which policy governs by its name. Its docstring describes it to a model.
+
+    With `side_effect` it never runs twice unasked. With `approval` a person approves each call's arguments.
+    """
+    return functools.partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+@dataclass(frozen=True)
+class Skill:
+    """An agent sees only the name and the description until it loads the rest."""
+
+    name: str
+    description: str
+    instruction: str
+    _: KW_ONLY
+    tools: Sequence[Callable[..., Any]] = ()
+
+
+def as_tool(function: Callable[..., Any]) -> Tool[..., Any]:
+    return function if isinstance(function, Tool) else Tool(function)
+
+
+def function_offer(name: str, description: str, parameters: dict[str, Json]) -> dict[str, Json]:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+def one_argument(name: str, kind: str = "string", **more: Json) -> dict[str, Json]:
+    return {"type": "object", "properties": {name: {"type": kind, **more}}, "required": [name]}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    function = _behind(function)
+    if isinstance(function, Part):
+        return function.name
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """A function's annotations. One that cannot be resolved counts as Any, and does not spoil the rest."""
+    function = inspect.unwrap(_behind(function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    hints: dict[str, Any] = {}
+    for name, hint in getattr(function, "__annotations__", {}).items():
+        holder = type("Holder", (), {"__annotations__": {name: hint}})
+        try:
+            hints |= typing.get_type_hints(
+                holder, {}, getattr(function, "__globals__", {}), include_extras=True
+            )
+        except (NameError, TypeError, SyntaxError):
+            hints[name] = Any
+    return hints
+
+
+def returned_by(function: Callable[..., Any]) -> Any:
+    kind = hints_of(function).get("return", Any)
+    return None if kind is type(None) else kind
+
+
+def _behind(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.func if isinstance(function, functools.partial) else function

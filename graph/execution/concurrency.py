@@ -1,0 +1,77 @@
+"""Running users' functions off the event loop, and several jobs side by side."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from sluiceway.graph.errors import Interrupt
+from sluiceway.graph.storage.approvals import Pause
+
+T = TypeVar("T")
+
+# Apart from the loop's own threads, which the database needs however long users' functions block.
+_threads = ThreadPoolExecutor(64, "sluiceway-node")
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function. Whatever it raises, only this call fails."""
+    try:
+        return await _call(function, args, kwargs)
+    except SystemExit as error:
+        raise RuntimeError("The function called sys.exit().") from error
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("Something that the function awaited was cancelled.") from error
+    except BaseExceptionGroup as group:
+        if not isinstance(group, Exception):  # a pause, from inside a node's own TaskGroup
+            raise next(each for each in group.exceptions if not isinstance(each, Exception)) from None
+        raise
+
+
+async def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An async function runs on the event loop, and any other off it."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    call = functools.partial(contextvars.copy_context().run, _in_thread, function, args, kwargs)
+    result = await asyncio.get_running_loop().run_in_executor(_threads, call)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _in_thread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:  # a future cannot carry it, and would never finish
+        raise RuntimeError("The function raised StopIteration.") from error
+
+
+async def together(jobs: Sequence[Callable[[], Awaitable[T]]], concurrency: int = 16) -> list[T]:
+    """Run all to their ends, so that no call is cut off by another's failure or pause."""
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+    slots = asyncio.Semaphore(concurrency)
+
+    async def run(job: Callable[[], Awaitable[T]]) -> T:
+        async with slots:
+            return await job()
+
+    outcomes = await asyncio.gather(*map(run, jobs), return_exceptions=True)
+    if stops := [each for each in outcomes if isinstance(each, BaseException)]:
+        raise foremost(stops, pause_first=False)
+    return [each for each in outcomes if not isinstance(each, BaseException)]
+
+
+def foremost(stops: Sequence[BaseException], *, pause_first: bool) -> BaseException:
+    """The one that speaks for several branches that did not finish."""
+    pauses = [each for each in stops if isinstance(each, Pause)]
+    others = [each for each in stops if not isinstance(each, Pause)]
+    if interrupts := [each for each in others if isinstance(each, Interrupt)]:
+        return interrupts[0]
+    in_doubt = any(request.kind == "unknown_outcome" for pause in pauses for request in pause.requests)
+    if pauses and (pause_first or in_doubt or not others):
+        return Pause([request for pause in pauses for request in pause.requests])
+    return others[0]

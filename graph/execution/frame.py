@@ -1,0 +1,270 @@
+"""A place in a running graph: who is acting there, and how its steps and decisions are recorded."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import msgspec
+
+from sluiceway.graph.calls import Agents, Models
+from sluiceway.graph.codec import encode
+from sluiceway.graph.errors import Failure, Halt, HandBack, NotRecorded, code_of
+from sluiceway.graph.state.values import Writes
+from sluiceway.graph.storage.approvals import Pause
+from sluiceway.graph.storage.journal import Entry, Journal
+from sluiceway.graph.storage.runs import RunRow, Start, moment
+from sluiceway.graph.views import Decided, Event, StepEnded
+from sluiceway.policy.authority import Authority
+from sluiceway.policy.identity import Caller
+from sluiceway.redaction.redactor import Redactor
+from sluiceway.redaction.scope import Scope
+from sluiceway.store.errors import StoreUnavailable
+from sluiceway.store.records.base import Json, new_id
+from sluiceway.store.records.runs import Step
+from sluiceway.store.store import Store
+
+Message = dict[str, Json]
+
+
+@dataclass(frozen=True)
+class Services:
+    store: Store
+    authority: Authority
+    redactor: Redactor
+    models: Models
+    agents: Agents
+    leaving: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when this process stops, and leaves its unfinished runs for another to resume."""
+
+
+class Audience(Protocol):
+    def is_listening(self) -> bool: ...
+
+    def tell(self, event: Event) -> None: ...
+
+
+class Past(Protocol):
+    """What a run's thread did before it."""
+
+    async def messages(self) -> list[Message]: ...
+
+    async def kept(self) -> Writes: ...
+
+
+@dataclass(slots=True)
+class Execution:
+    """One pass over a run, from its top until it ends or pauses."""
+
+    services: Services
+    row: RunRow
+    start: Start
+    scope: Scope
+    journal: Journal
+    audience: Audience
+    past: Past
+    partial: Json = None
+    kept: Writes = field(default_factory=dict)
+    open_effects: set[str] = field(default_factory=set)
+
+    def top(self) -> "Frame":
+        caller = self.start.caller
+        tagged = msgspec.structs.replace(
+            caller, span_id=self.start.span_id, route=caller.route or self.row.graph
+        )
+        return Frame(self, tagged)
+
+    async def declare(self, personal: list[str]) -> None:
+        if personal and not self.journal.replaying:
+            await self.services.redactor.declare(self.scope, personal)
+
+    def snapshot(self, step_id: str, value: Json) -> None:
+        if not self.journal.replaying:
+            self.services.redactor.snapshot(self.scope, step_id, value)
+
+
+@dataclass(slots=True)
+class Anchor:
+    """One call of a user's function, and the side effects that it has come upon so far."""
+
+    key: str
+    reached: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Frame:
+    run: Execution
+    caller: Caller
+    key: str = ""
+    """Made of names and visit counts, so that it is the same in every pass."""
+    order: tuple[int, ...] = ()
+    path: tuple[str, ...] = ()
+    stage: str | None = None
+    final: bool = True
+    """Text produced here is the run's answer."""
+    earlier: list[Message] | None = None
+    """The conversation that is in sight here. None stands for the thread's."""
+    hint: tuple[tuple[str, ...], float | None] | None = None
+    """The rest of a route that a learned router was sure of, and its confidence."""
+    anchors: tuple[Anchor, ...] = ()
+    racing: bool = False
+    deadline: float = math.inf
+    """When the nearest node's timeout runs out, on the event loop's clock."""
+    visits: dict[str, int] = field(default_factory=dict)
+    children: int = 0
+
+    def child(self, name: str, key: str | None = None) -> "Frame":
+        """The next place of this name inside this one, or inside `key`."""
+        self.visits[name] = visit = self.visits.get(name, 0) + 1
+        self.children += 1
+        return Frame(
+            self.run,
+            self.caller,
+            f"{self.key if key is None else key}/{name}#{visit}",
+            (*self.order, self.children),
+            self.path,
+            self.stage,
+            self.final,
+            self.earlier,
+            self.hint,
+            self.anchors,
+            self.racing,
+            self.deadline,
+        )
+
+    def but(self, **changes: Any) -> "Frame":
+        return replace(self, **changes)
+
+    def calling(self, **changes: Any) -> "Frame":
+        return replace(self, caller=msgspec.structs.replace(self.caller, **changes))
+
+    def as_member(self, name: str) -> "Frame":
+        """Inside a member: its policy narrows, and its calls are tagged with its name and path."""
+        path = (*self.path, name)
+        route = self.run.start.caller.route or "/".join(path)
+        return replace(
+            self, path=path, caller=msgspec.structs.replace(self.caller.as_agent(name), route=route)
+        )
+
+    def as_decider(self, name: str) -> "Frame":
+        """For a supervisor's or router's own calls. One that is itself a member goes by that name."""
+        return self if self.path else replace(self, caller=self.caller.as_agent(name))
+
+    async def conversation(self) -> list[Message]:
+        return await self.run.past.messages() if self.earlier is None else self.earlier
+
+    async def step(
+        self, name: str, work: Callable[["Frame"], Awaitable[Json]], *, attempt: int = 1
+    ) -> msgspec.Raw:
+        """Do work once. Its result or its error is checkpointed, with a record and a masked snapshot."""
+        journal = self.run.journal
+        recorded = journal.find(self.key)
+        if recorded and not journal.replaying:
+            return recorded.result()
+        span = Span(self, name, attempt=attempt)
+        try:
+            value = msgspec.Raw(encode(await work(span.inside())))
+        except Pause:
+            journal.note(None, span.end("waiting"))
+            raise
+        except asyncio.CancelledError:
+            journal.note(None, span.end("cancelled"))
+            raise
+        except NotRecorded:
+            if recorded and recorded.failure:  # such as a call that a timeout cut short
+                raise recorded.failure.error() from None
+            raise
+        except StoreUnavailable as error:
+            raise Halt from error
+        except Exception as error:
+            await journal.commit(Entry(self.key, "step", failure=Failure.of(error, name)), span.fail(error))
+            raise
+        await journal.commit(Entry(self.key, "step", value), span.end(snapshot=value))
+        return value
+
+
+class Span:
+    """Times one step, and makes its record."""
+
+    def __init__(self, frame: Frame, node: str, kind: str = "node", attempt: int = 1) -> None:
+        self._frame = frame
+        self._node = node
+        self._kind = kind
+        self._attempt = attempt
+        self._id = os.urandom(8).hex()
+        self._began = time.time()
+
+    def inside(self) -> Frame:
+        frame = self._frame
+        caller = msgspec.structs.replace(frame.caller, span_id=self._id)
+        return replace(frame, caller=caller, visits={}, children=0)
+
+    def fail(self, error: Exception) -> Step:
+        message = Failure.of(error).message
+        if isinstance(error, HandBack):
+            self._kind = "handback"
+            return self.end(snapshot={"reason": message})
+        return self.end("failed", {"error": message}, error=code_of(error))
+
+    async def decide(
+        self, place: Frame, choice: str, by: str, confidence: float | None = None, snapshot: Json = None
+    ) -> None:
+        """Add a member to the route, unless an earlier pass has. `place` is where the member runs."""
+        run, key = place.run, f"{place.key}>"
+        if key not in run.journal.entries:
+            step = self.end(snapshot=snapshot, choice=choice, decided_by=by, confidence=confidence)
+            await run.journal.commit(
+                Entry(key, "decision", order=place.order, hop=(time.time(), choice)), step
+            )
+            run.audience.tell(
+                Decided(choice=choice, path=list(place.path), decided_by=by, confidence=confidence)
+            )
+
+    def conclude(self, place: Frame, by: str, confidence: float | None = None, snapshot: Json = None) -> None:
+        """Record a decision that chose nobody, unless an earlier pass has."""
+        journal, key = place.run.journal, f"{place.key}>"
+        if key not in journal.entries:
+            journal.note(
+                Entry(key, "decision"), self.end(snapshot=snapshot, decided_by=by, confidence=confidence)
+            )
+
+    def end(self, status: str = "done", snapshot: Json = None, **fields: Any) -> Step:
+        frame, run = self._frame, self._frame.run
+        step = Step(
+            tenant=run.row.tenant,
+            user_id=frame.caller.user_id,
+            run_id=run.row.run_id,
+            step_id=new_id("step"),
+            kind=self._kind,
+            graph=run.row.graph,
+            node=self._node,
+            path=list(frame.path),
+            stage=frame.stage,
+            sampled=frame.caller.sampled,
+            attempt=self._attempt,
+            status=status,
+            started_at=moment(self._began),
+            duration_ms=(time.time() - self._began) * 1000,
+            trace_id=frame.caller.trace_id,
+            span_id=self._id,
+            parent_span_id=frame.caller.span_id,
+            **fields,
+        )
+        self._id = os.urandom(8).hex()  # one reply of a model may hold several decisions
+        if snapshot is not None:
+            run.snapshot(step.step_id, snapshot)
+        if self._kind != "decision" and run.audience.is_listening():
+            run.audience.tell(
+                StepEnded(
+                    node=step.node,
+                    kind=step.kind,
+                    path=list(frame.path),
+                    stage=step.stage,
+                    status=status,
+                    attempt=step.attempt,
+                )
+            )
+        return step

@@ -1,0 +1,130 @@
+"""Admitting a request as a new run, or joining it to the run that it repeats."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from sluiceway.graph.codec import as_text, fingerprint
+from sluiceway.graph.execution.frame import Message
+from sluiceway.graph.lifecycle.catalog import Listing, Version
+from sluiceway.graph.storage import runs
+from sluiceway.graph.storage.runs import RunRow, Start
+from sluiceway.policy.identity import Caller
+from sluiceway.store.database import Tx
+from sluiceway.store.errors import Refusal, bad_request, not_found
+from sluiceway.store.records.base import Json, new_id
+from sluiceway.store.sealing import TenantKeys
+
+RETRY_WINDOW_SECONDS = 3600
+LONGEST_QUEUE = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Application:
+    caller: Caller
+    keys: TenantKeys
+    owner: str
+    graph: str
+    listing: Listing
+    input: Json
+    thread: str | None
+    history: list[Message] | None
+    idempotency_key: str | None
+    retry: bool
+    version: Version | None
+    route_only: bool
+    restores: bool = False
+    """The tenant's PII mode is `reversible`."""
+
+    def admit(self, tx: Tx) -> RunRow:
+        caller, keys = self.caller, self.keys
+        thread = thread_digest(keys, self.graph, self.thread) if self.thread else None
+        who = caller.key, caller.agents, caller.user_id
+        named_run = caller.run_id if caller.run_proven else None
+        asked = self.graph, self.input, self.thread, self.history, self.route_only
+        request = keys.digest("request", fingerprint((who, named_run, asked)))
+        once = self.idempotency_key and keys.digest("idempotency", fingerprint((who, self.idempotency_key)))
+        for name in sorted({caller.run_id, once or request, thread or request}):
+            runs.lock(tx, caller.tenant, name)
+        if earlier := self._repeated(tx, request, once):
+            return earlier
+        sibling = runs.first(tx, caller.tenant, "run_id = ? ORDER BY started_at", caller.run_id)
+        if sibling and not caller.may_see(sibling.user_id):
+            raise not_found("run")
+        last = runs.last_of_thread(tx, caller.tenant, thread) if thread else None
+        head = runs.head_of_thread(tx, last) if last else None
+        if last and head and last.turn - head.turn >= LONGEST_QUEUE:
+            raise Refusal(429, "thread_busy", f"{LONGEST_QUEUE} runs are waiting their turn on this thread.")
+        if head and caller.run_proven and head.run_id == caller.run_id:
+            raise Refusal(409, "thread_busy", "A run cannot wait for its own turn on a thread to end.")
+        version = self.version or self.listing.choose(last.version if last else None)
+        if problem := version.worker._check_input(self.input):
+            raise bad_request(f"The input does not fit the graph `{self.graph}`: {problem}.")
+        start = Start(
+            caller=self._acting(last),
+            input=self.input,
+            history=self.history,
+            source=version.source,
+            shape=version.shape,
+            span_id=os.urandom(8).hex(),
+            route_only=self.route_only,
+        )
+        run = new_id("run") if runs.find(tx, caller.tenant, caller.run_id) else caller.run_id
+        moment = time.time()
+        row = RunRow(
+            tenant=caller.tenant,
+            id=run,
+            run_id=caller.run_id,
+            user_id=start.caller.user_id or "",
+            graph=self.graph,
+            version=version.label,
+            status="queued" if head else "running",
+            reason=None,
+            owner=self.owner,
+            epoch=0,
+            thread=thread,
+            turn=last.turn + 1 if last else 0,
+            idempotency=once or None,
+            request=request,
+            input_digest=keys.digest("input", as_text(self.input)),
+            route="[]",
+            started_at=moment,
+            updated_at=moment,
+            start=runs.seal(keys, run, start),
+            outcome=None,
+        )
+        runs.insert(tx, keys, row)
+        return row
+
+    def _repeated(self, tx: Tx, request: str, once: str | None) -> RunRow | None:
+        if once:
+            earlier = runs.first(tx, self.caller.tenant, "idempotency = ?", once)
+            if earlier and earlier.request != request:
+                raise Refusal(409, "idempotency_conflict", "This idempotency key came with another request.")
+            return earlier
+        if not self.retry:
+            return None
+        where = "request = ? AND started_at > ? ORDER BY started_at DESC"
+        return runs.first(tx, self.caller.tenant, where, request, time.time() - RETRY_WINDOW_SECONDS)
+
+    def _acting(self, last: RunRow | None) -> Caller:
+        """Every run of a thread is its first end user's, so that erasing them takes the whole thread."""
+        caller = self.caller
+        if last:
+            starter = last.open_start(self.keys).caller
+            if not caller.may_follow(starter, self.restores) or (caller.user_id and not starter.user_id):
+                raise not_found("thread")
+            caller = msgspec.structs.replace(caller, user=starter.user, user_id=starter.user_id)
+        return msgspec.structs.replace(
+            caller,
+            run_proven=True,
+            approver=False,
+            thread=self.thread or caller.thread,
+            trace_id=caller.trace_id or os.urandom(16).hex(),
+        )
+
+
+def thread_digest(keys: TenantKeys, graph: str, thread: str) -> str:
+    return keys.digest("thread", msgspec.json.encode((graph, thread)))

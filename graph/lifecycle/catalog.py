@@ -1,0 +1,133 @@
+"""The graphs that this process can run, their versions, and which version a run gets."""
+
+import logging
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from sluiceway.graph.codec import fingerprint
+from sluiceway.graph.definition.loading import build
+from sluiceway.graph.definition.parts import Callee, Worker, check_timeout
+from sluiceway.graph.errors import GraphError
+from sluiceway.graph.spec import GraphSpec, VersionSpec, stated
+from sluiceway.graph.storage.runs import RunRow, Start
+from sluiceway.policy.yaml_files import suggestion
+from sluiceway.store.errors import Refusal, SluicewayError, not_found
+
+Timeouts = Callable[[Callee], float | None]
+IN_PROGRAM = VersionSpec(python="__main__:graph")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Version:
+    label: str
+    source: VersionSpec
+    shape: str
+    worker: Worker
+    weight: float
+
+
+@dataclass(frozen=True)
+class Listing:
+    spec: GraphSpec
+    versions: dict[str, Version]
+
+    def named(self, label: str | None) -> Version:
+        """With no label, the one with most weight."""
+        if label is None:
+            return max(self.versions.values(), key=lambda each: each.weight)
+        if label not in self.versions:
+            raise Refusal(404, "not_found", f"No such version. {suggestion(label, self.versions)}")
+        return self.versions[label]
+
+    def choose(self, sticking_to: str | None) -> Version:
+        """A thread stays on its version for as long as that has any weight."""
+        if (former := self.versions.get(sticking_to or "")) and former.weight:
+            return former
+        versions = list(self.versions.values())
+        return random.choices(versions, [each.weight for each in versions])[0]
+
+
+class Catalog:
+    def __init__(self, timeouts: Timeouts | None = None) -> None:
+        """Without `timeouts`, graphs are not checked against the config's models and agents."""
+        self._timeouts = timeouts
+        self._folder = Path()
+        self._configured: dict[str, Listing] = {}
+        self._added: dict[str, Listing] = {}
+        self.listings: dict[str, Listing] = {}
+
+    def configure(self, specs: Mapping[str, GraphSpec], folder: Path) -> None:
+        listings = {}
+        for name, spec in specs.items():
+            try:
+                listings[name] = self._listing(spec, folder)
+            except SluicewayError as error:
+                raise GraphError(f"graphs.{name}: {error}") from error
+        self._folder, self._configured, self.listings = folder, listings, listings | self._added
+
+    def add(self, name: str, worker: Worker) -> None:
+        if not isinstance(worker, Worker):
+            raise GraphError(f"`{name}` is a {type(worker).__name__}, not a Graph, Supervisor or Agent.")
+        version = self._version("", IN_PROGRAM, worker, self._folder)
+        spec = GraphSpec(python=IN_PROGRAM.python, description=worker.description)
+        self._added[name] = Listing(spec, {version.label: version})
+        self.listings = self._configured | self._added
+
+    def listing(self, graph: str) -> Listing:
+        if graph not in self.listings:
+            raise not_found("graph")
+        return self.listings[graph]
+
+    def worker_of(self, row: RunRow, start: Start) -> Worker:
+        """The version that a run began on. A supervisor's config is stored with its run, so it never goes."""
+        if listing := self.listings.get(row.graph):
+            alike = [each for each in listing.versions.values() if each.shape == start.shape]
+            for version in alike:
+                if version.source == start.source:
+                    return version.worker
+            try:
+                if start.source.supervisor and (worker := self._built(start.source))._shape() == start.shape:
+                    return worker
+            except SluicewayError:
+                pass  # what it imports or loads has gone
+        raise Refusal(
+            409,
+            "version_gone",
+            f"This run began on version {row.version} of `{row.graph}`, which has been changed or removed."
+            " Put that version back (a weight of 0 will do), or cancel the run.",
+        )
+
+    def _built(self, source: VersionSpec) -> Worker:
+        return self._version("", source, build(source, self._folder), self._folder).worker
+
+    def _listing(self, spec: GraphSpec, folder: Path) -> Listing:
+        sources = spec.versions or {"": VersionSpec(python=spec.python, supervisor=spec.supervisor)}
+        versions = [
+            self._version(label, each, build(each, folder), folder) for label, each in sources.items()
+        ]
+        return Listing(spec, {each.label: each for each in versions})
+
+    def _version(self, label: str, spec: VersionSpec, worker: Worker, folder: Path) -> Version:
+        for part in worker._walk():
+            part._prepare(folder)
+        if self._timeouts:
+            _check_callees(worker, self._timeouts)
+        source, shape = msgspec.structs.replace(spec, weight=1), worker._shape()
+        return Version(label or fingerprint((stated(source), shape))[:8], source, shape, worker, spec.weight)
+
+
+def _check_callees(worker: Worker, timeouts: Timeouts) -> None:
+    for section, name in sorted({callee for part in worker._walk() for callee in part._callees()}):
+        if timeouts((section, name)) is None:
+            log.warning("A graph calls `%s`, which is not in `%s`. Those calls will fail.", name, section)
+    for outer in worker._walk():
+        for inner in outer._walk() if outer._timeout else ():
+            limits = [(inner.name, inner._timeout), *((each[1], timeouts(each)) for each in inner._callees())]
+            for name, seconds in limits:
+                check_timeout(outer.name, outer._timeout, name, seconds)

@@ -1,0 +1,162 @@
+"""Where people's decisions come in: approving, rejecting, answering and cancelling, each audited."""
+
+import logging
+import time
+
+import msgspec
+
+from sluiceway.graph.codec import as_text, encode
+from sluiceway.graph.execution.frame import Services
+from sluiceway.graph.lifecycle.passes import Rest, settle
+from sluiceway.graph.storage import approvals, runs
+from sluiceway.graph.storage.approvals import Answer, ApprovalRow
+from sluiceway.graph.storage.journal import Journal, read_entries
+from sluiceway.graph.storage.runs import FINISHED, Outcome, RunRow
+from sluiceway.graph.views import InboxItem, PauseKind
+from sluiceway.policy.audit import chain
+from sluiceway.policy.identity import Caller
+from sluiceway.store.database import Tx, marks
+from sluiceway.store.errors import Refusal, StoreUnavailable, bad_request, not_found
+from sluiceway.store.records.base import Json, Masked
+from sluiceway.store.sealing import GATEWAY
+
+EXPIRED_AT_ONCE = 200
+
+log = logging.getLogger(__name__)
+
+
+class Desk:
+    def __init__(self, services: Services) -> None:
+        self._store = services.store
+        self._authority = services.authority
+        self._redactor = services.redactor
+
+    async def decide(
+        self, caller: Caller, run: RunRow, approval: str, approve: bool | None, value: Json, owner: str
+    ) -> RunRow:
+        """A run that was waiting goes to `owner`."""
+        keys = await self._store.keyring.of(run.tenant)
+        row = await self._store.db.read(lambda tx: approvals.find(tx, run, approval))
+        if row is None:
+            raise not_found("approval")
+        kind = row.open_request(keys).kind
+        if kind != "question" and not caller.approver:
+            await self._authority.refuse(_in(run, caller), needs_approver(), approval, observable=False)
+        return await self._settle(caller, run, approval, _answer(kind, approve, value), owner)
+
+    async def expire_due(self, graphs: list[str], overdue_by: float, owner: str) -> None:
+        await self._expire(time.time() - overdue_by, owner, f"graph IN ({marks(graphs)})", *graphs)
+
+    async def expire_due_of(self, tenant: str, run: str, owner: str) -> None:
+        await self._expire(time.time(), owner, "tenant = ? AND run = ?", tenant, run)
+
+    async def next_expiry(self, run: RunRow) -> float | None:
+        rows = await self._store.db.read(lambda tx: approvals.of_run(tx, run))
+        return min(
+            (row.expires_at for row in rows if row.status == "pending" and row.expires_at), default=None
+        )
+
+    async def cancel(self, caller: Caller, run: RunRow) -> RunRow:
+        keys, audit_keys = await self._store.keyring.of(run.tenant), await self._store.keyring.of(GATEWAY)
+
+        def cancel(tx: Tx) -> RunRow:
+            if (now := runs.locked(tx, run)) is None:
+                raise not_found("run")
+            if now.status in FINISHED:
+                return now
+            approvals.keep_pending(tx, now, ())
+            chain(tx, audit_keys, self._authority.entry(_in(run, caller), "run_cancelled", run.id))
+            journal = Journal(read_entries(tx, keys, run.id)[0])
+            return settle(tx, keys, now, journal, Rest("cancelled", Outcome(), "cancelled"))
+
+        return await self._store.db.write(cancel)
+
+    async def inbox(self, tenant: str | None, limit: int) -> list[InboxItem]:
+        whose = [] if tenant is None else [tenant]
+        where = f"status = 'pending'{' AND tenant = ?' * len(whose)} ORDER BY asked_at, position LIMIT ?"
+        pending = await self._store.db.read(lambda tx: self._with_runs(tx, where, *whose, limit))
+        known = self._authority.policies.by_tenant
+        return [await self._masked(row, run) for row, run in pending if run.tenant in known]
+
+    async def count_waiting(self) -> dict[str, int]:
+        sql = "SELECT tenant, count(*) FROM graph_approvals WHERE status = 'pending' GROUP BY tenant"
+        return dict(await self._store.db.read(lambda tx: tx.all(sql)))
+
+    async def _expire(self, by: float, owner: str, which: str, *parameters: object) -> None:
+        where = f"status = 'pending' AND expires_at <= ? AND {which} LIMIT {EXPIRED_AT_ONCE}"
+        for row, run in await self._store.db.read(lambda tx: self._with_runs(tx, where, by, *parameters)):
+            nobody = Caller(tenant=run.tenant, key=None, run_id=run.run_id)
+            try:
+                await self._settle(nobody, run, row.id, Answer("expired"), owner)
+            except Refusal:
+                continue  # somebody was just in time
+            except StoreUnavailable:
+                raise
+            except Exception as error:  # one bad row must not hold up the others
+                log.error("The approval %s cannot be expired: %s", row.id, type(error).__name__)
+
+    async def _settle(self, caller: Caller, run: RunRow, approval: str, answer: Answer, owner: str) -> RunRow:
+        keys, audit_keys = await self._store.keyring.of(run.tenant), await self._store.keyring.of(GATEWAY)
+
+        def decide(tx: Tx) -> RunRow:
+            now, row = runs.locked(tx, run), approvals.find(tx, run, approval)
+            if now is None or row is None:
+                raise not_found("approval")
+            if encode(row.open_answer(keys)) == encode(answer):
+                return now  # the same decision again joins the first
+            late = row.status == "pending" and row.expires_at and row.expires_at <= time.time()
+            if row.status != "pending" or (late and answer.verdict != "expired"):
+                state = "expired" if late else row.status
+                code = "approval_expired" if state == "expired" else "already_decided"
+                raise Refusal(409, code, f"This approval is no longer open. It is {state}.")
+            approvals.settle(tx, keys, now, row, answer)
+            chain(tx, audit_keys, self._authority.entry(_in(run, caller), answer.verdict, approval))
+            return (
+                runs.move(tx, keys, now, "running", owner=owner, reason=None)
+                if now.status == "waiting"
+                else now
+            )
+
+        return await self._store.db.write(decide)
+
+    def _with_runs(self, tx: Tx, where: str, *parameters: object) -> list[tuple[ApprovalRow, RunRow]]:
+        rows = approvals.select(tx, where, *parameters)
+        return [(row, run) for row in rows if (run := runs.find(tx, row.tenant, row.run))]
+
+    async def _masked(self, row: ApprovalRow, run: RunRow) -> InboxItem:
+        keys = await self._store.keyring.of(run.tenant)
+        view, scope = row.view(keys), await self._authority.scope(run.open_start(keys).caller)
+        prompt, details = msgspec.json.decode(await self._redactor.mask(scope, [view.prompt, view.details]))
+        return InboxItem(
+            tenant=run.tenant,
+            run_id=run.id,
+            id=row.id,
+            graph=run.graph,
+            kind=view.kind,
+            node=view.node,
+            path=view.path,
+            prompt=Masked(as_text(prompt)),
+            details=Masked(encode(details).decode()),
+            asked_at=view.asked_at,
+            expires_at=view.expires_at,
+        )
+
+
+def needs_approver() -> Refusal:
+    return Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
+
+
+def _answer(kind: PauseKind, approve: bool | None, value: Json) -> Answer:
+    if approve is False:
+        return Answer("rejected", value)
+    if kind != "approval" and value is not None:
+        return Answer("answered", value)
+    if kind != "question" and approve is True:
+        return Answer("approved", value)
+    wanted = "`answer`" if kind == "question" else "`approve`, as true or false"
+    raise bad_request(f"This {kind.replace('_', ' ')} needs {wanted}.")
+
+
+def _in(run: RunRow, caller: Caller) -> Caller:
+    """For the audit log: the key that decided, in the run that it decided on."""
+    return msgspec.structs.replace(caller, run_id=run.run_id, user_id=run.user_id or None)

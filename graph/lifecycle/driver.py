@@ -1,0 +1,207 @@
+"""The tasks that advance this process's runs, and the callers who follow them."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from sluiceway.graph.errors import Halt
+from sluiceway.graph.execution.frame import Services
+from sluiceway.graph.lifecycle.catalog import Catalog
+from sluiceway.graph.lifecycle.passes import make_pass
+from sluiceway.graph.scheduling import NOBODY, Notify
+from sluiceway.graph.storage import runs
+from sluiceway.graph.storage.runs import FINISHED, RunRow
+from sluiceway.graph.storage.stored import NewerFormat
+from sluiceway.graph.views import Event, Listener, Started
+from sluiceway.store.errors import StoreUnavailable, not_found
+
+POLL_SECONDS = 0.2
+
+RunKey = tuple[str, str]
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    """Events wait here for the caller's own task, so a slow or failing listener never touches the run."""
+
+    def __init__(self, listen: Listener | None) -> None:
+        self.listen = listen
+        self.events = deque[Event]()
+        self.news = asyncio.Event()
+
+    async def deliver(self) -> None:
+        while self.events and self.listen:
+            try:
+                if inspect.isawaitable(result := self.listen(self.events.popleft())):
+                    await result
+            except Exception as error:
+                log.warning("A run's listener failed with %s, and hears no more", type(error).__name__)
+                self.listen = None
+
+
+class Followers:
+    def __init__(self, everyone: dict[RunKey, list[Follower]], key: RunKey) -> None:
+        self._everyone = everyone
+        self._key = key
+
+    def is_listening(self) -> bool:
+        return any(each.listen for each in self._everyone.get(self._key, ()))
+
+    def tell(self, event: Event | None) -> None:
+        for each in self._everyone.get(self._key, ()):
+            if event and each.listen:
+                each.events.append(event)
+            each.news.set()
+
+
+class Driver:
+    def __init__(self, services: Services, catalog: Catalog, on_pause: Callable[[], None]) -> None:
+        self.closing = False
+        self.notify: Notify | None = None
+        """Set where an outside scheduler watches over the runs."""
+        self._services = services
+        self._catalog = catalog
+        self._on_pause = on_pause
+        self._db = services.store.db
+        self._me = services.store.process.id
+        self._tasks: dict[RunKey, asyncio.Task[Exception | None]] = {}
+        self._followers: dict[RunKey, list[Follower]] = {}
+        self._broken: set[RunKey] = set()
+
+    def launch(self, row: RunRow, *, quietly: bool = False) -> "asyncio.Task[Exception | None] | None":
+        """Advance a run in a task of its own, unless one here already does."""
+        key = row.tenant, row.id
+        if key not in self._tasks and not self.closing:
+            self._tasks[key] = asyncio.create_task(self._drive(row), name=f"run {row.id}")
+            self._tasks[key].add_done_callback(lambda _: self._ended(key))
+            if self.notify and not quietly:
+                self.notify(*key)
+        return self._tasks.get(key)
+
+    def hand_out(self, row: RunRow) -> None:
+        """Give a run that no live process has to the scheduler, or failing that advance it here."""
+        if not (self.notify and self.notify(row.tenant, row.id)):
+            self.launch(row)
+
+    def set_going(self, row: RunRow) -> None:
+        """See to a running run, unless it is another process's."""
+        if row.status == "running" and row.owner == self._me:
+            self.launch(row)
+        elif row.status == "running" and row.owner == NOBODY:
+            self.hand_out(row)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    def has(self, key: RunKey) -> bool:
+        return key in self._tasks
+
+    def is_broken(self, key: RunKey) -> bool:
+        return key in self._broken
+
+    async def stop(self, key: RunKey) -> None:
+        if task := self._tasks.get(key):
+            task.cancel()
+            await asyncio.wait([task], timeout=1)
+        Followers(self._followers, key).tell(None)
+
+    async def follow(self, row: RunRow, listen: Listener | None) -> RunRow:
+        """Wait until a run ends or pauses, wherever it runs."""
+        key, follower = (row.tenant, row.id), Follower(listen)
+        follower.events.append(Started(id=row.id, run_id=row.run_id))
+        with self._following(key, follower):
+            while True:
+                mine = row.status == "running" and row.owner == self._me
+                if task := self.launch(row) if mine else self._tasks.get(key):
+                    while not task.done():
+                        await self._listen(follower, None)
+                    self._forget(key)
+                    if not task.cancelled() and (error := task.result()):
+                        raise error
+                elif self.closing or await self._is_at_rest(row):
+                    await follower.deliver()
+                    return row
+                else:
+                    await self._listen(follower, POLL_SECONDS)
+                if (now := await self._db.read(lambda tx: runs.find(tx, *key))) is None:
+                    raise not_found("run")
+                row = now
+
+    async def resume_next(self, ended: RunRow) -> None:
+        head = await self._db.read(lambda tx: runs.head_of_thread(tx, ended)) if ended.thread else None
+        if head:
+            self.set_going(head)
+
+    async def close(self, grace: float) -> None:
+        """What has not come to rest by then is left as it is, for the next process to take over."""
+        self.closing = True
+        if self._tasks:
+            _, unfinished = await asyncio.wait(self._tasks.values(), timeout=grace)
+            self._services.leaving.set()
+            for task in unfinished:
+                task.cancel()
+            if unfinished:
+                await asyncio.wait(unfinished, timeout=1)
+
+    async def _drive(self, seen: RunRow) -> Exception | None:
+        key = seen.tenant, seen.id
+        try:
+            row = await self._db.write(lambda tx: runs.claim(tx, seen, self._me))
+            while row and row.status == "running":
+                row = await self._pass(row)
+            if row and row.status == "waiting":
+                self._on_pause()
+            if row and row.status in FINISHED:
+                await self.resume_next(row)
+        except Halt as halt:
+            return halt.__cause__ if isinstance(halt.__cause__, StoreUnavailable) else None
+        except StoreUnavailable as error:
+            return error  # it is still ours, and housekeeping comes back to it
+        except Exception as error:
+            log.exception("Run %s cannot be advanced", seen.id)
+            self._broken.add(key)
+            return error
+        return None
+
+    async def _pass(self, row: RunRow) -> RunRow | None:
+        followers = Followers(self._followers, (row.tenant, row.id))
+        try:
+            return await make_pass(self._services, self._catalog, row, followers)
+        except NewerFormat:  # in a rolling deploy, a newer replica can take it
+            await self._db.write(lambda tx: runs.claim(tx, row, NOBODY))
+            raise
+
+    def _ended(self, key: RunKey) -> None:
+        self._forget(key)
+        Followers(self._followers, key).tell(None)
+
+    def _forget(self, key: RunKey) -> None:
+        if (task := self._tasks.get(key)) and task.done():
+            del self._tasks[key]
+
+    async def _is_at_rest(self, row: RunRow) -> bool:
+        if row.status != "queued":
+            return row.status != "running"
+        head = await self._db.read(lambda tx: runs.head_of_thread(tx, row))
+        return head is not None and head.status == "waiting"
+
+    async def _listen(self, follower: Follower, seconds: float | None) -> None:
+        await follower.deliver()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await follower.news.wait()
+        follower.news.clear()
+
+    @contextlib.contextmanager
+    def _following(self, key: RunKey, follower: Follower) -> Iterator[None]:
+        self._followers.setdefault(key, []).append(follower)
+        try:
+            yield
+        finally:
+            self._followers[key].remove(follower)
+            if not self._followers[key]:
+                del self._followers[key]

@@ -1,0 +1,236 @@
+"""The table of runs: starting one, owning it, moving it from status to status, and its thread."""
+
+import heapq
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+
+from sluiceway.graph.spec import VersionSpec
+from sluiceway.graph.storage import stored
+from sluiceway.graph.views import RunError
+from sluiceway.policy.identity import Caller
+from sluiceway.store.database import Tx, marks
+from sluiceway.store.records.base import Json, append, new_id
+from sluiceway.store.records.runs import RunStatus, RunUpdate, Step
+from sluiceway.store.sealing import TenantKeys
+
+Status = Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
+FINISHED = ("done", "failed", "cancelled")
+Hop = tuple[float, str]
+"""When a member was chosen, and which."""
+
+
+class Start(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that a run needs to begin, or to begin again."""
+
+    caller: Caller
+    input: Json
+    history: list[dict[str, Json]] | None = None
+    source: VersionSpec
+    shape: str
+    span_id: str
+    route_only: bool = False
+
+
+class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
+    output: Json = None
+    error: RunError | None = None
+    totals: tuple[int, int, Decimal] = (0, 0, Decimal(0))
+    kept: dict[str, msgspec.Raw] = {}
+
+
+class RunRow(msgspec.Struct, frozen=True):
+    tenant: str
+    id: str
+    run_id: str
+    user_id: str
+    graph: str
+    version: str
+    status: Status
+    reason: str | None
+    owner: str
+    epoch: int
+    thread: str | None
+    turn: int
+    idempotency: str | None
+    request: str
+    input_digest: str
+    route: str
+    started_at: float
+    updated_at: float
+    start: bytes
+    outcome: bytes | None
+
+    @property
+    def shown_status(self) -> RunStatus:
+        return "running" if self.status == "queued" else self.status
+
+    def hops(self) -> list[Hop]:
+        return msgspec.json.decode(self.route, type=list[Hop])
+
+    def open_start(self, keys: TenantKeys) -> Start:
+        return stored.unseal(keys, self.start, Start, "graph_runs", self.id, "start")
+
+    def open_outcome(self, keys: TenantKeys) -> Outcome:
+        if self.outcome is None:
+            return Outcome()
+        return stored.unseal(keys, self.outcome, Outcome, "graph_runs", self.id, "outcome")
+
+
+_COLUMNS = RunRow.__struct_fields__
+_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM graph_runs WHERE tenant = ? AND "
+_UNFINISHED = "status IN ('queued', 'running', 'waiting')"
+
+
+def seal(keys: TenantKeys, run: str, part: Start | Outcome) -> bytes:
+    return stored.seal(keys, part, "graph_runs", run, "start" if isinstance(part, Start) else "outcome")
+
+
+def select(tx: Tx, tenant: str, where: str, *parameters: object) -> list[RunRow]:
+    return [RunRow(*row) for row in tx.all(_SELECT + where, tenant, *parameters)]
+
+
+def first(tx: Tx, tenant: str, where: str, *parameters: object) -> RunRow | None:
+    return next(iter(select(tx, tenant, f"{where} LIMIT 1", *parameters)), None)
+
+
+def find(tx: Tx, tenant: str, run: str) -> RunRow | None:
+    return first(tx, tenant, "id = ?", run)
+
+
+def lock(tx: Tx, tenant: str, name: str) -> None:
+    tx.lock(f"graph {tenant} {name}")
+
+
+def locked(tx: Tx, row: RunRow) -> RunRow | None:
+    """The run as it is now, which nobody else can change until this transaction ends."""
+    lock(tx, row.tenant, row.thread or row.id)
+    return find(tx, row.tenant, row.id)
+
+
+def holds(tx: Tx, row: RunRow) -> bool:
+    """Whether the run is still in the epoch that `row` was read in. If so, it stays there for now."""
+    lock(tx, row.tenant, row.thread or row.id)
+    sql = "SELECT epoch FROM graph_runs WHERE tenant = ? AND id = ?"
+    return tx.one(sql, row.tenant, row.id) == (row.epoch,)
+
+
+def insert(tx: Tx, keys: TenantKeys, row: RunRow) -> None:
+    tx.run(
+        f"INSERT INTO graph_runs ({', '.join(_COLUMNS)}) VALUES ({marks(_COLUMNS)})",
+        *msgspec.structs.astuple(row),
+    )
+    _record(tx, keys, row)
+
+
+def claim(tx: Tx, seen: RunRow, owner: str) -> RunRow | None:
+    """Take a run over, unless it has changed since it was seen. Its former owner can write no more."""
+    return _update(tx, seen, owner=owner) if seen.status == "running" and holds(tx, seen) else None
+
+
+def move(tx: Tx, keys: TenantKeys, row: RunRow, status: Status, **changes: object) -> RunRow:
+    """Change the status of a locked run. A run that ends lets the next of its thread begin."""
+    row = _update(tx, row, status=status, **changes)
+    _record(tx, keys, row)
+    if status in FINISHED and (head := head_of_thread(tx, row)) and head.status == "queued":
+        _update(tx, head, status="running")
+    return row
+
+
+def head_of_thread(tx: Tx, row: RunRow) -> RunRow | None:
+    """The run whose turn it is."""
+    if row.thread is None:
+        return None
+    return first(tx, row.tenant, f"thread = ? AND {_UNFINISHED} ORDER BY turn", row.thread)
+
+
+def last_of_thread(tx: Tx, tenant: str, thread: str) -> RunRow | None:
+    return first(tx, tenant, "thread = ? ORDER BY turn DESC", thread)
+
+
+def earlier_turns(tx: Tx, row: RunRow, count: int) -> list[RunRow]:
+    """The last runs that the thread completed before this one, oldest first."""
+    where = "thread = ? AND turn < ? AND status = 'done' ORDER BY turn DESC LIMIT ?"
+    return select(tx, row.tenant, where, row.thread, row.turn, count)[::-1]
+
+
+def longest_waiting(tx: Tx, caller: Caller, count: int) -> list[RunRow]:
+    """By way of the pending approvals, which have an index. A caller that names an end user gets theirs."""
+    user = [caller.user_id] if caller.user_id else []
+    pending = "SELECT run FROM graph_approvals WHERE tenant = ? AND status = 'pending'"
+    where = f"id IN ({pending}{' AND user_id = ?' * len(user)}) AND status = 'waiting'"
+    return select(tx, caller.tenant, f"{where} ORDER BY updated_at LIMIT ?", caller.tenant, *user, count)
+
+
+def delete_finished(tx: Tx, tenant: str, before: float, count: int) -> int:
+    sql = (
+        f"SELECT tenant, id FROM graph_runs WHERE tenant = ? AND updated_at < ? AND NOT {_UNFINISHED} LIMIT ?"
+    )
+    old = tx.all(sql, tenant, before, count)
+    for table, column in ("graph_journal", "run"), ("graph_approvals", "run"), ("graph_runs", "id"):
+        tx.many(f"DELETE FROM {table} WHERE tenant = ? AND {column} = ?", old)
+    return len(old)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _update(tx: Tx, row: RunRow, **changes: object) -> RunRow:
+    changes |= {"epoch": row.epoch + 1, "updated_at": time.time()}
+    sql = f"UPDATE graph_runs SET {', '.join(f'{name} = ?' for name in changes)} WHERE tenant = ? AND id = ?"
+    tx.run(sql, *changes.values(), row.tenant, row.id)
+    return msgspec.structs.replace(row, **changes)
+
+
+def _record(tx: Tx, keys: TenantKeys, row: RunRow) -> None:
+    """Graphs that share a run id are one run in the records: the first one's, with all their routes."""
+    others = select(tx, row.tenant, "run_id = ? AND id <> ?", row.run_id, row.id)
+    together = sorted([row, *others], key=lambda each: each.started_at)
+    main = together[0]
+    leading = row if main.status in FINISHED else main
+    start = main.open_start(keys)
+    update = RunUpdate(
+        tenant=row.tenant,
+        user_id=main.user_id or None,
+        run_id=row.run_id,
+        graph=main.graph,
+        version=main.version,
+        status=leading.shown_status,
+        route=[name for _, name in heapq.merge(*(each.hops() for each in together))],
+        input_digest=main.input_digest,
+        reason=leading.reason,
+        started_at=moment(main.started_at),
+        updated_at=moment(row.updated_at),
+        trace_id=start.caller.trace_id,
+        span_id=start.span_id,
+        parent_span_id=start.caller.span_id,
+        sampled=start.caller.sampled,
+    )
+    is_inner_graph_ending = row is not main and row.status in FINISHED
+    append(tx, [update, _graph_step(keys, row)] if is_inner_graph_ending else [update])
+
+
+def _graph_step(keys: TenantKeys, row: RunRow) -> Step:
+    """A run's later graphs have no run record of their own, so their steps hang from this one."""
+    start = row.open_start(keys)
+    return Step(
+        tenant=row.tenant,
+        user_id=row.user_id or None,
+        run_id=row.run_id,
+        step_id=new_id("step"),
+        kind="graph",
+        graph=row.graph,
+        node=row.graph,
+        status=row.status,
+        error=row.reason if row.status == "failed" else None,
+        started_at=moment(row.started_at),
+        duration_ms=(row.updated_at - row.started_at) * 1000,
+        trace_id=start.caller.trace_id,
+        span_id=start.span_id,
+        parent_span_id=start.caller.span_id,
+        sampled=start.caller.sampled,
+    )
