@@ -97,4 +97,4 @@ async def _name_users(store: Store, rows: list[dict[str, Any]]) -> None:
         if row["user"] and tenant not in names:
             names[tenant] = await user_names(store, tenant)
         if row["user"] and (name := names[tenant].get(row["user"])):
-            row["user"] = redactor.tag(await store.keyring.of(tenant), PiiSettings(), name)
+            row["user"] = await redactor.label(await store.keyring.of(tenant), PiiSettings(), name)

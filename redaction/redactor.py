@@ -101,13 +101,6 @@ class Redactor:
         except Exception as error:
             raise _failure(error) from None
 
-    def tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
-        """As `label`, but it may block."""
-        try:
-            return self._masker.tag(keys, settings, text)
-        except Exception as error:
-            raise _failure(error) from None
-
     async def outbound(self, scope: Scope, values: list[Json]) -> Outbound:
         """Apply the tenant's `pii.upstream` rule to every place in one request where user data sits."""
         mode = scope.settings.upstream
