@@ -5,30 +5,36 @@ from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from typing import TypeVar
 
+import msgspec
+
 from sluiceway.store.database import Database
 from sluiceway.store.records.calls import Call
 
 T = TypeVar("T")
 
 FAILURES_IN_A_ROW = 10
+LEDGER_SECONDS = 1
+"""The ledger is read when a task ends, and at least this often."""
 
 Progress = Callable[[int, int, Decimal], None]
 """Hears how many tasks are done, of how many, and what has been spent."""
 
 
 class Pacer:
-    """Counts what the ledger records under run ids that start with `prefix`.
+    """Counts the ledger's calls that are `ours`, whoever records them: a remote agent's go to the server.
 
     A task starts only if the cap has room for it and for those under way, each taken to cost as much as the
     dearest so far. Until a cost is known, they go one at a time.
     """
 
-    def __init__(self, db: Database, prefix: str, concurrency: int, cap: Decimal | None) -> None:
+    def __init__(
+        self, db: Database, ours: Callable[[Call], bool], concurrency: int, cap: Decimal | None
+    ) -> None:
         self.spent = Decimal(0)
         self.stopped: str | None = None
         """Why tasks were left undone."""
         self._db = db
-        self._prefix = prefix
+        self._ours = ours
         self._concurrency = concurrency
         self._cap = cap
         self._costs: dict[str, Decimal] = {}
@@ -49,7 +55,7 @@ class Pacer:
         """Do the work for as many items as may be, in order, and return for how many."""
         running: set[asyncio.Future[None]] = set()
         started = 0
-        self._db.observers.append(self._observe)
+        counted = await self._newest()
         try:
             while True:
                 while started < len(items) and not self.stopped and self._has_room(len(running)):
@@ -58,14 +64,17 @@ class Pacer:
                 progress(started - len(running), len(items), self.spent)
                 if not running:
                     break
-                ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                ended, running = await asyncio.wait(
+                    running, timeout=LEDGER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
                 await asyncio.gather(*ended)
-                self._measured = self._dearest > 0
+                counted = await self._count_after(counted)
+                if ended:
+                    self._measured = self._dearest > 0
         finally:
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
-            self._db.observers.remove(self._observe)
         if started < len(items):
             self.stop(f"One more could pass the cost cap of ${self._cap}.")
         return started
@@ -77,14 +86,24 @@ class Pacer:
             return not running
         return self.spent + (running + 1) * self._dearest <= self._cap
 
-    def _observe(self, record: object) -> None:
-        if not (isinstance(record, Call) and record.run_id.startswith(self._prefix)):
-            return
-        if record.cost_usd is not None:
-            self.spent += record.cost_usd
-            self._costs[record.run_id] = self._costs.get(record.run_id, Decimal(0)) + record.cost_usd
-            self._dearest = max(self._dearest, self._costs[record.run_id])
-        elif self._cap is not None and record.kind == "llm" and record.usage_source != "none":
-            self.stop(
-                f"No price is known for `{record.model}`, so the cost cap cannot hold. Set its `price`."
-            )
+    async def _newest(self) -> int:
+        # Between writes, no record with a lower number can still be waiting to commit.
+        rows = await self._db.read_between_writes(lambda tx: tx.all("SELECT max(seq) FROM records"))
+        return int(rows[0][0] or 0)
+
+    async def _count_after(self, counted: int) -> int:
+        """Count the calls after one record, and return the number of the last record."""
+        newest = await self._newest()
+        sql = "SELECT body FROM records WHERE seq > ? AND seq <= ? AND kind = 'ledger'"
+        for (body,) in await self._db.scan(lambda tx: tx.all(sql, counted, newest)):
+            if self._ours(call := msgspec.json.decode(body, type=Call)):
+                self._count(call)
+        return newest
+
+    def _count(self, call: Call) -> None:
+        if call.cost_usd is not None:
+            self.spent += call.cost_usd
+            self._costs[call.run_id] = self._costs.get(call.run_id, Decimal(0)) + call.cost_usd
+            self._dearest = max(self._dearest, self._costs[call.run_id])
+        elif self._cap is not None and call.kind == "llm" and call.usage_source != "none":
+            self.stop(f"No price is known for `{call.model}`, so the cost cap cannot hold. Set its `price`.")

@@ -56,13 +56,17 @@ async def run_batch(
     done = await _done_earlier(store, plan)
     due = [each for digest, each in by_digest.items() if digest not in done]
     batch = Batch(name=plan.name, inputs=len(by_digest), earlier=len(by_digest) - len(due))
-    pacer = Pacer(store.db, batch_prefix(plan.name), plan.concurrency, plan.max_cost)
+    prefix = batch_prefix(plan.name)
+    pacer = Pacer(
+        store.db,
+        lambda call: call.tenant == plan.tenant and call.run_id.startswith(prefix),
+        plan.concurrency,
+        plan.max_cost,
+    )
 
     async def send(value: Json) -> None:
         caller = await authority.admit(plan.tenant, Tags())
-        caller = msgspec.structs.replace(
-            caller, run_id=batch_prefix(plan.name) + new_id("run"), run_named=True
-        )
+        caller = msgspec.structs.replace(caller, run_id=prefix + new_id("run"), run_named=True)
         run = await runtime.run(caller, plan.graph, value, version=plan.version, route_only=plan.router_only)
         if run.status == "waiting":
             batch.paused += 1

@@ -98,7 +98,8 @@ async def propose_labels(
 ) -> Proposals:
     """Each call is made as the run's own tenant, under its policy and budget."""
     result = Proposals(uncaptured=queue.uncaptured)
-    pacer = Pacer(store.db, LABELLING_PREFIX, concurrency, max_cost)
+    asked: set[str] = set()
+    pacer = Pacer(store.db, lambda call: call.run_id in asked, concurrency, max_cost)
 
     async def ask(run: Candidate) -> None:
         offered = members(graphs.get(run.graph or ""), queue.names.get((run.tenant, run.graph), []))
@@ -106,9 +107,8 @@ async def propose_labels(
         try:
             caller = await authority.admit(run.tenant, Tags(agent=AGENT))
             # As the run's end user, so that erasing them also takes what this call captures.
-            caller = msgspec.structs.replace(
-                caller, run_id=LABELLING_PREFIX + new_id("run"), user_id=run.user_id
-            )
+            asked.add(run_id := LABELLING_PREFIX + new_id("run"))
+            caller = msgspec.structs.replace(caller, run_id=run_id, user_id=run.user_id)
             route = proposed_route(await models.chat(caller, question(model, offered, run.input)), offered)
         except Refusal as refusal:
             pacer.stop(failure := refusal.message)

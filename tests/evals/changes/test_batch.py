@@ -4,10 +4,13 @@ from decimal import Decimal
 import pytest
 
 from sluiceway.evals.changes.batch import Plan, run_batch
+from sluiceway.evals.pacing import Pacer
 from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.evals.selection import Selection
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.store import open_store
 from tests.evals.desk import ROWS, by_keyword, command, supervisor, write_rows
+from tests.evals.recording import call, record
 from tests.support.upstream import json_reply
 
 INPUTS = [row["input"] for row in ROWS]
@@ -58,6 +61,18 @@ async def test_the_cost_cap_holds_and_a_resume_runs_only_the_rest(site, upstream
         await batch(site)
     with pytest.raises(SluicewayError, match="without --router-only"):
         await batch(site, resume=True, router_only=True)
+
+
+async def test_the_cost_cap_counts_what_a_remote_agent_spends_through_the_server(store, database_url):
+    pacer = Pacer(store.db, lambda each: each.run_id.startswith("ours"), 4, Decimal("0.035"))
+    await record(store, call("ours, but earlier"))
+
+    async with open_store(store.folder, database_url) as server:
+        ran = await pacer.each(
+            range(9), lambda n: record(server, call(f"ours{n}"), call("theirs")), lambda *_: None
+        )
+
+    assert (ran, pacer.spent) == (3, Decimal("0.03"))
 
 
 async def test_a_cost_cap_stops_at_a_model_with_no_price(site):
