@@ -24,12 +24,16 @@ if TYPE_CHECKING:
 
 SIGNIFICANCE = 0.05
 
+Kind = Literal["batch", "version"]
+
 
 class Side(msgspec.Struct, frozen=True, kw_only=True):
     name: str
-    kind: Literal["batch", "version"]
+    kind: Kind
     unpaired: int
     """Inputs that only this side has run."""
+    router_only: int
+    """Runs that stopped once a member was chosen, and so cost less than whole ones."""
     exact: Share
     first_hop: Share
     spend: Spend
@@ -82,7 +86,7 @@ async def compare(
     match = await matcher(store, labels, selection.tenant, pii)
 
     def work(duck: "DuckDBPyConnection") -> Comparison:
-        use = match.apply(duck, selection, ["graph", "version", "input_digest"])
+        use = match.apply(duck, selection, ["graph", "version", "input_digest", "reason"])
         return _compare(duck, (before, after), use, rules)
 
     return await store.warehouse.query(work)
@@ -102,16 +106,18 @@ class _Pair(NamedTuple):
 
 
 def _compare(duck: "DuckDBPyConnection", names: tuple[str, str], use: LabelUse, rules: Rules) -> Comparison:
-    gathered = {name: _gather(duck, table, name) for table, name in zip("ab", names, strict=True)}
+    first, second = names
+    gathered = {first: _gather(duck, "a", first, second), second: _gather(duck, "b", second, first)}
     pairs = _pairs(duck, rules)
 
     def side(name: str, runs: list[tuple[Route, _Run]]) -> Side:
-        kind, inputs = gathered[name]
+        kind, inputs, router_only = gathered[name]
         counts = Counter((expected, run.route) for expected, run in runs)
         return Side(
             name=name,
             kind=kind,
             unpaired=inputs - len(pairs),
+            router_only=router_only,
             exact=scores.accuracy(counts, scores.exact),
             first_hop=scores.accuracy(counts, scores.first_hop),
             spend=sum((run.spend for _, run in runs), Spend()),
@@ -183,27 +189,36 @@ def _flips(duck: "DuckDBPyConnection", pairs: list[_Pair]) -> list[Flip]:
     ]
 
 
-def _gather(duck: "DuckDBPyConnection", table: str, name: str) -> tuple[Literal["batch", "version"], int]:
-    """Make a table of one side's last run of each input, since repeats of an input are not independent."""
-    conditions: dict[Literal["batch", "version"], tuple[str, str]] = {
-        "batch": ("starts_with(run_id, ?)", batch_prefix(name)),
-        "version": ("version = ?", name),
+def _gather(duck: "DuckDBPyConnection", table: str, name: str, other: str) -> tuple[Kind, int, int]:
+    """Make a table of one side's last run of each input, since repeats of an input are not independent.
+
+    Returns its kind, its number of runs, and how many of those ran only the router.
+    """
+    conditions: dict[Kind, tuple[str, list[str]]] = {
+        "batch": ("starts_with(run_id, ?)", [batch_prefix(name)]),
+        # The other side may be a batch on this version, and must not be paired with itself.
+        "version": ("version = ? AND NOT starts_with(run_id, ?)", [name, batch_prefix(other)]),
     }
-    for kind, (condition, value) in conditions.items():
+    for kind, (condition, values) in conditions.items():
         duck.execute(
             f"""CREATE OR REPLACE TEMP TABLE {table} AS
             FROM judged WHERE {condition} AND status <> 'running' AND input_digest IS NOT NULL
             QUALIFY 1 = row_number() OVER (PARTITION BY tenant, input_digest, graph ORDER BY started_at DESC)
             """,
-            [value],
+            values,
         )
-        [(inputs, graphs)] = duck.execute(f"SELECT count(*), count(DISTINCT graph) FROM {table}").fetchall()
+        [(inputs, router_only, graphs)] = duck.execute(
+            f"SELECT count(*), count(*) FILTER (reason = 'route_only'), count(DISTINCT graph) FROM {table}"
+        ).fetchall()
         if graphs > 1:
             raise SluicewayError(f"Several graphs have a {kind} `{name}`. Add --graph.")
         if inputs:
-            return kind, inputs
+            return kind, inputs, router_only
+    its_own = "FROM judged WHERE version = ? AND starts_with(run_id, ?) LIMIT 1"
+    if duck.execute(its_own, conditions["version"][1]).fetchall():
+        raise SluicewayError(f"The version `{name}` has no finished run outside the batch `{other}`.")
     known = duck.execute(
         """SELECT DISTINCT unnest([version, regexp_extract(run_id, '^eval\\.([^.]+)\\.', 1)]) FROM judged"""
     ).fetchall()
-    hint = suggestion(name, sorted(each for (each,) in known if each))
+    hint = suggestion(name, [each for (each,) in known if each]) if known else "No run is selected."
     raise SluicewayError(f"No finished run belongs to a batch or a version `{name}`. {hint}".strip())

@@ -58,3 +58,16 @@ async def test_a_side_that_is_unknown_or_spans_graphs_is_refused(store):
         await compare(store, "stable", "canary")
     with pytest.raises(SluicewayError, match=r"`canry`.*canary"):
         await compare(store, "stable", "canry", selection=Selection(graph="orders"))
+
+
+async def test_a_batch_is_not_paired_with_itself_through_its_version(store):
+    await record_run(store, "eval.edited.1", "b", "hi", version="v1", at=1, reason="route_only")
+    rows = labels(("a", {"input": "hi"}))
+    with pytest.raises(SluicewayError, match="`v1` has no finished run outside the batch `edited`"):
+        await compare(store, "v1", "edited", rows)
+
+    await record_run(store, "live", "a", "hi", version="v1")
+    result = await compare(store, "v1", "edited", rows)
+
+    assert [(each.change, each.before_run) for each in result.flips] == [("broken", "live")]
+    assert (result.before.router_only, result.after.router_only) == (0, 1)

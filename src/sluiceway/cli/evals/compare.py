@@ -1,7 +1,6 @@
 """`eval compare`: two batches or versions, side by side."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,9 +15,6 @@ from sluiceway.evals.route import path
 from sluiceway.evals.scoring.outcomes import Rules
 from sluiceway.evals.scoring.wording import count, counted, duration, interval, label_notes, money, percent
 from sluiceway.evals.selection import Selection
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command()
@@ -73,6 +69,14 @@ def _print_comparison(result: comparison.Comparison) -> None:
     sides = f"{before.kind} {before.name} with {after.kind} {after.name}"
     notes = label_notes(result.labels) + counted(
         *((side.unpaired, f"Inputs that only {side.name} has run", "") for side in (before, after)),
+        *(
+            (
+                side.router_only,
+                f"Runs of {side.name} that left out the members' cost and time",
+                " (--router-only)",
+            )
+            for side in (before, after)
+        ),
         (result.unlabelled, "Pairs with no label", f", of which {result.unlabelled_changed:,} changed route"),
     )
     summary(f"Compared {sides} on {count(result.scored, 'input')}.", notes)
