@@ -61,6 +61,7 @@ class WarehouseDamaged(SluicewayError):
 class Warehouse:
     def __init__(self, db: Database, path: Path, installation: str) -> None:
         self.path = path
+        self._spill = Path(f"{path}.tmp")  # DuckDB would make it for anybody to read
         self._db = db
         self._installation = installation
         self._loading = asyncio.Lock()
@@ -160,9 +161,11 @@ class Warehouse:
             duck.begin()
             if after is None:
                 self.path.chmod(0o600)
+                self._spill.mkdir(0o700, exist_ok=True)
                 tables.create(duck, self._installation)
             elif (position := tables.position(duck, self._installation)) != after:
                 return position  # another process got there first
+            tables.make_private_log(self.path)
             tables.add(duck, page, reaches, scratch=self.path.with_suffix(".page"))
             duck.commit()
             if tables.holds_deleted_text(duck):
@@ -175,7 +178,8 @@ class Warehouse:
         for leftover in (fresh, fresh.with_suffix(".fresh.wal")):
             leftover.unlink(missing_ok=True)
         # A large query that was killed leaves rows there. None is running, as this connection has the lock.
-        shutil.rmtree(f"{self.path}.tmp", ignore_errors=True)
+        shutil.rmtree(self._spill, ignore_errors=True)
+        self._spill.mkdir(0o700, exist_ok=True)
         duck.execute("CHECKPOINT")
         tables.copy_to(duck, fresh)
         fresh.replace(self.path)  # while the lock is still held, so that nobody writes in between

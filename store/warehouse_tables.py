@@ -78,10 +78,16 @@ def holds_deleted_text(duck: "DuckDBPyConnection") -> bool:
     return bool(duck.execute("SELECT holds_deleted_text FROM loading").fetchall()[0][0])
 
 
+def make_private_log(path: Path) -> None:
+    """Before a commit, at which DuckDB would make the log for anybody to read. It removes it on closing."""
+    Path(f"{path}.wal").touch(0o600)
+
+
 def copy_to(duck: "DuckDBPyConnection", path: Path) -> None:
     current = duck.execute("SELECT current_database()").fetchall()[0][0]
     duck.execute(f"ATTACH {literal(path)} AS fresh")
     path.chmod(0o600)
+    make_private_log(path)
     duck.execute(f'COPY FROM DATABASE "{current}" TO fresh')
     duck.execute("UPDATE fresh.loading SET holds_deleted_text = false; DETACH fresh")
 

@@ -227,6 +227,22 @@ async def test_the_file_is_private_and_in_the_format_of_duckdb_1_4_before_and_af
 
 
 @on_sqlite
+async def test_the_log_of_a_load_and_the_folder_for_spilling_are_private(store, monkeypatch):
+    seen, after_commit = {}, warehouse_tables.holds_deleted_text
+
+    def look(duck):
+        seen.update({path.suffix: path.stat() for path in store.folder.glob("sluiceway.duckdb.*")})
+        return after_commit(duck)
+
+    monkeypatch.setattr(warehouse_tables, "holds_deleted_text", look)
+    await record(store, call("a"))
+    await store.warehouse.load()
+
+    assert {name: each.st_mode & 0o777 for name, each in seen.items()} == {".wal": 0o600, ".tmp": 0o700}
+    assert seen[".wal"].st_size and not list(store.folder.glob("*.wal"))
+
+
+@on_sqlite
 @pytest.mark.on_request  # downloads another DuckDB
 async def test_duckdb_1_4_reads_every_public_view(store, tmp_path):
     await record(store, call("a", route="billing"))
