@@ -89,6 +89,7 @@ class AgentHealth(msgspec.Struct):
 
     agent: str
     runs: int = 0
+    """Runs that chose this agent. None chooses the supervisor that it begins with."""
     loops: int = 0
     """Runs that chose this agent more than once."""
     handbacks: int = 0

@@ -27,6 +27,11 @@ def money(usd: Decimal | None) -> str:
     return f"${usd:,.{2 if usd >= 1 or not usd else 2 - usd.adjusted()}f}"  # three digits, however small
 
 
+def for_cost(usd: Decimal | None) -> str:
+    """The end of a sentence. It is left out at zero, which may only mean that no price is known."""
+    return f", for {money(usd)}" if usd else ""
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= size:

@@ -84,6 +84,20 @@ async def test_runs_that_fail_say_why_and_are_never_right(site, upstream):
     assert "Agents, weakest first" not in done.out
 
 
+async def test_an_unknown_cost_is_not_given_as_zero_nor_a_pause_as_a_fault(site):
+    site.configure(
+        models={"fast": {"upstream": "main", "model": "unheard-of"}},
+        graphs={"support": supervisor(approval=True)},
+    )
+    file = write_rows(site, [{"input": "billing", "expected": ["refunds"]}])
+
+    done = await command(site, "eval", "run", file, "--tenant", "acme")
+
+    assert done.out.startswith("Ran 1 of 1 input.\nPaused for a person, and cancelled there: 1.")
+    assert "Calls with no known price, left out of the costs: 1." in done.out
+    assert [each for each in ("$", "took -", "run, -", "failed or") if each in done.out] == []
+
+
 async def test_while_the_server_runs_a_masked_record_matches_and_is_shown_masked(site):
     text = "billing 发票 to d@example.com <script>alert(1)</script>"
     await site.start()

@@ -16,7 +16,7 @@ from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.labels.columns import read_columns
 from sluiceway.evals.labels.doubts import Candidate, doubtful_runs
 from sluiceway.evals.route import path, speller
-from sluiceway.evals.scoring.wording import count, counted, label_notes, money, percent
+from sluiceway.evals.scoring.wording import count, counted, for_cost, label_notes, percent
 from sluiceway.evals.selection import Selection
 from sluiceway.gateway.config import load_config
 from sluiceway.policy.yaml_files import suggestion
@@ -187,7 +187,7 @@ def propose(
             (result.left, "Runs still without a label", ""),
             (result.uncaptured, UNCAPTURED, ""),
         )
-        summary(f"Model-labelled {count(result.labelled, 'run')}, for {money(result.cost_usd)}.", notes)
+        summary(f"Model-labelled {count(result.labelled, 'run')}{for_cost(result.cost_usd)}.", notes)
     if result.stopped:
         raise GateFailed(printable(f"Stopped early. {result.stopped}"))
     if result.unusable and not result.labelled:

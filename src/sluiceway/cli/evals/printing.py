@@ -37,7 +37,7 @@ def section(title: str, rows: Sequence[Mapping[str, object]], *, whole: bool = F
 
 
 def excerpt(text: str | None) -> str:
-    line = " ".join((text or "(not captured)").split())
+    line = " ".join((text or "(not captured, or not yet)").split())
     return line if len(line) <= EXAMPLE_CHARACTERS else line[: EXAMPLE_CHARACTERS - 1] + "…"
 
 

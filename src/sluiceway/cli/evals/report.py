@@ -7,6 +7,7 @@ from sluiceway.evals.scoring.report import Confusion, RouteReport, Share
 from sluiceway.evals.scoring.wording import (
     count,
     duration,
+    for_cost,
     headline,
     interval,
     matches,
@@ -57,9 +58,10 @@ def gate(report: RouteReport, min_accuracy: float | None) -> None:
 def _print_scores(report: RouteReport) -> None:
     section("Accuracy", [{"match": name, **_share(share)} for name, share in matches(report).items()])
     wrong, spend = report.wrong, report.spend
+    cost = "" if wrong.cost_usd is None else f"{money(wrong.cost_usd)} of {money(spend.cost_usd)}, and "
     say(
-        f"\nWrong routes: {wrong.runs:,}. They took {money(wrong.cost_usd)} of {money(spend.cost_usd)},"
-        f" and {duration(wrong.seconds)} of {duration(spend.seconds)}."
+        f"\nWrong routes: {wrong.runs:,}."
+        f" They took {cost}{duration(wrong.seconds)} of {duration(spend.seconds)}."
         if wrong.runs
         else "\nNo route was wrong."
     )
@@ -82,7 +84,9 @@ def _print_scores(report: RouteReport) -> None:
     if report.confused:
         say("\nMost confused", "bold")
     for pair in report.confused:
-        say(f"Expected {pair.expected}, got {pair.chosen}: {count(pair.runs, 'run')}, {money(pair.cost_usd)}")
+        say(
+            f"Expected {pair.expected}, got {pair.chosen}: {count(pair.runs, 'run')}{for_cost(pair.cost_usd)}"
+        )
         for example in pair.examples:
             say(f"    {example.run_id}  {excerpt(example.input)}", "dim")
 
@@ -107,7 +111,7 @@ def _print_health(report: RouteReport) -> None:
         [
             {
                 "agent": each.agent,
-                "runs": each.runs,
+                "chosen": each.runs,
                 "loops": each.loops,
                 "hand-backs": each.handbacks,
                 "calls": each.calls,

@@ -1,6 +1,7 @@
 """`eval run`: sending a labelled set through a graph, and scoring it."""
 
 import re
+import secrets
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.labels.files import LabelRow, read_labels
 from sluiceway.evals.scoring.outcomes import Rules
 from sluiceway.evals.scoring.routes import score_routes
-from sluiceway.evals.scoring.wording import count, counted, money
+from sluiceway.evals.scoring.wording import count, counted, for_cost
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json, now
 
@@ -86,7 +87,7 @@ def run(
     async def send(gateway: "Gateway") -> tuple["Plan", "Batch"]:
         chosen = one_of("graph", graph, gateway.runtime.names())
         plan = Plan(
-            name=name or f"{now():%Y%m%d-%H%M%S}",
+            name=name or f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
             tenant=one_of("tenant", next(iter(named), None), sorted(gateway.authority.policies.by_tenant)),
             graph=chosen,
             version=one_of("version", version, gateway.runtime.versions(chosen)),
@@ -110,7 +111,10 @@ def run(
         print_json({"batch": batch} | msgspec.structs.asdict(report))
     else:
         _print_batch(batch)
-        print_report(report)
+        # The lines above have counted these, and say that a run which paused is no fault.
+        print_report(
+            msgspec.structs.replace(report, failed=max(report.failed - batch.failed - batch.paused, 0))
+        )
     write_page(html, report, min_accuracy)
     if batch.stopped:
         again = f"Carry on with --batch {batch.name} --resume."
@@ -147,5 +151,5 @@ def _print_batch(batch: "Batch") -> None:
         (batch.failed, "Failed", f". --resume tries them again. The last: {failure}"),
         (batch.paused, "Paused for a person, and cancelled there", ""),
     )
-    summary(f"Ran {batch.ran:,} of {count(batch.inputs, 'input')}, for {money(batch.cost_usd)}.", notes)
+    summary(f"Ran {batch.ran:,} of {count(batch.inputs, 'input')}{for_cost(batch.cost_usd)}.", notes)
     say()
