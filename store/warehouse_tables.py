@@ -55,18 +55,22 @@ def create(duck: "DuckDBPyConnection", installation: str) -> None:
 
 
 def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path) -> None:
-    lines: defaultdict[str, list[bytes]] = defaultdict(list)
-    for seq, table, at, body in page:
+    rows: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in page:
+        _, table, _, body = row
         # What a purge removes was already gone when this page was read, so it applies to older rows only.
         if table == Purge.table:
             _purge(duck, msgspec.json.decode(body, type=Purge))
-        lines[table].append(b'{"seq":%d,"recorded_at":%d,%b\n' % (seq, at * 1e6, body[1:]))
+        rows[table].append(row)
     try:
         scratch.touch(0o600)
         for kind in KINDS:
-            if kind.table in lines:
-                scratch.write_bytes(b"".join(lines[kind.table]))
-                longest = max(map(len, lines[kind.table]))
+            if kind.table in rows:
+                with scratch.open("wb") as file:
+                    longest = max(
+                        file.write(b'{"seq":%d,"recorded_at":%d,%b\n' % (seq, at * 1e6, body[1:]))
+                        for seq, _, at, body in rows[kind.table]
+                    )
                 duck.execute(_insert(kind, scratch, longest))
     finally:
         scratch.unlink(missing_ok=True)
