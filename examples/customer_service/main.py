@@ -1,7 +1,4 @@
-"""Talk to the five-agent team with no server: python main.py "Where is A1002?" "Get me a person."
-
-The team is in src/sluiceway/demo/team.py, and its instructions are in agents.py beside it.
-"""
+"""Talk to the agents of team.py, with no server: python main.py 'Where is A1002?' 'Get me a person.'"""
 
 import asyncio
 import sys

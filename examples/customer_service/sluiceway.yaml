@@ -3,4 +3,4 @@ upstreams:
 models:
   fast: {upstream: openai, model: gpt-4o-mini}
 graphs:
-  support: {python: "sluiceway.demo.team:support"}   # the demo's team, with every agent in this process
+  support: {python: "team:support"}

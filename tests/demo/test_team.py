@@ -1,4 +1,4 @@
-"""The five-agent team of examples/customer_service, with the stand-in as its model."""
+"""The demo's five-agent team, in the config of examples/customer_service, with the stand-in as its model."""
 
 import asyncio
 import json
@@ -29,8 +29,8 @@ def example(tmp_path, model_url, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", model_url)
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     folder = shutil.copytree(EXAMPLE, tmp_path / "example", ignore=shutil.ignore_patterns(".sluiceway"))
-    with (folder / "sluiceway.yaml").open("a") as config:
-        config.write("tiktoken: false\n")
+    config = folder / "sluiceway.yaml"
+    config.write_text(config.read_text().replace("team:", "sluiceway.demo.team:") + "tiktoken: false\n")
     return folder
 
 
