@@ -77,6 +77,7 @@ class MessagesReader(Reader):
         self._issues_id = issues_id
         self._issues_signed = issues_signed
         self._counts: Object = {}
+        self._code_runs = 0
         self._blocks: dict[int, Object] = {}
         self._fragments: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(
             lambda: defaultdict(list)
@@ -135,6 +136,8 @@ class MessagesReader(Reader):
         if isinstance(holder.get("usage"), dict):  # later counts are cumulative, so they overwrite
             self._counts |= {name: count for name, count in holder["usage"].items() if count is not None}
             self.usage = anthropic_usage(self._counts)
+            if self._code_runs:
+                self._note_code_runs()
             self.tier = (
                 "fast" if self._counts.get("speed") == "fast" else string(self._counts, "service_tier")
             )
@@ -153,8 +156,16 @@ class MessagesReader(Reader):
             self.tools_called.append(
                 f"{toolset}_toolset" if toolset else self._built_in_tools.get(name, name)
             )
+        elif block.get("type") == "server_tool_use" and "code_execution" in (string(block, "name") or ""):
+            self._code_runs += 1
+            self._note_code_runs()
         if (string(block, "type") or "").endswith("code_execution_tool_result"):  # files that the model made
             self.issued += resources(block)
+
+    def _note_code_runs(self) -> None:
+        """The provider's totals count searches, but not these."""
+        if self.usage:
+            self.usage.tool_uses = self.usage.tool_uses | {"code_execution": self._code_runs}
 
     def _read_delta(self, index: int, delta: Object) -> None:
         key = DELTA_FIELDS.get(string(delta, "type") or "")
@@ -202,7 +213,7 @@ class Messages(ModelRequest):
         self.keeps_history = bool(body.get("thread"))
         self.wants_json = bool(field(body, "output_config", "format") or body.get("output_format"))
         self._blocks = [block for message in body["messages"] for block in objects(message.get("content"))]
-        self._tools: list[Object] = [*(body.get("tools") or ()), *_inline_tools(self._blocks)]
+        self._tools = self._find_tools()
         self._fallbacks = objects(body.get("fallbacks"))
 
     async def outgoing(self, to: Destination, caller: Caller, call: Call, bounds: Bounds) -> Outgoing:
@@ -212,9 +223,12 @@ class Messages(ModelRequest):
 
     def adapt(self, body: Object, to: Destination, bounds: Bounds) -> None:
         super().adapt(body, to, bounds)
-        for tool in self._tools if bounds.tool_uses else ():
-            if _kind(tool) in COUNTED_TOOLS:
-                tool["max_uses"] = bounds.tool_uses
+        if bounds.tool_uses:  # found anew, since masking replaces an inline tool that it changes
+            counted = [tool for tool in self._find_tools() if _kind(tool) in COUNTED_TOOLS]
+            kinds = set(map(_kind, counted))
+            for tool in counted:
+                share, own = bounds.tool_uses // len(kinds), tool.get("max_uses")
+                tool["max_uses"] = min(own, share) if _is_count(own) else share
 
     def tools(self) -> Iterator[tuple[str, bool]]:
         for tool in self._tools:
@@ -282,6 +296,9 @@ class Messages(ModelRequest):
 
     def error_event(self, refusal: Refusal) -> bytes:
         return json_event(anthropic_error(refusal), "error")
+
+    def _find_tools(self) -> list[Object]:
+        return [*(self.body.get("tools") or ()), *_inline_tools(self._blocks)]
 
     def _fallback_models(self) -> list[str]:
         """Those that Anthropic turns to when a model declines. With `default` it may be any, named as ""."""

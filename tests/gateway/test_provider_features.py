@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from sluiceway.gateway.protocols.base import json_event
 from tests.support.site import EVERYTHING, HELLO
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
@@ -14,8 +15,8 @@ SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ADVISOR = {"type": "advisor_20260301", "name": "advisor", "model": OPUS}
 
 
-def message(content=(), **usage):
-    head = {"id": "msg_1", "type": "message", "role": "assistant", "model": HAIKU, "content": list(content)}
+def message(content=(), model=HAIKU, **usage):
+    head = {"id": "msg_1", "type": "message", "role": "assistant", "model": model, "content": list(content)}
     return json_reply(head | {"usage": {"input_tokens": 1000, "output_tokens": 100} | usage})
 
 
@@ -107,6 +108,51 @@ async def test_a_budget_bounds_what_anthropic_may_add_or_refuses_it(site, upstre
             await create(site, **fields)
 
     assert upstream.requests[0].body["messages"] == adding(SEARCH | {"max_uses": 5})
+
+
+async def test_an_inline_tool_that_masking_changes_still_gets_its_limit(site, upstream):
+    site.policy("acme", budget={"day": 1}, pii={"upstream": "mask"})
+    await site.start()
+
+    await create(site, messages=adding(SEARCH | {"blocked_domains": ["203.0.113.7"]}))
+
+    sent = upstream.requests[0].body["messages"][0]["content"][1]["tool"]["definition"]
+    assert sent["blocked_domains"][0].startswith("[IP_")
+    assert sent["max_uses"] == 5
+
+
+async def test_anthropics_tools_share_the_uses_held_and_keep_a_lower_limit(site, upstream):
+    price = {"input": 1, "output": 5, "tools": {"web_search": 0.01, "advisor": 0.1}}
+    site.configure(models={HAIKU: {"upstream": "main", "price": price}})
+    site.policy("acme", budget={"day": 1})
+    await site.start()
+
+    await create(site, tools=[SEARCH, ADVISOR])
+    await create(site, tools=[SEARCH, ADVISOR | {"max_uses": 1}])
+
+    limits = [[tool["max_uses"] for tool in each.body["tools"]] for each in upstream.requests]
+    assert limits == [[2, 2], [2, 1]]
+
+
+async def test_anthropics_code_execution_is_charged_the_configs_price_for_each_use(site, upstream):
+    price = {"input": 1, "output": 5, "tools": {"code_execution": 0.05}}
+    site.configure(models={HAIKU: {"upstream": "main", "price": price}})
+    await site.start()
+    names = ("bash_code_execution", "text_editor_code_execution", "web_fetch")
+    uses = [{"type": "server_tool_use", "id": name, "name": name, "input": {}} for name in names]
+    events = [
+        {"type": "message_start", "message": {"content": [], "usage": {"input_tokens": 1000}}},
+        *({"type": "content_block_start", "index": n, "content_block": use} for n, use in enumerate(uses)),
+        {"type": "message_delta", "delta": {}, "usage": {"output_tokens": 100}},
+        {"type": "message_stop"},
+    ]
+    upstream.script(message(uses), Raw([json_event(event, event["type"]) for event in events]))
+    tools = [{"type": "code_execution_20250825", "name": "code_execution"}]
+
+    await create(site, tools=tools)
+    assert [event async for event in await create(site, tools=tools, stream=True)]
+
+    assert [row["cost_usd"] for row in await site.calls("cost_usd")] == [Decimal("0.1015")] * 2
 
 
 async def test_anthropics_opaque_tokens_are_not_taken_for_secrets(site, upstream):
