@@ -59,6 +59,8 @@ async def test_last_month(used, monkeypatch):
         return [row["tenant"] for row in (await command(used, "costs", "--month", month, "--json")).json]
 
     assert (await tenants("last"), await tenants(f"{now():%Y-%m}")) == ([], ["acme", "globex"])
+    nothing = await command(used, "costs", "--month", "2020-01", "--csv")
+    assert (len(nothing.out.splitlines()), "No calls were found in 2020-01" in nothing.err) == (1, True)
     monkeypatch.setattr("sluiceway.cli.periods.now", lambda: now().replace(day=1) + timedelta(days=31))
     assert await tenants("last") == ["acme", "globex"]
     for wrong in (["2027-13"], ["2027-01-31"], ["9999-12"], ["last", "--since", "7d"]):

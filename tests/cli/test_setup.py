@@ -57,6 +57,13 @@ async def test_init_then_key_new_then_serve(empty, upstream, monkeypatch):
     assert (who["tenant"], who["agent"], (await empty.chat(key=key)).status) == ("客户一", "billing", 200)
 
 
+@pytest.mark.parametrize(("path", "is_noted"), [("", True), ("/", True), ("/v1", False)])
+async def test_init_notes_an_upstream_with_no_path(empty, path, is_noted):
+    done = await command(empty, "init", "--upstream", f"https://models.example{path}")
+
+    assert (done.code, "end in /v1" in done.err) == (0, is_noted)
+
+
 async def test_init_takes_neither_a_broken_url_nor_the_gateways_own_as_the_upstream(empty):
     broken = await command(empty, "init", "--upstream", "api.example.com")
     assert (broken.code, "must start with http" in broken.err, empty.config_path.exists()) == (2, True, False)

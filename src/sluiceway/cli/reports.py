@@ -57,6 +57,8 @@ def costs(
         click.echo(to_csv([*groups, *TOTALS], rows), nl=False)
     else:
         print_costs(rows)
+    if month and not rows:  # a file with only its header looks like a fault
+        click.echo(f"No calls were found in {month[0]:%Y-%m}. `costs --by month` lists the months.", err=True)
     if unpriced := sum(row["unpriced_calls"] for row in rows):
         warning = f"Warning: {unpriced} calls have no known price, and their cost is left out."
         click.echo(f"{warning} `--by model` shows which. Set `price` for them in the config.", err=True)

@@ -69,6 +69,10 @@ def init(config: Path, upstream: str | None) -> None:
     """Write a config file and a folder for policies."""
     folder = write_config(config, upstream or upstream_in_environment(DEFAULT_PORT))
     click.echo(f"Wrote {config} and {folder}/. Next: `sluiceway key new TENANT`, then `sluiceway serve`.")
+    if upstream and not urlsplit(upstream).path.strip("/"):
+        click.echo(
+            f"Most base URLs end in /v1. If calls get 404, add it to `base_url` in {config}.", err=True
+        )
 
 
 @click.group()
