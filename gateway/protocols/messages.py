@@ -227,7 +227,7 @@ class Messages(ModelRequest):
             counted = [tool for tool in self._find_tools() if _kind(tool) in COUNTED_TOOLS]
             kinds = set(map(_kind, counted))
             for tool in counted:
-                share, own = bounds.tool_uses // len(kinds), tool.get("max_uses")
+                share, own = bounds.tool_uses // len(kinds), field(tool, "max_uses")
                 tool["max_uses"] = min(own, share) if _is_count(own) else share
 
     def tools(self) -> Iterator[tuple[str, bool]]:
