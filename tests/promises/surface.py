@@ -18,6 +18,7 @@ from sluiceway.gateway.http.app import ROUTES
 from sluiceway.policy.model import Policy
 
 MODULES = ("sluiceway", *(f"sluiceway.integrations.{name}" for name in ("a2a", "langgraph", "openai_agents")))
+MADE_BY_US = ("App", "Context", "RunInfo")
 ROOT = Path(__file__).parents[2]
 
 
@@ -37,7 +38,7 @@ def python_names(module_name):
     module = importlib.import_module(module_name)
     for name in sorted(module.__all__):
         value = getattr(module, name)
-        yield f"{module_name}.{name}{parameters(value)}"
+        yield f"{module_name}.{name}{'' if name in MADE_BY_US else parameters(value)}"
         if inspect.isclass(value):
             yield from (f"{module_name}.{name}.{member}" for member in members(value))
 
