@@ -159,7 +159,7 @@ def _tariff_used(to: Destination, demand: Demand, reader: Reader | None) -> Tari
     """The reply says which tier served it, and which model where the request left that open."""
     served_tier = reader.tier if reader and isinstance(reader.tier, str) else demand.tier
     model = reader.model[:LONGEST_NAME] if reader and isinstance(reader.model, str) else to.model
-    is_alternative = model != to.model and model.startswith(tuple(demand.other_models))
+    is_alternative = to.is_alternative(model, demand.other_models)
     for tier in (served_tier, demand.tier):
         tariff = to.tariff(tier)
         if is_alternative or (tariff is None and to.provider):  # an Azure deployment's name tells nothing

@@ -134,6 +134,19 @@ async def test_anthropics_tools_share_the_uses_held_and_keep_a_lower_limit(site,
     assert limits == [[2, 2], [2, 1]]
 
 
+async def test_the_configs_price_holds_unless_a_fallback_answered(site, upstream):
+    site.configure(models={HAIKU: {"upstream": "main", "price": {"input": 0.5, "output": 1}}})
+    await site.start()
+    upstream.script(
+        message(model=f"{HAIKU}-20251001"), message(iterations=[iteration("fallback_message", model=OPUS)])
+    )
+
+    await create(site, fallbacks="default")
+    await create(site, fallbacks="default")
+
+    assert [row["cost_usd"] for row in await site.calls("cost_usd")] == [Decimal("0.0006"), Decimal("0.0075")]
+
+
 async def test_anthropics_code_execution_is_charged_the_configs_price_for_each_use(site, upstream):
     price = {"input": 1, "output": 5, "tools": {"code_execution": 0.05}}
     site.configure(models={HAIKU: {"upstream": "main", "price": price}})
