@@ -83,7 +83,7 @@ async def portkey(bench: Bench, script: str) -> Server:
         "x-portkey-provider": "openai",
         "x-portkey-custom-host": _base_url(bench),
     }
-    server = bench.add(Server("Portkey", bench.folder(), [headers], share=0.25))
+    server = bench.add(Server("Portkey", bench.folder(), [headers]))
     await server.start(["node", script, f"--port={server.port}", "--headless"], {"NODE_ENV": "production"})
     return server
 
