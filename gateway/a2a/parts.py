@@ -6,7 +6,7 @@ import itertools
 
 import msgspec
 
-from sluiceway.gateway.a2a.request import PUSH_HOLDERS, THREAD_KEYS, Request
+from sluiceway.gateway.a2a.request import PUSH_HOLDERS, Request
 from sluiceway.gateway.protocols.base import Object, field, objects
 from sluiceway.gateway.protocols.text import Contents, Slot
 from sluiceway.redaction.placeholders import PLACEHOLDER
@@ -24,6 +24,8 @@ def contents_of(request: Request) -> Contents:
     contents = Contents()
     for holder in request.holders():
         _gather(holder, contents.slots, {"name", "url", "token", "authentication", *PUSH_HOLDERS})
+    swapped = {(id(at), key) for at, key in request.threads()}  # for ids of the gateway's own
+    contents.slots = [slot for slot in contents.slots if (id(slot.holder), slot.key) not in swapped]
     return contents
 
 
@@ -40,7 +42,7 @@ def _gather(holder: Object, slots: list[Slot], unread: set[str]) -> None:
             for part in objects(value):
                 _gather(part, slots, set())
         elif key == "metadata" and isinstance(value, dict):
-            slots += [Slot(value, name, keyed=True) for name in value if name not in THREAD_KEYS]
+            slots += [Slot(value, name, keyed=True) for name in value]
         else:  # a file's `name` is not a person's
             slots.append(Slot(holder, key, keyed=key not in ("text", "data", "name")))
 

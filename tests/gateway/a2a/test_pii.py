@@ -41,11 +41,12 @@ async def test_no_part_and_no_metadata_carries_a_value_to_the_agent(site, upstre
     site.configure(agents={"help": {"url": upstream.origin}})
     site.policy("acme", pii={"upstream": "mask"})
     await site.start()
-    message = {"messageId": "1", parts_key: [{"text": TEXT, "metadata": {"a": EMAIL}}, *parts]}
+    noted = {"metadata": {"a": EMAIL, "threadId": EMAIL}}
+    message = {"messageId": "1", parts_key: [{"text": TEXT} | noted, *parts]}
     body = {
         "message": message | {"metadata": {EMAIL: [PHONE]}, "novel": EMAIL},
         "metadata": {"userId": EMAIL},
-        "configuration": {"novel": EMAIL},
+        "configuration": {"novel": EMAIL} | noted,
     }
     assert (await site.request("POST", f"/a2a/help{path}", body)).status == 200
     sent = json.dumps(upstream.requests[-1].body, ensure_ascii=False)
