@@ -56,6 +56,8 @@ class PushRelay:
         self._proxy = proxy
         self._open = Recent[str, tuple[AgentReader, EventRestorer, int] | None](OPEN_ARTIFACT_BYTES)
         """By address, the tasks under way, whose artifacts may split a placeholder between deliveries."""
+        self._failed = Recent[str, tuple[bytes, list[bytes]] | None](OPEN_ARTIFACT_BYTES)
+        """By address, a notice that did not get through and what is left to send for it."""
 
     async def divert(self, caller: Caller, agent: str, request: Request, conversation: Conversation) -> None:
         """Check each address in the request against the policy, and put the gateway's in its place."""
@@ -92,11 +94,24 @@ class PushRelay:
         sent = _credentials(subscription.config) | {
             "content-type": headers.get("content-type", "application/json")
         }
-        for body in await self._restored(caller, agent, sealed, subscription.conversation, notice):
-            request = Outgoing("POST", _checked(url), sent, body)
-            async with gateway.upstreams.send(request, "the webhook", DELIVERY_SECONDS) as response:
-                if response.status >= 400:
-                    raise UpstreamFailure(502, "upstream_error", f"The webhook answered {response.status}.")
+        given, failed = msgspec.json.encode(notice), self._failed.get(sealed)
+        if failed and failed[0] == given:  # read twice, its text would join what it had left held back
+            bodies = failed[1]
+        else:
+            bodies = await self._restored(caller, agent, sealed, subscription.conversation, notice)
+        if failed:
+            self._failed.put(sealed, None, len(sealed))
+        for at, body in enumerate(bodies):
+            try:
+                await self._post(Outgoing("POST", _checked(url), sent, body))
+            except UpstreamFailure:
+                self._failed.put(sealed, (given, bodies[at:]), sum(map(len, (sealed, given, *bodies))))
+                raise
+
+    async def _post(self, request: Outgoing) -> None:
+        async with self._gateway.upstreams.send(request, "the webhook", DELIVERY_SECONDS) as response:
+            if response.status >= 400:
+                raise UpstreamFailure(502, "upstream_error", f"The webhook answered {response.status}.")
 
     async def _restored(
         self, caller: Caller, agent: str, sealed: str, conversation: Conversation, notice: Object

@@ -134,3 +134,21 @@ async def test_each_delivery_is_checked_again(town, site, upstream, hook, monkey
         return await deliver() == 403
 
     await eventually(is_denied)
+
+
+async def test_a_failed_delivery_that_is_sent_again_keeps_its_text_whole(town, site, upstream, hook):
+    agent = await town.agent("help")
+    await site.start()
+    task = task_of(await town.send("help", TEXT, params=with_push(hook)))
+    await eventually(lambda: upstream.requests and "statusUpdate" in upstream.requests[-1].body)
+    [turn], received = agent.turns, []
+    path = turn.context.configuration.task_push_notification_config.url.removeprefix(site.url)
+
+    for text in (turn.text[:15], turn.text[15:]):  # cut inside the placeholder
+        artifact = {"artifactId": "more", "parts": [{"text": text}]}
+        notice = {"artifactUpdate": {"taskId": task["id"], "artifact": artifact, "append": True}}
+        upstream.script(json_reply({}, 503))
+        assert [(await site.request("POST", path, notice, key=None)).status for _ in range(2)] == [502, 200]
+        received.append(upstream.requests[-1].body["artifactUpdate"]["artifact"]["parts"][0]["text"])
+
+    assert "".join(received) == TEXT
