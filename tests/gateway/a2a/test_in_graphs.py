@@ -117,6 +117,20 @@ async def test_a_task_that_outlasts_its_reply_is_polled(town, site, upstream, st
         assert [each.body["method"] for each in agent.requests[2:]] == ["GetTask", "GetTask"]
 
 
+async def test_a_task_that_outlasts_the_longest_stream_is_polled(town, site, upstream, monkeypatch):
+    async def works_until_polled(turn):
+        await turn.start_work()
+        await eventually(lambda: len(agent.paths) > 1)
+        await turn.answer("Paid.")
+
+    monkeypatch.setattr("sluiceway.gateway.upstream.LONGEST_CALL_SECONDS", 1)
+    agent = await town.agent("billing", works_until_polled)
+    supervising(site, upstream)
+    await site.start()
+    assert (await run(site)).json["output"] == "So: Paid."
+    assert agent.cancelled == []
+
+
 async def endless(turn):
     await turn.start_work()
     await asyncio.Event().wait()
