@@ -131,7 +131,7 @@ class GraphAgent:
             values.append(_moment(after))
         where += f" ORDER BY updated_at DESC LIMIT {RUNS_LISTED}"
         for row in await store.db.scan(lambda tx: runs.select(tx, tenant, where, *values)):
-            with contextlib.suppress(Refusal):  # another end user's
+            with contextlib.suppress(Refusal):  # another end user's, or a newer release's
                 view = await self._find(row.id)
                 wanted = plain_state(params.get("status") or "unspecified")
                 if wanted in ("unspecified", graph_tasks.state_of(view)) and page.takes(view.id):
@@ -141,9 +141,12 @@ class GraphAgent:
         return page.result(tasks)
 
     async def _find(self, task_id: str) -> RunView:
-        with contextlib.suppress(Refusal):
+        try:
             if (view := await self._runtime.get(self._caller, task_id)).graph == self._graph:
                 return view
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
         raise errors.task_not_found()
 
     async def _reply(self, result: Object) -> None:

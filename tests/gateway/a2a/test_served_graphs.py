@@ -174,3 +174,11 @@ async def test_a_message_over_the_rate_limit_begins_no_run(town, site):
         {"code": "rate_limit_exceeded"},
     )
     assert await site.table("SELECT id FROM graph_runs") == []
+
+
+async def test_a_task_of_a_newer_release_is_not_called_missing(town, site, monkeypatch):
+    await site.start()
+    task = task_of(await town.send("support"))
+    monkeypatch.setattr("sluiceway.graph.storage.stored.FORMAT", 0)
+    reply = await town.rpc("support", "GetTask", {"id": task["id"]})
+    assert (reply.status, reply.json["error"]["data"][0]["metadata"]["code"]) == (409, "newer_format")
