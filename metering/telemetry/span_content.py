@@ -24,7 +24,7 @@ class SpanContent:
     def observe(self, record: Record) -> None:
         if isinstance(record, Capture):
             key, size = record.call_id, 100 * (len(record.request) + len(record.reply))
-        elif isinstance(record, Snapshot) and len(record.body) <= LONGEST_CONTENT:
+        elif isinstance(record, Snapshot) and len(record.body.encode()) <= LONGEST_CONTENT:
             key, size = record.step_id, len(record.body)
         else:
             return

@@ -195,6 +195,18 @@ async def test_steps_carry_their_masked_snapshots_when_asked_for(collector, site
     assert b"kim@" not in collector.raw
 
 
+async def test_the_limit_on_a_snapshot_counts_bytes(collector, site, upstream, monkeypatch):
+    monkeypatch.setenv(CONTENT_VARIABLE, "true")
+    site.configure(graphs={"support": {"supervisor": {"model": "fast", "members": MEMBERS}}})
+    await site.start()
+    for text in ("t " * 40_000, "茶 " * 40_000):
+        upstream.script(Say(text))
+        await site.request("POST", "/v1/runs", {"graph": "support", "input": "Hi"})
+    await site.stop()
+    runs = collector.named("invoke_workflow support")
+    assert ["sluiceway.snapshot" in each.attributes for each in runs] == [True, False]
+
+
 @pytest.mark.parametrize(("room", "kept"), [(span_export.QUEUE_CHARACTERS, 60), (1_000_000, 10)])
 async def test_long_content_goes_in_small_requests_from_a_bounded_queue(collector, monkeypatch, room, kept):
     monkeypatch.setattr(span_export, "QUEUE_CHARACTERS", room)
