@@ -39,6 +39,7 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
     site.limits |= {
         "gateway.http.connections.HEADER_SECONDS": 1,
         "gateway.http.connections.UNREAD_SECONDS": 1.5,
+        "gateway.http.server.KEEP_ALIVE_SECONDS": 2,
         "gateway.http.wire.BODY_SECONDS": 1,
     }
     event = chunk({"content": "x" * 10_000})
@@ -70,12 +71,13 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
                 await asyncio.sleep(0.1 if time.monotonic() - began < 3 else 0)
 
     async with asyncio.timeout(40):
-        silent, headers, second_headers, body, refused_body, thought, *_ = await asyncio.gather(
+        silent, headers, second_headers, body, refused_body, idle, thought, *_ = await asyncio.gather(
             dribble(site, b"", b""),
             dribble(site, b"POST /v1/chat/completions HTTP/1.1\r\nx-slow: ", b"x"),
             dribble(site, request("Hello?") + b"GET /healthz HTTP/1.1\r\nx-slow: ", b"x"),
             dribble(site, head(10_000), b" "),
             dribble(site, head(10_000, key="unknown"), b" "),
+            dribble(site, b"GET /healthz HTTP/1.1\r\nhost: x\r\n\r\n", b""),
             site.ask("think"),
             never_read(),
             read_slowly(),
@@ -83,7 +85,7 @@ async def test_slow_callers_are_dropped_and_patient_ones_are_not(site, upstream)
 
     assert silent == headers == b""
     assert [each[9:12] for each in (second_headers, body, refused_body)] == [b"200", b"408", b"401"]
-    assert thought.status == 200
+    assert (idle[9:12], thought.status) == (b"200", 200)
     assert outcomes(await site.reconcile()) == {(200, None): 3, (499, "caller_left"): 1}
 
 

@@ -69,6 +69,7 @@ async def test_upstreams_that_hang_trickle_reset_or_send_garbage(site, upstream)
         "trickles a body": (Raw(forever(b" "), content_type=JSON), 504),
         "trickles an error": (Raw(forever(b" "), 500), 504),
         "streams for longer than the timeout": (Raw([*slow, chunk({}, "stop", usage=USAGE), DONE]), 200),
+        "streams without end": (Raw(forever(half)), 504),
         "cuts a body": (Raw([b'{"choices": ['], content_type=JSON, cut=True), 502),
         "cuts a stream": (Raw([half], cut=True), 502),
         "sends a page": (Raw([b"<html>Sign in</html>"], content_type="text/html"), 502),
@@ -93,6 +94,7 @@ async def test_upstreams_that_hang_trickle_reset_or_send_garbage(site, upstream)
     }
     site.limits["gateway.upstream.LARGEST_REPLY"] = site.limits["gateway.sse.LARGEST_EVENT"] = 200_000
     site.limits["gateway.sse.LARGEST_STREAM"] = 400_000
+    site.limits["gateway.upstream.LONGEST_CALL_SECONDS"] = 6
     upstream.answer = lambda got: over_http[got.body["messages"][0]["content"]][0]
     async with bare_server(upstream, {name: steps for name, (steps, _) in below_http.items()}) as url:
         model = site.config["models"]["fast"] | {"timeout": 2}

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import signal
 
+import aiohttp
 import pytest
 
 from tests.support.a2a_agents import Town, answer_of, task_of
@@ -101,3 +102,18 @@ async def test_calls_that_outlast_the_drain_are_ended_and_settled(site, upstream
     assert await site.process.wait() == 0
     assert [row["status"] for row in await site.reconcile()] == [499, 499]
     assert "Traceback" not in site.log_path.read_text()
+
+
+async def test_a_second_signal_ends_the_process_without_the_drain(site, upstream):
+    upstream.answer = lambda _: Say(delay=60)
+    await site.spawn()
+    call = asyncio.gather(site.ask(), return_exceptions=True)
+    await eventually(lambda: upstream.requests)
+    await begin_draining(site)
+
+    site.process.send_signal(signal.SIGINT)
+
+    assert await site.process.wait() == 128 + signal.SIGINT
+    assert isinstance((await call)[0], aiohttp.ClientError)
+    await site.spawn()
+    assert outcomes(await site.reconcile()) == {(500, "abandoned"): 1}
