@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from sluiceway.gateway import upstream
 from sluiceway.gateway.a2a.dialects import JSONRPC, Dialect, Operation
 from sluiceway.gateway.a2a.parts import parts_of, text_of
 from sluiceway.gateway.a2a.progress import AT_REST, Progress, unwrapped
@@ -17,8 +16,10 @@ from sluiceway.gateway.pipeline import Unanswered
 from sluiceway.gateway.protocols.base import string
 from sluiceway.gateway.relay import decode_object
 from sluiceway.gateway.sse import EventParser
+from sluiceway.gateway.upstream import UpstreamFailure
 from sluiceway.graph.calls import AgentReply, CallFailed, OnText, TaskKeeper
 from sluiceway.graph.errors import Halt
+from sluiceway.metering.books import LONGEST_CALL_SECONDS
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, SluicewayError
 
@@ -71,7 +72,7 @@ class PipelineAgents:
         """The best that the agent's card offers, and whether it streams."""
         try:
             listing = await self.proxy.listing(agent)
-        except upstream.UpstreamFailure:  # the call itself will say so, and be recorded
+        except UpstreamFailure:  # the call itself will say so, and be recorded
             return Dialect(), False
         return listing.best_dialect(), listing.offers("streaming")
 
@@ -129,7 +130,7 @@ class _Errand:
     async def run(self, request: Request) -> AgentReply:
         progress, wait = self._progress, FIRST_POLL_SECONDS
         clock = asyncio.get_running_loop().time
-        longest = clock() + upstream.LONGEST_CALL_SECONDS
+        longest = clock() + LONGEST_CALL_SECONDS
         try:
             await self._call(request)
         except CallFailed as failure:  # a task goes on without its stream
