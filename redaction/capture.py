@@ -22,7 +22,8 @@ TENANT_BYTES = 48 << 20
 ITEM_BYTES = 500
 BATCH_ITEMS = 200
 BATCH_BYTES = 1 << 20
-BATCH_SECONDS = 0.05
+BATCH_SECONDS = 0.2
+"""Masking a little between every few calls would keep pushing their code out of the CPU's caches."""
 SHORTEST_SLICE, LONGEST_SLICE = 0.0002, 0.002
 
 log = logging.getLogger(__name__)

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 PAGE_ROWS = 20_000
 PAGE_BYTES = 32 << 20
 LOCK_SECONDS = 5.0
+MERGE_SECONDS = 60
+"""Each load leaves small row groups, and merging them rewrites the end of every table."""
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -66,6 +68,7 @@ class Warehouse:
         self._installation = installation
         self._loading = asyncio.Lock()
         self._loaded: int | None = None
+        self._next_merge = 0.0
 
     async def query(self, work: Callable[["DuckDBPyConnection"], T], *, folder: Path | None = None) -> T:
         """Load what is pending, or warn that it cannot be loaded, and then read in a worker thread.
@@ -158,6 +161,10 @@ class Warehouse:
     def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
         """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""
         with self._open(read_only=False, patience=patience) as duck:
+            if time.monotonic() < self._next_merge:
+                duck.execute("SET max_vacuum_tasks = 0")
+            else:
+                self._next_merge = time.monotonic() + MERGE_SECONDS
             duck.begin()
             if after is None:
                 self.path.chmod(0o600)
