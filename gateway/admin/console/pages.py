@@ -12,6 +12,7 @@ from litestar.exceptions import HTTPException
 from sluiceway.gateway.admin.console import formats
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.periods import PRESETS
+from sluiceway.gateway.admin.console.sections import SECTIONS
 from sluiceway.gateway.admin.console.visits import (
     ROOT,
     UNTAGGED,
@@ -38,12 +39,7 @@ HEADERS = {
     "referrer-policy": "no-referrer",
 }
 PRIVATE = {"cache-control": "no-store"}
-ASSETS = {
-    "base.css": "text/css",
-    "parts.css": "text/css",
-    "console.js": "text/javascript",
-    "icon.svg": "image/svg+xml",
-}
+MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 async def page(visit: Visit, template: str, **values: object) -> Response[str]:
@@ -88,9 +84,10 @@ def error_page(request: AnyRequest, error: Exception) -> Response[str]:
 @get("/assets/{name:str}")
 async def asset(request: AnyRequest) -> Response[bytes]:
     name = request.path_params["name"]
-    if name not in ASSETS:
+    if name not in _assets():
         raise not_found("file")
-    return Response(_asset(name), media_type=ASSETS[name], headers={"cache-control": "max-age=86400"})
+    media_type = MEDIA_TYPES[name.rpartition(".")[2]]
+    return Response(_assets()[name], media_type=media_type, headers={"cache-control": "max-age=86400"})
 
 
 def _html(text: str, status: int, headers: dict[str, str] | None = None) -> Response[str]:
@@ -104,8 +101,9 @@ def _render(template: str, values: dict[str, object]) -> str:
 
 
 @functools.cache
-def _asset(name: str) -> bytes:
-    return files(__package__).joinpath("static", name).read_bytes()
+def _assets() -> dict[str, bytes]:
+    found = files(__package__).joinpath("static").iterdir()
+    return {each.name: each.read_bytes() for each in found if each.name.rpartition(".")[2] in MEDIA_TYPES}
 
 
 @functools.cache
@@ -121,8 +119,15 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
     )
     assets = {
-        name: link(f"/assets/{name}", v=hashlib.sha256(_asset(name)).hexdigest()[:8]) for name in ASSETS
+        name: link(f"/assets/{name}", v=hashlib.sha256(content).hexdigest()[:8])
+        for name, content in _assets().items()
     }
     templates.filters |= formats.FILTERS
-    templates.globals |= {"link": link, "assets": assets, "presets": PRESETS, "untagged": UNTAGGED}
+    templates.globals |= {
+        "link": link,
+        "assets": assets,
+        "sections": SECTIONS,
+        "presets": PRESETS,
+        "untagged": UNTAGGED,
+    }
     return templates

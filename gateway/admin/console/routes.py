@@ -3,7 +3,7 @@
 from litestar import Response, Router, get
 from litestar.di import NamedDependency, Provide
 
-from sluiceway.gateway.admin.console import approvals, costs, denials, routing, run, runs, signin
+from sluiceway.gateway.admin.console import approvals, costs, denials, labels, routing, run, runs, signin
 from sluiceway.gateway.admin.console.pages import HEADERS, asset, error_page
 from sluiceway.gateway.admin.console.visits import ROOT, Visit, visit_of
 from sluiceway.store.errors import not_found
@@ -29,7 +29,7 @@ ROUTES = [
             costs.export_costs,
             runs.list_runs,
             run.show_run,
-            run.label_run,
+            labels.label_run,
             approvals.show_inbox,
             approvals.decide,
             routing.show_routing,

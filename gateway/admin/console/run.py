@@ -1,21 +1,18 @@
-"""One run, and the form that labels its route."""
+"""One run."""
 
 import asyncio
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from litestar import Response, get, post
+from litestar import Response, get
 from litestar.di import NamedDependency
 
-from sluiceway.evals.labels.stored import add_label
 from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
 from sluiceway.gateway.admin.console.approvals import pending
 from sluiceway.gateway.admin.console.bills import own_billing
-from sluiceway.gateway.admin.console.pages import page, redirect
+from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.gateway.admin.console.waterfall import waterfall
-from sluiceway.policy.audit import write_audit
-from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import not_found
 from sluiceway.store.warehouse import as_dicts
 
@@ -54,19 +51,6 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
         fall=await asyncio.to_thread(waterfall, found.trajectory.hops, *amounts),
         approvals=waiting,
     )
-
-
-@post("/run")
-async def label_run(visit: NamedDependency[Visit]) -> Response[str]:
-    form, gateway = await visit.form(), visit.gateway
-    tenant, run_id = _named(visit)
-    if tenant not in gateway.authority.policies.by_tenant:
-        raise not_found("tenant")
-    expected = [name for name in form.getall("expected", []) if name.strip()]
-    label = await add_label(gateway.store, tenant, run_id, expected, "console", authority=gateway.authority)
-    labeller = Caller(tenant=tenant, key=visit.viewer.name, run_id=label.run_id, user_id=label.user_id)
-    await write_audit(gateway.store, gateway.authority.entry(labeller, "labelled", "console"))
-    return redirect(visit.here(done="labelled"))
 
 
 async def _earlier(visit: Visit, tenant: str, run_id: str) -> list[Turn]:

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from tests.support.browser import browse, chromium  # noqa: F401 (fixtures)
 from tests.support.site import ADMIN_TOKEN, key_entry
 from tests.support.upstream import Say
 

@@ -3,53 +3,10 @@ from pathlib import Path
 
 import pytest
 from oidc_provider_mock import User, run_server_in_thread
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
-from tests.support.environment import program
+from tests.support.browser import follow, sign_in
 from tests.support.site import ADMIN_TOKEN, eventually
-
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-async def browse(desk):
-    """Opens the console in a fresh profile. A script's error, a blocked style or an outside request fails."""
-    problems = []
-
-    async def open_page(address="/console", provider=None, **options):
-        page = await browser.new_page(base_url=desk.url, **options)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
-        if provider:  # its page asks for a style sheet on the internet
-            await page.route(lambda url: not url.startswith((desk.url, provider)), lambda sent: sent.abort())
-        else:
-            page.on("request", lambda sent: sent.url.startswith(desk.url) or problems.append(sent.url))
-        await page.goto(address)
-        return page
-
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
-        yield open_page
-        await browser.close()
-    assert problems == []
-
-
-async def sign_in(page, credential):
-    await page.get_by_label("Admin token or tenant key").fill(credential)
-    await page.get_by_role("button", name="Sign in").click()
-    await expect(page.get_by_role("heading", name="Costs")).to_be_visible()
-
-
-async def follow(page, name):
-    await page.get_by_role("link", name=name, exact=True).click()
 
 
 @pytest.mark.slow  # drives Chromium

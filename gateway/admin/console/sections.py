@@ -1,0 +1,24 @@
+"""The console's navigation, in the order shown."""
+
+from typing import NamedTuple
+
+
+class Section(NamedTuple):
+    path: str
+    key: str
+    """Opens the section when typed after `g`."""
+    icon: str
+    """An SVG path, stroked in a square of 20 by 20."""
+
+
+SECTIONS = {
+    "Costs": Section("", "c", "M3 17h14M5.5 14v-4M10 14V4M14.5 14V7.5"),
+    "Runs": Section("/runs", "r", "M3 5h7M6 10h8M10 15h7"),
+    "Approvals": Section("/approvals", "a", "M17 10a7 7 0 1 1-14 0 7 7 0 0 1 14 0M7 10.2l2.2 2.2L13.2 8"),
+    "Routing": Section(
+        "/routing", "m", "M2.5 10H7c3 0 3-5 6-5h4M7 10c3 0 3 5 6 5h4M15 3l2 2-2 2M15 13l2 2-2 2"
+    ),
+    "Denials": Section(
+        "/denials", "d", "M10 2.5l6 2.3v4.7c0 3.8-2.4 6.5-6 8-3.6-1.5-6-4.2-6-8V4.8zM7.5 9.8h5"
+    ),
+}
