@@ -1,10 +1,10 @@
 """Cost over time, by tenant and then by agent, route or model, and the same as a spreadsheet."""
 
 import asyncio
-from datetime import date, datetime
+import shlex
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
-from zoneinfo import ZoneInfo
+from urllib.parse import quote
 
 from litestar import Response, get
 from litestar.di import NamedDependency
@@ -14,7 +14,7 @@ from sluiceway.evals.spreadsheets import to_csv
 from sluiceway.gateway.admin.console import charts, formats
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.pages import PRIVATE, page
-from sluiceway.gateway.admin.console.periods import DAY, HOUR, Period, period_of
+from sluiceway.gateway.admin.console.periods import DAY, HOUR, Calendar
 from sluiceway.gateway.admin.console.visits import TAGS, UNTAGGED, Visit, tag_conditions
 from sluiceway.metering.periods import period_at
 from sluiceway.store.errors import bad_request
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 LEVELS = ("tenant", *TAGS)
 ROWS = 50
+NAMED_CHARACTERS = 20
 CLOSE_UP_CALLS = 200_000
 """Up to this many calls in a few hours are read one by one, for columns finer than an hour."""
 CHARGEBACK = "month,tenant,agent,route,model"
@@ -37,35 +38,13 @@ _COUNTS = {name: sql for name, sql in _SUMS.items() if name not in ("cost_usd", 
 class Spend(NamedTuple):
     total: dict[str, Any]
     rows: list[dict[str, Any]]
+    rest: dict[str, Any] | None
+    """The sum of the names that have no row."""
     chart: charts.Chart
     currency: str
     """Of each `amount`, which is a cost, or for a viewer who is billed a charge."""
     charges: dict[str, Decimal | None]
     """By currency."""
-
-
-class Calendar(NamedTuple):
-    period: Period
-    zone: str | None
-    """None where each tenant's calls count by its own."""
-    is_local: bool
-    """Whether the period is read on the tenant's clock, as a bill's is."""
-    is_open: bool = False
-    """It runs to today. After a change of zone, calls can be dated tomorrow, and they belong to it."""
-
-    @property
-    def before(self) -> datetime:
-        return self.period.before + DAY * self.is_open
-
-    @property
-    def clock(self) -> str:
-        return (self.zone or "each tenant's own") if self.is_local else "UTC"
-
-    @property
-    def ends(self) -> tuple[date, date]:
-        """For `cost_rows`."""
-        since, before = self.period.since, self.before
-        return (since.date(), before.date()) if self.is_local else (since, before)
 
 
 class BudgetUse(NamedTuple):
@@ -79,12 +58,12 @@ class BudgetUse(NamedTuple):
 
 @get("/")
 async def show_costs(visit: NamedDependency[Visit]) -> Response[str]:
-    fixed = ({"tenant": visit.tenant} if visit.tenant else {}) | visit.tags
+    fixed = _filters(visit)
     open_levels = [level for level in LEVELS if level not in fixed] or ["model"]
     by = visit.query.get("by", open_levels[0])
     if by not in LEVELS:
         raise bad_request(f"`by` must be one of {', '.join(LEVELS)}.")
-    calendar = _calendar(visit)
+    calendar = visit.calendar
     spend = await visit.gateway.store.warehouse.query(lambda duck: _spend(duck, visit, calendar, by))
     listed = [row["name"] for row in spend.rows] if spend and by == "tenant" else []
     budgets = await _month_budgets(visit, [*listed, *filter(None, [visit.tenant])])
@@ -97,6 +76,8 @@ async def show_costs(visit: NamedDependency[Visit]) -> Response[str]:
         open_levels=open_levels,
         budgets=budgets,
         calendar=calendar,
+        dates={name: _same_days(visit, name) for name in listed},
+        command=_command(visit, by),
     )
 
 
@@ -104,8 +85,8 @@ async def show_costs(visit: NamedDependency[Visit]) -> Response[str]:
 async def export_costs(visit: NamedDependency[Visit]) -> Response[bytes]:
     if unknown := {"month", "since", "until"} & visit.query.keys():
         raise bad_request(f"Give `period`, or `from` and `to`, in place of `{min(unknown)}`.")
-    by, calendar = list(dict.fromkeys(visit.query.get("by", CHARGEBACK).split(","))), _calendar(visit)
-    period, (since, before) = calendar.period, calendar.ends
+    by, calendar = list(dict.fromkeys(visit.query.get("by", CHARGEBACK).split(","))), visit.calendar
+    since, before = calendar.ends
     try:
         rows = await cost_rows(
             visit.gateway.store,
@@ -118,34 +99,53 @@ async def export_costs(visit: NamedDependency[Visit]) -> Response[bytes]:
     except UnknownGroup as error:
         raise bad_request(str(error)) from None
     columns = [each for each in COLUMNS if each != "cost_usd"] if own_billing(visit) else COLUMNS
-    text = await asyncio.to_thread(to_csv, [*by, *columns], rows)
-    name = f"costs-{period.since:%Y-%m-%d}-to-{period.last_day}.csv"
+    # The file outlives the page, so each filter is a column. They come last, and move no other.
+    stated = {name: value for name, value in _filters(visit).items() if name not in by}
+    text = await asyncio.to_thread(to_csv, [*by, *columns, *stated], (row | stated for row in rows))
     return Response(
         text.encode("utf-8-sig"),  # without the mark, Excel misreads Chinese
         media_type="text/csv",
-        headers=PRIVATE | {"content-disposition": f'attachment; filename="{name}"'},
+        headers=PRIVATE | {"content-disposition": _attachment(visit, by)},
     )
 
 
-def _calendar(visit: Visit) -> Calendar:
-    """Across tenants, the last so many days are UTC's, or they would leave out the latest calls of some."""
-    preset, first, last = (visit.query.get(name) for name in ("period", "from", "to"))
-    if visit.tenant is None:
-        is_local = bool(first or last) or preset in ("month", "last-month")
-        return Calendar(
-            visit.period, None, is_local, is_local and _is_open(visit.period, preset, first, last)
-        )
-    zone = visit.gateway.authority.policies.timezone(visit.tenant)
-    if preset == "24h" and not (first or last):
-        return Calendar(visit.period, zone, is_local=False)
-    period = period_of(preset, first, last, now().astimezone(ZoneInfo(zone)))
-    return Calendar(period, zone, is_local=True, is_open=_is_open(period, preset, first, last))
+def _filters(visit: Visit) -> dict[str, str]:
+    return ({"tenant": visit.tenant} if visit.tenant else {}) | visit.tags
 
 
-def _is_open(period: Period, preset: str | None, first: str | None, last: str | None) -> bool:
-    if first or last:
-        return not last
-    return period.before.day > 1 if preset in ("month", "last-month") else True
+def _attachment(visit: Visit, by: list[str]) -> str:
+    """A file's name says whose costs it has, of which days, and how they are filtered and grouped."""
+    period = visit.calendar.period
+    days = f"{period.since:%Y-%m-%d}-to-{period.last_day}"
+    hours = f"{period.since:%Y-%m-%dT%H}-to-{period.before:%Y-%m-%dT%H}"
+    words = [
+        f"costs-tenant-{visit.tenant}" if visit.tenant else "costs-all-tenants",
+        days if visit.calendar.is_local else hours,
+        *(f"{name}-{value[:NAMED_CHARACTERS]}" for name, value in visit.tags.items()),
+        "chargeback" if by == CHARGEBACK.split(",") else "-".join(["by", *by]),
+    ]
+    name = quote("-".join(words) + ".csv", safe="")
+    return f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}"
+
+
+def _same_days(visit: Visit, tenant: str) -> dict[str, object]:
+    """For a link to a tenant whose today is not this page's, so that its page sums to its row."""
+    here, own = visit.calendar, visit.calendar_in(visit.gateway.authority.policies.timezone(tenant))
+    if here.ends == own.ends:
+        return {}
+    return {"period": None, "from": here.period.since.date(), "to": (here.before - DAY).date()}
+
+
+def _command(visit: Visit, by: str) -> str:
+    """One that prints the table's rows, among those of the other agents, routes and models."""
+    calendar = visit.calendar
+    since, before = calendar.ends
+    words = ["sluiceway", "costs", "--by", ",".join(dict.fromkeys([*visit.tags, by]))]
+    words += ["--tenant", visit.tenant] if visit.tenant else []
+    words += ["--since", since.isoformat()]
+    if calendar.is_local and not calendar.period.is_open:
+        words += ["--until", (before - DAY).isoformat()]
+    return shlex.join(words)
 
 
 def _spend(duck: "DuckDBPyConnection", visit: Visit, calendar: Calendar, by: str) -> Spend | None:
@@ -177,6 +177,8 @@ def _spend(duck: "DuckDBPyConnection", visit: Visit, calendar: Calendar, by: str
     [total] = as_dicts(duck.execute(f"SELECT {sums}, {extent} FROM spend"))
     ranking = f"FROM (SELECT name, {sums} FROM spend GROUP BY name) ORDER BY amount DESC, calls DESC, name"
     rows = as_dicts(duck.execute(f"{ranking} LIMIT {ROWS}"))
+    unlisted = f"SELECT {sums} FROM spend WHERE NOT list_contains(?, name) HAVING count(*) > 0"
+    rest = as_dicts(duck.execute(unlisted, [[row["name"] for row in rows]]))
     first, last, finest = total["first"], total["last"], HOUR
     if last - first < 4 * HOUR and total["calls"] <= CLOSE_UP_CALLS:
         moment = "local_started_at" if calendar.is_local else "started_at"
@@ -195,7 +197,7 @@ def _spend(duck: "DuckDBPyConnection", visit: Visit, calendar: Calendar, by: str
         [ranked[: charts.SERIES]],
     ).fetchall()
     chart = charts.stacked(axis, ranked, cells, lambda each: formats.money(each, currency))
-    return Spend(total, rows, chart, currency, charges)
+    return Spend(total, rows, rest[0] if rest else None, chart, currency, charges)
 
 
 async def _month_budgets(visit: Visit, tenants: list[str]) -> dict[str, BudgetUse]:

@@ -1,7 +1,7 @@
 """How numbers, times and recorded content read on a page. Everything here returns plain text."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -25,6 +25,22 @@ def money(amount: Decimal | int | None, currency: str | None = "USD") -> str:
         return "unknown"
     dollars = wording.money(Decimal(amount))
     return dollars if currency == "USD" else f"{dollars.removeprefix('$')} {currency or ''}".strip()
+
+
+def exactly(
+    amount: Decimal | None, column: Iterable[Decimal | None], currency: str | None = "USD"
+) -> tuple[str, str, str]:
+    """Unrounded, and with as many decimals as its `column` needs, so that the column adds up to the eye.
+
+    Returns the digits that matter most, the other digits, and the currency's code if it has no sign.
+    """
+    if amount is None:
+        return "unknown", "", ""
+    amounts = [Decimal(each) for each in (amount, *column) if each] or [Decimal(0)]
+    places = max(2, *(-int(each.normalize().as_tuple().exponent) for each in amounts))
+    text = f"{'$' * (currency == 'USD')}{amount:,.{places}f}"
+    cut = len(text) - places + max(2, 2 - max(amounts).adjusted())
+    return text[:cut], text[cut:], "" if currency == "USD" else f" {currency or ''}"
 
 
 def spent(run: Mapping[str, Any], is_billed: object) -> str:
@@ -93,6 +109,6 @@ FILTERS: dict[str, Callable[..., object]] = {
     each.__name__: each
     for each in (
         *(money, compact, milliseconds, moment, distance, readable, around_placeholders, speaker, gist),
-        *(spent, wording.percent, wording.interval),
+        *(exactly, spent, wording.percent, wording.interval),
     )
 } | {"number": "{:,}".format, "counted": wording.count}

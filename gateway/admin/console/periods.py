@@ -21,10 +21,48 @@ class Period(NamedTuple):
     since: datetime
     before: datetime
     title: str
+    is_open: bool = False
+    """It runs to today. After a change of zone, calls can be dated tomorrow, and they belong to it."""
 
     @property
     def last_day(self) -> date:
         return (self.before - HOUR).date()
+
+
+class Calendar(NamedTuple):
+    """A period as a bill reads it: in days of the tenant's own clock."""
+
+    period: Period
+    zone: str | None
+    """None where tenants have different ones, and each call counts by its own tenant's."""
+
+    @property
+    def is_local(self) -> bool:
+        """The last 24 hours are the same on every clock, and are read in UTC."""
+        return self.period.title != PRESETS["24h"]
+
+    @property
+    def before(self) -> datetime:
+        return self.period.before + DAY * self.period.is_open
+
+    @property
+    def clock(self) -> str:
+        return (self.zone or "each tenant's own") if self.is_local else "UTC"
+
+    @property
+    def ends(self) -> tuple[date, date]:
+        """For `cost_rows`."""
+        since, before = self.period.since, self.before
+        return (since.date(), before.date()) if self.is_local else (since, before)
+
+    @property
+    def conditions(self) -> dict[str, object]:
+        """For `where`, over `calls`. The wider range is one by which DuckDB can skip blocks."""
+        since, before = self.period.since, self.before
+        if not self.is_local:
+            return {"started_at >= ?": since, "started_at < ?": before}
+        wide: dict[str, object] = {"started_at >= ?": since - DAY, "started_at < ?": before + DAY}
+        return wide | {"local_started_at >= ?": since, "local_started_at < ?": before}
 
 
 def period_of(preset: str | None, first: str | None, last: str | None, now: datetime) -> Period:
@@ -41,7 +79,8 @@ def period_of(preset: str | None, first: str | None, last: str | None, now: date
     if name == "last-month":
         return Period((month - DAY).replace(day=1), month, PRESETS[name])
     since = month if name == "month" else today - (int(name[:-1]) - 1) * DAY
-    return Period(since, today + DAY, PRESETS[name])
+    ends_the_month = name == "month" and (today + DAY).day == 1
+    return Period(since, today + DAY, PRESETS[name], is_open=not ends_the_month)
 
 
 def _between(first: str | None, last: str | None, today: datetime) -> Period:
@@ -52,7 +91,7 @@ def _between(first: str | None, last: str | None, today: datetime) -> Period:
         raise bad_request("`from` and `to` must be dates, such as 2027-01-31.") from None
     if not 2000 <= since.year <= until.year < 2200 or since > until:
         raise bad_request("`from` must not be after `to`, and both must lie in the years 2000 to 2199.")
-    return Period(since, until + DAY, f"{since:%Y-%m-%d} to {until:%Y-%m-%d}")
+    return Period(since, until + DAY, f"{since:%Y-%m-%d} to {until:%Y-%m-%d}", is_open=not last)
 
 
 def _midnight(day: date) -> datetime:

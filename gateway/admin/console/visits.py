@@ -1,13 +1,15 @@
 """One request to the console: who made it, what it asks for, and links that keep its filters."""
 
+import functools
 import hmac
 from typing import Any, cast
 from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
 
 from litestar import Request
 from litestar.datastructures import FormMultiDict
 
-from sluiceway.gateway.admin.console.periods import period_of
+from sluiceway.gateway.admin.console.periods import Calendar, Period, period_of
 from sluiceway.gateway.admin.console.viewers import Viewer, holder_of, person_as_viewer, session_holder
 from sluiceway.gateway.admin.parts import AdminParts
 from sluiceway.gateway.http.wire import SERVER_STATE, credential_in
@@ -37,7 +39,22 @@ class Visit:
         self.viewer = viewer
         self.query: dict[str, str] = {name: value for name, value in request.query_params.items() if value}
         self.tenant = viewer.within(self.query.get("tenant"))
-        self.period = period_of(self.query.get("period"), self.query.get("from"), self.query.get("to"), now())
+        self.period = self._period_in("UTC")
+
+    @functools.cached_property
+    def calendar(self) -> Calendar:
+        """For sums of money, which have to agree with bills and with `sluiceway costs`."""
+        policies = self.gateway.authority.policies
+        zones = set(map(policies.timezone, [self.tenant] if self.tenant else policies.by_tenant))
+        return self.calendar_in(zones.pop() if len(zones) == 1 else None)
+
+    def calendar_in(self, zone: str | None) -> Calendar:
+        in_utc = Calendar(self.period, zone)
+        return Calendar(self._period_in(zone), zone) if zone and in_utc.is_local else in_utc
+
+    def _period_in(self, zone: str) -> Period:
+        preset, first, last = (self.query.get(name) for name in ("period", "from", "to"))
+        return period_of(preset, first, last, now().astimezone(ZoneInfo(zone)))
 
     @property
     def tags(self) -> dict[str, str]:

@@ -80,7 +80,7 @@ async def test_the_console_keeps_calls_that_a_change_of_zone_has_dated_tomorrow(
     await serve(site, billing={"timezone": "Asia/Shanghai"}, keys=VIEWER)
     clock("2027-01-10T20:00")
     monkeypatch.setattr(
-        "sluiceway.gateway.admin.console.costs.now", lambda: datetime(2027, 1, 10, 20, tzinfo=UTC)
+        "sluiceway.gateway.admin.console.visits.now", lambda: datetime(2027, 1, 10, 20, tzinfo=UTC)
     )
     await call(site)
     await set_policy(site, billing={"timezone": "America/Los_Angeles"}, keys=VIEWER)
