@@ -233,6 +233,10 @@ class Runtime:
         """Pending approvals and questions, oldest first, masked. None stands for every tenant."""
         return await self._approvals.inbox(tenant, limit)
 
+    async def inbox_item(self, tenant: str, approval: str) -> InboxItem | None:
+        """One of them, masked, even if it has been decided."""
+        return await self._approvals.item(tenant, approval)
+
     async def count_waiting(self) -> dict[str, int]:
         """Pending approvals and questions, by tenant."""
         return await self._approvals.count_waiting()

@@ -58,6 +58,7 @@ class InboxItem(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     graph: str
     kind: PauseKind
+    status: str
     node: str
     path: list[str]
     prompt: Masked

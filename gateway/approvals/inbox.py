@@ -1,5 +1,6 @@
 """All that waits for a person: graphs' pauses and held tool calls, as one list."""
 
+import time
 from datetime import datetime
 
 import msgspec
@@ -11,7 +12,7 @@ from sluiceway.graph.storage.runs import moment
 from sluiceway.graph.views import InboxItem, PauseKind
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.held_calls import HeldCalls
-from sluiceway.policy.held_rows import Details, HeldCall, Status
+from sluiceway.policy.held_rows import Details, HeldCall, Status, by_ids
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.tool_calls import Reason, masked_call
 from sluiceway.redaction.redactor import Redactor
@@ -90,12 +91,37 @@ class Inbox:
         ]
         return sorted([*paused, *held], key=lambda each: each.asked_at)[:limit]
 
-    async def masked(self, tenant: str | None, limit: int) -> list[InboxItem]:
-        """The same for the console. None stands for every tenant."""
-        held = [await self._masked(*each) for each in await self._held.pending(tenant, limit)]
-        return sorted([*await self._runtime.inbox(tenant, limit), *held], key=lambda each: each.asked_at)[
-            :limit
-        ]
+    async def pending_keys(self, tenant: str | None, run_id: str | None = None) -> list[tuple[str, str]]:
+        """The tenant and id of all that waits, oldest first. None stands for every tenant, or every run."""
+        filters = {"tenant": tenant, "run_id": run_id}
+        given = {name: value for name, value in filters.items() if value is not None}
+        sql = f"""SELECT tenant, id FROM (
+            SELECT paused.tenant, paused.id, runs.run_id, asked_at, position FROM graph_approvals AS paused
+            JOIN graph_runs AS runs ON (runs.tenant, runs.id) = (paused.tenant, paused.run)
+            WHERE paused.status = 'pending'
+            UNION ALL SELECT tenant, id, run_id, at, 0 FROM held_calls
+            WHERE status = 'pending' AND expires_at > ?
+        ) AS waiting WHERE {" AND ".join(["TRUE", *(f"{name} = ?" for name in given)])}
+        ORDER BY asked_at, position, id"""
+        rows = await self._store.db.read(lambda tx: tx.all(sql, time.time(), *given.values()))
+        return [(whose, each) for whose, each in rows if whose in self._authority.policies.by_tenant]
+
+    async def masked(self, tenant: str, approval: str) -> InboxItem | None:
+        """One item for the console, even if it has been decided."""
+        if not approval.isprintable() or tenant not in self._authority.policies.by_tenant:
+            return None
+        rows = await self._store.db.read(lambda tx: by_ids(tx, tenant, [approval]))
+        for row, details in await self._held.opened(rows):
+            return await self._masked(row, details)
+        return await self._runtime.inbox_item(tenant, approval)
+
+    async def revealed(self, caller: Caller, item: InboxItem) -> tuple[Json, list[Reason]] | None:
+        """An item's real details and reasons, for an approver."""
+        if item.graph:
+            run = await self._runtime.get(caller, item.run_id)
+            return next(((each.details, each.reasons) for each in run.approvals if each.id == item.id), None)
+        held = await self._held.find(caller, item.id)
+        return next(((details.arguments, details.reasons) for _, details in held), None)
 
     async def count(self) -> dict[str, int]:
         paused, held = await self._runtime.count_waiting(), await self._held.count_pending()
@@ -139,6 +165,7 @@ class Inbox:
             id=row.id,
             graph="",
             kind="approval",
+            status=row.current,
             node=shown["tool"],
             path=list(filter(None, [details.caller.agent])),
             prompt=Masked(f"Run `{shown['tool']}`?"),

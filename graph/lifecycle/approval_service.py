@@ -99,6 +99,12 @@ class ApprovalService:
         known = self._authority.policies.by_tenant
         return [await self._masked(row, run) for row, run in pending if run.tenant in known]
 
+    async def item(self, tenant: str, approval: str) -> InboxItem | None:
+        found = await self._store.db.read(
+            lambda tx: self._with_runs(tx, "tenant = ? AND id = ?", tenant, approval)
+        )
+        return await self._masked(*found[0]) if found else None
+
     async def count_waiting(self) -> dict[str, int]:
         sql = "SELECT tenant, count(*) FROM graph_approvals WHERE status = 'pending' GROUP BY tenant"
         return dict(await self._store.db.read(lambda tx: tx.all(sql)))
@@ -168,6 +174,7 @@ class ApprovalService:
             id=row.id,
             graph=run.graph,
             kind=view.kind,
+            status=row.status,
             node=view.node,
             path=view.path,
             prompt=Masked(as_text(prompt)),

@@ -21,7 +21,7 @@ from sluiceway.store.warehouse import WarehouseBusy
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-SHOWN = 50
+PAGE_ITEMS = 50
 VERDICTS = {"approved": True, "rejected": False, "answered": None}
 
 
@@ -36,13 +36,23 @@ class Pending(NamedTuple):
 
 @get("/approvals")
 async def show_inbox(visit: NamedDependency[Visit]) -> Response[str]:
-    waiting = await pending(visit, visit.tenant)
+    keys = await visit.gateway.inbox.pending_keys(visit.tenant)
+    paging = visit.paging(len(keys), PAGE_ITEMS)
+    keys = keys[:: -1 if visit.query.get("order") == "newest" else 1][paging.start : paging.end]
+    if (shown := (visit.tenant or "", visit.query.get("reveal", "")))[1] and shown not in keys:
+        keys.insert(0, shown)  # a run's page links here, and does not know its place in the list
     waiting = [
         await _revealed(visit, each) if each.item.id == visit.query.get("reveal") else each
-        for each in waiting
+        for each in await _opened(visit, keys)
+        if each.item.status == "pending"
     ]
-    inputs = await _inputs(visit, [(each.item.tenant, each.run_id) for each in waiting])
-    return await page(visit, "approvals.html", approvals=waiting, inputs=inputs)
+    # What was decided is read back, so that the notice says what is on record, whatever a link claims.
+    tenant = visit.viewer.within(visit.query.get("of")) or ""
+    decided = await _opened(visit, [(tenant, visit.query["decided"])] if "decided" in visit.query else [])
+    inputs = await _inputs(visit, [(each.item.tenant, each.run_id) for each in (*waiting, *decided)])
+    return await page(
+        visit, "approvals.html", approvals=waiting, decided=decided, inputs=inputs, paging=paging
+    )
 
 
 @post("/approvals")
@@ -56,19 +66,19 @@ async def decide(visit: NamedDependency[Visit]) -> Response[str]:
         refusal = Refusal(403, "permission_denied", "This needs an approver's key.", rule="keys.approver")
         await visit.gateway.authority.refuse(caller, refusal, "approvals", observable=False)
     note = (form.get("note", "").strip() or None) if verdict == "rejected" else None
-    if not await visit.gateway.inbox.graph_run_of(caller, approval):
+    if await visit.gateway.inbox.graph_run_of(caller, approval):
+        await visit.gateway.runtime.decide(
+            caller,
+            run_id,
+            approval,
+            approve=VERDICTS[verdict],
+            answer=(form.get("answer") or None) if verdict == "answered" else note,
+            arguments=_corrections(form) if verdict == "approved" else None,
+            wait=False,
+        )
+    else:
         await visit.gateway.inbox.decide_held(caller, approval, VERDICTS[verdict], note)
-        return redirect(visit.here(done=f"{verdict} call", reveal=None))
-    await visit.gateway.runtime.decide(
-        caller,
-        run_id,
-        approval,
-        approve=VERDICTS[verdict],
-        answer=(form.get("answer") or None) if verdict == "answered" else note,
-        arguments=_corrections(form) if verdict == "approved" else None,
-        wait=False,
-    )
-    return redirect(visit.here(done=verdict, reveal=None))
+    return redirect(visit.here(decided=approval, of=tenant, page=visit.query.get("page")))
 
 
 def _corrections(form: Mapping[str, str]) -> dict[str, Json]:
@@ -83,16 +93,20 @@ def _corrections(form: Mapping[str, str]) -> dict[str, Json]:
     return corrections
 
 
-async def pending(visit: Visit, tenant: str | None, of_run: str | None = None) -> list[Pending]:
-    items = await visit.gateway.inbox.masked(tenant, SHOWN)
+async def pending(visit: Visit, tenant: str, run_id: str) -> list[Pending]:
+    """What one run waits for."""
+    return await _opened(visit, (await visit.gateway.inbox.pending_keys(tenant, run_id))[:PAGE_ITEMS])
+
+
+async def _opened(visit: Visit, keys: list[tuple[str, str]]) -> list[Pending]:
+    items = [item for key in keys if (item := await visit.gateway.inbox.masked(*key))]
     rows = await visit.gateway.store.db.read(
         lambda tx: [runs.find(tx, item.tenant, item.run_id) if item.graph else None for item in items]
     )
-    found = (
+    return [
         Pending(item, row.run_id if row else item.run_id, msgspec.json.decode(item.details), item.reasons)
         for item, row in zip(items, rows, strict=True)
-    )
-    return [each for each in found if of_run in (None, each.run_id)]
+    ]
 
 
 async def _revealed(visit: Visit, masked: Pending) -> Pending:
@@ -100,10 +114,9 @@ async def _revealed(visit: Visit, masked: Pending) -> Pending:
     if not (visit.viewer.approver and visit.viewer.tenant):
         return masked
     caller = await visit.viewer.as_caller(visit.gateway, masked.item.tenant)
-    for each in await visit.gateway.inbox.waiting(caller, SHOWN):
-        if each.id == masked.item.id:
-            return Pending(masked.item, masked.run_id, each.arguments, [r.text for r in each.reasons], False)
-    return masked
+    if (real := await visit.gateway.inbox.revealed(caller, masked.item)) is None:
+        return masked
+    return masked._replace(details=real[0], reasons=[each.text for each in real[1]], is_masked=False)
 
 
 async def _inputs(visit: Visit, waiting: list[RunKey]) -> dict[RunKey, str]:

@@ -14,10 +14,12 @@ from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.periods import PRESETS
 from sluiceway.gateway.admin.console.sections import SECTIONS
 from sluiceway.gateway.admin.console.visits import (
+    COOKIE,
     ROOT,
     UNTAGGED,
     AnyRequest,
     SignedOut,
+    StaleForm,
     Visit,
     gateway_of,
     link,
@@ -39,6 +41,7 @@ HEADERS = {
     "referrer-policy": "no-referrer",
 }
 PRIVATE = {"cache-control": "no-store"}
+UNSENT = "Your sign-in had ended, so nothing was decided or saved. Sign in, and you can send it again."
 MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
@@ -67,18 +70,22 @@ def sign_in_page(request: AnyRequest, next_page: str, problem: str | None = None
 
 
 def error_page(request: AnyRequest, error: Exception) -> Response[str]:
+    if isinstance(error, SignedOut) and error.form_page:
+        return sign_in_page(request, error.form_page, UNSENT)
     if isinstance(error, SignedOut):
         asked = link(
             request.url.path.removeprefix(ROOT), **dict(request.query_params.items()) | {"token": None}
         )
-        return sign_in_page(request, asked if request.method == "GET" else ROOT)
+        return sign_in_page(request, asked, "Your sign-in has ended." if COOKIE in request.cookies else None)
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, "invalid_request", error.detail)
     elif isinstance(error, WarehouseBusy):
         message = "Another program has the gateway's DuckDB file open. Calls are still being recorded."
         error = Refusal(503, "unavailable", message, retry_after=5)
     refusal = as_refusal(error)
-    return _html(_render("error.html", {"refusal": refusal}), refusal.status, refusal_headers(refusal))
+    back = error.form_page if isinstance(error, StaleForm) else None
+    values: dict[str, object] = {"refusal": refusal, "back": back, "was_form": request.method == "POST"}
+    return _html(_render("error.html", values), refusal.status, refusal_headers(refusal))
 
 
 @get("/assets/{name:str}")

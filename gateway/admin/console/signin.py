@@ -1,16 +1,15 @@
 """Signing in and out."""
 
-import re
 import secrets
 import time
 
 from litestar import Response, get, post
-from litestar.di import NamedDependency
 
 from sluiceway.gateway.admin.console.pages import redirect, sign_in_page
 from sluiceway.gateway.admin.console.viewers import (
     Session,
     digest_of,
+    end_session,
     holder_of,
     new_session,
     opened,
@@ -21,11 +20,12 @@ from sluiceway.gateway.admin.console.visits import (
     COOKIE,
     ROOT,
     AnyRequest,
-    Visit,
     form_of,
     gateway_of,
     is_https,
     link,
+    own_form,
+    own_page,
     public_address,
 )
 from sluiceway.gateway.sso.provider import Attempt, Provider
@@ -35,9 +35,7 @@ from sluiceway.store.errors import Refusal, bad_request, not_found
 
 ATTEMPT_SECONDS = 600
 LARGEST_COOKIE = 4000
-LONGEST_PAGE = 2000
 CALLBACK = link("/sso/callback")
-_OWN_PAGE = re.compile(rf"{ROOT}(/[a-z.]+)?(\?[!-~]*)?")
 
 
 @get("/login")
@@ -49,7 +47,6 @@ async def sign_in_by_link(request: AnyRequest) -> Response[str]:
         return sign_in_page(request, ROOT, "That link's token is not the admin token." if refused else None)
     gateway = gateway_of(request)
     viewer = await holder_of(gateway, key_digest(token))
-    gateway.sign_on.guesses.check(request.scope)
     if viewer is None or viewer.tenant is not None:
         gateway.sign_on.guesses.count(request.scope)
         return redirect(link("/login", refused=1))
@@ -60,9 +57,8 @@ async def sign_in_by_link(request: AnyRequest) -> Response[str]:
 async def sign_in(request: AnyRequest) -> Response[str]:
     form = await form_of(request)
     digest, asked = key_digest(str(form.get("credential", "")).strip()), str(form.get("next", ""))
-    gateway, page = gateway_of(request), _own_page(asked)
+    gateway, page = gateway_of(request), own_page(asked)
     viewer = await holder_of(gateway, digest)
-    gateway.sign_on.guesses.check(request.scope)  # a right guess too, or the limit would slow nobody
     if viewer is None:
         gateway.sign_on.guesses.count(request.scope)
         return sign_in_page(request, page, "That is neither the admin token nor a key with console rights.")
@@ -76,7 +72,7 @@ async def go_to_provider(request: AnyRequest) -> Response[str]:
         nonce=secrets.token_urlsafe(24),
         verifier=secrets.token_urlsafe(48),
         redirect_uri=public_address(request) + CALLBACK,
-        page=_own_page(request.query_params.get("next", "")),
+        page=own_page(request.query_params.get("next", "")),
         expires_at=time.time() + ATTEMPT_SECONDS,
     )
     response = redirect(await _provider(request).authorization_url(attempt))
@@ -106,17 +102,28 @@ async def return_from_provider(request: AnyRequest) -> Response[str]:
 
 
 @post("/logout")
-async def sign_out(visit: NamedDependency[Visit]) -> Response[str]:
-    await visit.form()
+async def sign_out(request: AnyRequest) -> Response[str]:
+    """It asks for no rights, so that a session can be ended even while they cannot be looked up."""
+    if session := await _session(request):
+        await own_form(request, session.csrf)
+        await end_session(gateway_of(request), session)
+    else:
+        await form_of(request)
     response = redirect(link("/login"))
     response.delete_cookie(COOKIE, path=ROOT)
     return response
 
 
 async def _admit(request: AnyRequest, session: Session, page: str) -> Response[str]:
+    if replaced := await _session(request):  # nobody could sign out of it later
+        await end_session(gateway_of(request), replaced)
     response = redirect(page)
     await _keep(request, response, COOKIE, ROOT, session)
     return response
+
+
+async def _session(request: AnyRequest) -> Session | None:
+    return await opened(gateway_of(request), request.cookies.get(COOKIE, ""), Session)
 
 
 async def _keep(
@@ -129,10 +136,6 @@ async def _keep(
     response.set_cookie(
         name, cookie, max_age=seconds, path=path, secure=is_https(request), httponly=True, samesite="lax"
     )
-
-
-def _own_page(asked: str) -> str:
-    return asked if len(asked) <= LONGEST_PAGE and _OWN_PAGE.fullmatch(asked) else ROOT
 
 
 def _provider(request: AnyRequest) -> Provider:

@@ -13,10 +13,12 @@ from sluiceway.gateway.admin.parts import AdminParts
 from sluiceway.gateway.sso.provider import Attempt, Provider
 from sluiceway.policy.identity import Caller, Tags, key_digest
 from sluiceway.policy.people import Person
+from sluiceway.store.database import Tx
 from sluiceway.store.errors import not_found
 from sluiceway.store.records.base import now
 from sluiceway.store.sealing import GATEWAY, BrokenSeal
 
+CLOCK_SKEW_SECONDS = 3600
 SESSION_SECONDS = 12 * 3600
 PERSON_SESSION_SECONDS = 3600
 """Shorter, because the provider is asked about a person only at sign-in."""
@@ -94,6 +96,9 @@ def new_session(digest: str, person: Person | None = None) -> Session:
 async def session_holder(gateway: AdminParts, cookie: str, asked: str | None) -> Viewer | None:
     if (session := await opened(gateway, cookie, Session)) is None:
         return None
+    ended = "SELECT 1 FROM ended_sessions WHERE id = ?"
+    if await gateway.store.db.read(lambda tx: tx.one(ended, key_digest(session.csrf))):
+        return None
     if session.person is None:
         return await holder_of(gateway, session.digest, session.csrf)
     provider = gateway.sign_on.provider
@@ -101,6 +106,17 @@ async def session_holder(gateway: AdminParts, cookie: str, asked: str | None) ->
         return None
     await provider.published()  # refuses while the provider is down
     return await person_as_viewer(gateway, session.person, asked, session.csrf)
+
+
+async def end_session(gateway: AdminParts, session: Session) -> None:
+    """For every process, and for every copy of its cookie."""
+
+    def end(tx: Tx) -> None:
+        tx.run("DELETE FROM ended_sessions WHERE expires_at < ?", time.time() - CLOCK_SKEW_SECONDS)
+        sql = "INSERT INTO ended_sessions VALUES (?, ?) ON CONFLICT DO NOTHING"
+        tx.run(sql, key_digest(session.csrf), session.expires_at)
+
+    await gateway.store.db.write(end)
 
 
 async def sealed(gateway: AdminParts, value: Session | Attempt) -> str:

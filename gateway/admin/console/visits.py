@@ -2,7 +2,9 @@
 
 import functools
 import hmac
-from typing import Any, cast
+import math
+import re
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
@@ -23,13 +25,35 @@ ROOT = "/console"
 COOKIE = "sluiceway_console"
 SCOPE = ("tenant", "period", "from", "to")
 """The filters that carry over from one section to another."""
+PASSING = ("before", "page", "done", "decided", "of", "reveal")
+"""These belong to one view of a page, and no link keeps them."""
 TAGS = ("agent", "route", "model")
 UNTAGGED = "(none)"
+LONGEST_PAGE = 2000
+_OWN_PAGE = re.compile(rf"{ROOT}(/[a-z][a-z.-]*)*(\?[!-~]*)?")
 
 
 class SignedOut(Refusal):
-    def __init__(self) -> None:
+    def __init__(self, form_page: str | None = None) -> None:
         super().__init__(401, "signed_out", "Sign in with the admin token, or a key with `console: true`.")
+        self.form_page = form_page
+        """Set where a form was sent: the page to go back to."""
+
+
+class StaleForm(Refusal):
+    def __init__(self, form: FormMultiDict) -> None:
+        super().__init__(
+            403, "csrf", "Nothing was saved, because this form is not from your present sign-in."
+        )
+        self.form_page = _page_of(form)
+
+
+class Paging(NamedTuple):
+    number: int
+    last: int
+    start: int
+    end: int
+    total: int
 
 
 class Visit:
@@ -66,12 +90,18 @@ class Visit:
             raise bad_request(f"`{name}` must be a whole number.")
         return int(given) if given else None
 
+    def paging(self, total: int, size: int) -> Paging:
+        """A list can shrink under its reader, so a page past the end is the last."""
+        last = max(math.ceil(total / size), 1)
+        number = min(self.number("page") or 1, last)
+        return Paging(number, last, (number - 1) * size, min(number * size, total), total)
+
     def here(self, /, **changes: object) -> str:
         """This page from its top, with some filters changed. None removes one."""
         return link(self.request.url.path.removeprefix(ROOT), **self.kept(**changes))
 
     def kept(self, /, **changes: object) -> dict[str, object]:
-        filters = self.query | {"before": None, "done": None} | changes
+        filters = self.query | dict.fromkeys(PASSING) | changes
         return {name: value for name, value in filters.items() if value is not None}
 
     def to(self, path: str, /, **more: object) -> str:
@@ -80,10 +110,7 @@ class Visit:
 
     async def form(self) -> FormMultiDict:
         """A form that this session's own page sent."""
-        form, expected = await form_of(self.request), self.viewer.csrf
-        if not (expected and hmac.compare_digest(key_digest(form.get("csrf", "")), key_digest(expected))):
-            raise Refusal(403, "csrf", "This form is not from this session. Load the page again, and retry.")
-        return form
+        return await own_form(self.request, self.viewer.csrf)
 
 
 async def visit_of(request: AnyRequest) -> Visit:
@@ -99,8 +126,24 @@ async def visit_of(request: AnyRequest) -> Visit:
             if viewer and len(viewer.tenants) > 1 and not asked:
                 raise bad_request(f"{person.name} has several tenants. Name one with `?tenant=NAME`.")
     if viewer is None:
-        raise SignedOut
+        raise SignedOut(_page_of(await form_of(request)) if request.method == "POST" else None)
     return Visit(request, viewer)
+
+
+async def own_form(request: AnyRequest, csrf: str | None) -> FormMultiDict:
+    form = await form_of(request)
+    if not (csrf and hmac.compare_digest(key_digest(form.get("csrf", "")), key_digest(csrf))):
+        raise StaleForm(form)
+    return form
+
+
+def own_page(asked: str) -> str:
+    return asked if len(asked) <= LONGEST_PAGE and _OWN_PAGE.fullmatch(asked) else ROOT
+
+
+def _page_of(form: FormMultiDict) -> str:
+    page = own_page(form.get("back", ""))
+    return f"{page}{'&' if '?' in page else '?'}done=unsent"
 
 
 async def form_of(request: AnyRequest) -> FormMultiDict:

@@ -209,12 +209,14 @@ async def test_guesses_at_the_form_are_limited_for_a_while(desk, monkeypatch):
     visitor = desk.visitor()
     for _ in range(MOST_FAILURES):
         assert (await visitor.post("/console/login", credential="guess")).status == 401
-    refused = await visitor.post("/console/login", credential=ADMIN_TOKEN)
+    refused = await visitor.post("/console/login", credential="guess")
     assert (refused.status, "retry-after" in refused.headers) == (429, True)
-    assert (await visitor.get(f"/console/login?token={ADMIN_TOKEN}")).status == 429
+    assert (await visitor.get("/console/login?token=guess")).status == 429
+    await desk.signed_in("acme-lead")  # behind a proxy, everybody has the guesser's address
+    assert (await desk.visitor().get(f"/console/login?token={ADMIN_TOKEN}")).status == 303
     assert (await desk.chat()).status == 200
     monkeypatch.setattr("sluiceway.gateway.sso.failures.WINDOW_SECONDS", 0)
-    await visitor.sign_in(ADMIN_TOKEN)
+    assert (await visitor.post("/console/login", credential="guess")).status == 401
 
 
 async def test_while_the_provider_is_down_people_are_refused_and_calls_go_on(browser, provider, monkeypatch):

@@ -49,6 +49,44 @@ for (const button of all("[data-expand]")) {
   });
 }
 
+for (const button of all("[data-back]")) {
+  button.hidden = false;
+  button.addEventListener("click", () => history.back());
+}
+
+// One gesture sends one form. A double click is still counted as one after the page has changed under it.
+let sentAt = -Infinity;
+addEventListener("pageshow", () => (sentAt = -Infinity));
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button")?.form?.matches("[method=post]")) event.preventDefault();
+});
+
+// What was typed into a form is kept until the next page, in case the sign-in has ended.
+const typedIn = (form) => all(":is(input:not([type=hidden]), select, textarea)[name]", form);
+const identity = (form) =>
+  JSON.stringify([form.getAttribute("action"), all("[type=hidden]:not([name=csrf])", form).map((each) => each.value)]);
+document.addEventListener("submit", (event) => {
+  if (event.defaultPrevented || !event.target.elements.csrf) return;
+  if (event.timeStamp - sentAt < 2000) return event.preventDefault();
+  sentAt = event.timeStamp;
+  const typed = typedIn(event.target).map(({ value, checked }) => ({ value, checked }));
+  sessionStorage.unsent = JSON.stringify({ form: identity(event.target), typed });
+});
+
+function restore({ form: wanted, typed }) {
+  const form = all("form").find((each) => identity(each) === wanted);
+  if (!form) return;
+  typed.forEach((state, at) => {
+    const box = typedIn(form)[at];
+    if (!box) return;
+    Object.assign(box, state).dispatchEvent(new Event("input", { bubbles: true }));
+    if (state.value) box.closest("details")?.setAttribute("open", "");
+  });
+  const card = form.closest(".card") ?? form;
+  card.before(document.querySelector("[data-unsent]"));
+  card.scrollIntoView({ block: "center" });
+}
+
 // There is always one empty box at the end of a label.
 document.querySelector(".hops")?.addEventListener("input", (event) => {
   const boxes = all("input", event.currentTarget);
@@ -56,6 +94,11 @@ document.querySelector(".hops")?.addEventListener("input", (event) => {
   const next = Object.assign(boxes.at(-1).cloneNode(), { value: "", ariaLabel: `Expected hop ${boxes.length + 1}` });
   boxes.at(-1).after(next);
 });
+
+if (sessionStorage.unsent && document.querySelector(".side")) {
+  if (document.querySelector("[data-unsent]")) restore(JSON.parse(sessionStorage.unsent));
+  sessionStorage.removeItem("unsent");
+}
 
 const tip = document.body.appendChild(Object.assign(element("div", "card tip"), { hidden: true }));
 const tipLine = ({ name, value }, ...before) =>
