@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 
@@ -140,6 +140,14 @@ class Authority:
             message = f"The policy does not let this caller {USES[kind]} `{label}` (rule {decision.rule})."
             refusal = Refusal(403, "permission_denied", message, rule=decision.rule)
             await self.refuse(caller, refusal, f"{kind}:{label}", observable=_is_observed(policy, kind))
+
+    async def require_all(self, caller: Caller, permissions: Iterable[tuple[Kind, str]]) -> None:
+        """An agent offers dozens of tools on each turn, and most policies allow any."""
+        await self.refresh(caller.tenant)
+        has_any_tool = decide(self.policy(caller.tenant), caller.agents, "tools", "*").allowed
+        for kind, name in dict.fromkeys(permissions):
+            if not (has_any_tool and kind == "tools"):
+                await self.require(caller, kind, name)
 
     async def refuse(
         self, caller: Caller, refusal: Refusal, subject: str | None = None, *, observable: bool = True

@@ -58,6 +58,9 @@ class ReplyMasker:
     def may_change(self, s: str) -> bool:
         return True
 
+    def may_hold(self, fragment: str) -> bool:
+        return True
+
     def text(self, s: str) -> str:
         masked: str = self._masked(s)
         return self.restorer.text(masked) if self.restorer else masked
@@ -113,6 +116,9 @@ class StreamMasker:
 
     JSON is held whole, since a key further on can say what a value is.
     """
+
+    is_idle = False
+    """What has gone can still be a cue."""
 
     def __init__(self, masker: ReplyMasker, json_source: bool) -> None:
         self._masker = masker

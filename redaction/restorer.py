@@ -35,6 +35,10 @@ class Restorer:
         """False where a whole text, or the JSON source that holds it, would come back as it is."""
         return holds_upstream_letters(s)
 
+    def may_hold(self, fragment: str) -> bool:
+        """False where no placeholder could begin in a fragment of a stream."""
+        return bool(self._patterns[0].search(fragment))
+
     def text(self, s: str) -> str:
         return self._restored(s, json_source=False)
 
@@ -82,6 +86,10 @@ class StreamRestorer:
         self._restorer = restorer
         self._restore = restorer.json_text if json_source else restorer.text
         self._held = ""
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._held
 
     def feed(self, s: str) -> str:
         text = self._held + s

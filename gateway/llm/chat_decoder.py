@@ -21,6 +21,8 @@ KINDS: dict[str, DeltaKind] = {
 Channel = tuple[Json, ...]
 """A choice's index, then the path to a text in it. An item of a list is its position and its `index`."""
 
+_OUTCOMES = frozenset({"error", "base_resp", "x_groq", "finish_reason"})
+
 
 class _Text(list[str]):
     """Fragments that are joined once, at the end."""
@@ -37,6 +39,9 @@ class ChatDecoder(ModelDecoder):
         self._finishes_early = False
         self._latest: Object = {}
         self._misnumbered: list[tuple[Object, int]] = []
+        self._fragments = _Text()
+        self._plain: Delta | None = None
+        """The latest event's fragment, if the event did nothing but add that to `_fragments`."""
 
     def read_body(self, body: Object) -> None:
         choices = self._read_totals(body)
@@ -55,9 +60,11 @@ class ChatDecoder(ModelDecoder):
             self._read_ending(body, choice, message)
 
     def read_event(self, event: Object) -> list[Delta] | None:
+        if self._plain and (more := self._more_of(self._plain, event)):
+            return [more]
         self._latest, self._misnumbered = event, []
         deltas: list[Delta] = []
-        for choice in self._read_totals(event):
+        for choice in (choices := self._read_totals(event)):
             index, delta = _index(choice), choice.get("delta")
             message = self._merged.get(index) or self._merged.setdefault(
                 index, {"role": "assistant", "content": None}
@@ -68,6 +75,8 @@ class ChatDecoder(ModelDecoder):
                 self._add_text(message, "content", Delta("text", (index, "text"), choice, "text"), deltas)
             self._finishes_early |= bool(deltas and self.stated_reasons.get(index))
             self._read_ending(event, choice, delta)
+        is_ordinary = len(choices) == len(deltas) == 1 and not (self._misnumbered or self.finish_reason)
+        self._plain = deltas[0] if is_ordinary and _is_all_of(choices[0].get("delta"), deltas[0]) else None
         is_usage_alone = self._hides_usage and event.get("usage") and not event.get("choices")
         return None if is_usage_alone and not self.error else deltas
 
@@ -105,6 +114,23 @@ class ChatDecoder(ModelDecoder):
             inner = {step: inner} if isinstance(step, str) else [{"index": step[1], **inner}]
         head = {key: self._latest[key] for key in ("id", "object", "created", "model") if key in self._latest}
         return json_event(head | {"choices": [{"index": channel[0], **inner, "finish_reason": None}]})
+
+    def _more_of(self, plain: Delta, event: Object) -> Delta | None:
+        """Nearly every event is the last one again with other text, and so need not be merged."""
+        try:
+            holder = event["choices"][0]["delta"]
+            if plain.kind == "arguments":
+                holder = holder["tool_calls"][0]["function"]
+            text = holder[plain.key]
+        except (LookupError, TypeError):
+            return None
+        holder[plain.key] = plain.holder[plain.key]
+        is_same = event["choices"] == self._latest["choices"]
+        holder[plain.key] = text
+        if is_same and text and type(text) is str and not event.get("usage") and _OUTCOMES.isdisjoint(event):
+            self._fragments.append(text)
+            return Delta(plain.kind, plain.channel, holder, plain.key)
+        return None
 
     def _read_totals(self, value: Object) -> list[Object]:
         """Returns its choices. The last usage counts, since some servers repeat a running total."""
@@ -176,6 +202,7 @@ class ChatDecoder(ModelDecoder):
             so_far = into[key] = _Text()
         if text and so_far is not None:
             so_far.append(text)
+            self._fragments = so_far
             deltas.append(delta)
             self.has_content = True
         return None
@@ -194,6 +221,21 @@ class ChatDecoder(ModelDecoder):
 def _index(item: Object, otherwise: int = 0) -> int:
     index = item.get("index")
     return index if isinstance(index, int) else otherwise
+
+
+def _is_all_of(delta: Json, fragment: Delta) -> bool:
+    """Whether a choice's delta says nothing but this text, or this piece of a call's arguments."""
+    if fragment.kind != "arguments":
+        return delta is fragment.holder and _filled(delta) <= {"role", fragment.key}
+    match delta:
+        case {"tool_calls": [{"function": function} as call]} if function is fragment.holder:
+            says_more = _filled(delta) - {"role", "tool_calls"} or _filled(function) - {"arguments"}
+            return not says_more and _filled(call) <= {"index", "id", "type", "function"}
+    return False
+
+
+def _filled(holder: Object) -> set[str]:
+    return {key for key, value in holder.items() if value}
 
 
 def _items_at(holder: Object, key: str) -> list[Object]:

@@ -99,8 +99,7 @@ class Pipeline:
             await on_failure()
 
     async def _authorize(self, state: CallState, proceed: NextCallStage) -> None:
-        for kind, name in dict.fromkeys(state.request.permissions()):
-            await self._authority.require(state.caller, kind, name)
+        await self._authority.require_all(state.caller, state.request.permissions())
         state.caller, state.targets = await state.request.authorize(state.caller)
         current_caller.set(state.caller)
         await proceed(state)

@@ -39,16 +39,19 @@ class EventRestorer:
 
     def restored(self, event: Event, value: Object, deltas: Sequence[Delta]) -> bytes:
         """The event as the caller gets it, after any held-back text that has to come before it."""
+        may_change = self._restorer.may_change((event.data or b"").decode(errors="replace"))
+        if not (may_change or self._channels or any(self._restorer.may_hold(each.text) for each in deltas)):
+            return event.raw
         texts = [self._channel(each).feed(each.text) for each in deltas]
         before = b""
-        for channel in [each for each in self._channels if self._decoder.closes(value, each)]:
-            held_back = self._channels.pop(channel).flush()
-            if own := [at for at, each in enumerate(deltas) if each.channel == channel]:
-                texts[own[-1]] += held_back
-            elif held_back:
-                before += self._decoder.encode(channel, held_back)
-        is_same = texts == [each.text for each in deltas]
-        if is_same and not self._restorer.may_change((event.data or b"").decode(errors="replace")):
+        for channel, stream in list(self._channels.items()):
+            if stream.is_idle or self._decoder.closes(value, channel):
+                held_back = self._channels.pop(channel).flush()
+                if own := [at for at, each in enumerate(deltas) if each.channel == channel]:
+                    texts[own[-1]] += held_back
+                elif held_back:
+                    before += self._decoder.encode(channel, held_back)
+        if not may_change and texts == [each.text for each in deltas]:
             return before + event.raw
         original = msgspec.json.encode(value)
         for each, text in zip(deltas, texts, strict=True):

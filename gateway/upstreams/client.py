@@ -17,6 +17,7 @@ from yarl import URL
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.json import decode_object
 from sluiceway.gateway.http.sse import EventTooLarge
+from sluiceway.gateway.upstreams.connector import new_connector
 from sluiceway.metering.books import LONGEST_CALL_SECONDS
 from sluiceway.store.errors import Refusal
 
@@ -162,9 +163,8 @@ class Reply:
 
 class Upstreams:
     def __init__(self) -> None:
-        # No cap on connections: a shared pool would let one tenant's flood queue everyone else.
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=new_connector(),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"user-agent": "sluiceway", "accept-encoding": "identity"},
         )

@@ -37,12 +37,13 @@ class Scrubber:
         """`other_keys` are those that other tenants use at the same upstream."""
         self._other_keys = other_keys
         self._secrets = _secrets_in(tuple(filter(None, keys)), tuple(headers.items()), tuple(urls))
+        self._signs = [sign for each in self._secrets if each.is_unmistakable for sign in each.signs]
 
     def reply(self, data: bytes) -> bytes:
         """Takes out only what cannot be there by chance."""
-        for secret in self._secrets:
-            if secret.is_unmistakable:
-                data = secret.removed_from(data)
+        if any(map(data.__contains__, self._signs)):
+            for secret in self._secrets:
+                data = secret.removed_from(data) if secret.is_unmistakable else data
         return data
 
     def error(self, data: bytes) -> bytes:
@@ -75,7 +76,7 @@ class _Secret:
         self.is_unmistakable = is_credential and len(text) >= SHORTEST_SECRET
         forms = [text, *_in_base64(self.text)] if len(text) >= SHORTEST_KEY else [text]
         # No encoding changes letters or digits, so a quick search for them spares nearly every reply.
-        self._signs = [max(re.split(rb"[^A-Za-z0-9]", each.encode()), key=len) for each in forms]
+        self.signs = [max(re.split(rb"[^A-Za-z0-9]", each.encode()), key=len) for each in forms]
         self._pattern = re.compile("|".join("".join(map(_spellings, each)) for each in forms).encode())
         # As in `sk-ab***yz` and `****wxyz`. Only the very ends are compared: a caller whose guesses an error
         # echoes could otherwise learn the secret from what is taken out, one character after another.
@@ -85,10 +86,7 @@ class _Secret:
         )
 
     def removed_from(self, data: bytes) -> bytes:
-        for sign in self._signs:
-            if sign in data:
-                return self._pattern.sub(REDACTED, data)
-        return data
+        return self._pattern.sub(REDACTED, data) if any(map(data.__contains__, self.signs)) else data
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import random
 
 import anthropic
 import openai
@@ -179,6 +180,44 @@ def detail(**fields):
 )
 def test_a_stream_gives_the_message_that_a_plain_reply_would(deltas, message):
     assert merged(*deltas) == {"role": "assistant", **message}
+
+
+def test_events_that_repeat_the_last_ones_shape_are_read_as_any_other():
+    shapes = [
+        lambda text: {"content": text},
+        lambda text: {"role": "assistant", "content": text, "tool_calls": []},
+        lambda text: {"content": None, "reasoning_content": text},
+        lambda text: {"content": text, "annotations": [{"type": "url_citation"}]},
+        lambda text: {"content": [{"type": "text", "text": text}]},
+        lambda text: {"function_call": {"arguments": text}},
+        lambda text: call("bill", text, id="a", index=0),
+        lambda text: call("ship", text, id="b", index=0),
+        lambda text: call(None, text, index=0),
+        lambda text: call("", text, id="", index=1),
+        lambda text: call(None, text),
+    ]
+    rng = random.Random(0)
+    for _ in range(300):
+        quick, thorough = ChatDecoder(), ChatDecoder()
+        for shape in rng.choices(shapes, k=4):
+            index, reason = rng.choice([0, 0, 1]), rng.choice([None] * 7 + ["stop"])
+            for text in rng.choices(["{", "}", "退款", "", None], k=4):
+                event = {"choices": [{"index": index, "delta": shape(text), "finish_reason": reason}]}
+                event |= rng.choice([{}, {}, {"usage": {"prompt_tokens": rng.randrange(9)}}])
+                other = copy.deepcopy(event) | {"finish_reason": None}  # which is always merged
+                seen = [
+                    (
+                        [(each.kind, each.channel, each.text) for each in decoder.read_event(given)],
+                        decoder.rewrite(given),
+                        given["choices"],
+                        decoder.take_unauthorized(),
+                        decoder.usage,
+                        decoder.closes(given, (index,)),
+                    )
+                    for decoder, given in ((quick, event), (thorough, other))
+                ]
+                assert seen[0] == seen[1]
+        assert quick.messages() == thorough.messages()
 
 
 def test_streamed_blocks_and_items_are_those_of_a_plain_reply():
