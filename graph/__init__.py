@@ -2,6 +2,7 @@
 
 - `temporal/` shares runs among replicas.
 - `runtime` is what the gateway calls.
+- `editing/` keeps the versions that admins make in the console.
 - `lifecycle/` takes a run from its admission to its end, through pauses and changes of process.
 - `definition/` is what users build graphs from.
 - `execution/` is what those parts run on, in one pass over a run.

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
 from sluiceway.graph.calls import Agents, Models, Tools
 from sluiceway.graph.codec import plain
 from sluiceway.graph.definition.parts import Worker
+from sluiceway.graph.editing.versions import Versions
 from sluiceway.graph.execution.frame import Message, Services
 from sluiceway.graph.lifecycle.admission import RunRequest, thread_digest
 from sluiceway.graph.lifecycle.approval_service import ApprovalService, Decision, needs_approver
@@ -57,6 +58,7 @@ class Runtime:
         self._services = Services(store, authority, redactor, models, agents, tools)
         timeouts = {"models": models.timeout, "agents": agents.timeout, "mcp": tools.timeout}
         self._catalog = Catalog(lambda callee: timeouts[callee[0]](callee[1]))
+        self.edits = Versions(store, self._catalog)
         self._webhooks = Webhooks(self._services, self._catalog, http)
         self._loader = RunLoader(self._services)
         passes = Passes(self._services, self._catalog, self._loader)
@@ -66,11 +68,19 @@ class Runtime:
         self._takeover = Takeover(store, authority, self._catalog, self._driver, self._approvals)
 
     def configure(
-        self, specs: dict[str, GraphSpec], folder: Path, webhook: WebhookSpec | None = None
+        self,
+        specs: dict[str, GraphSpec],
+        folder: Path,
+        webhook: WebhookSpec | None = None,
+        offered: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """Load the config's graphs. If one is bad, this raises and nothing changes."""
+        """Load the config's graphs. If one is bad, this raises and nothing changes.
+
+        `offered` has the names in the config's `models`, `agents` and `mcp`, which an edit may choose among.
+        """
         self._catalog.configure(specs, folder)
         self._catalog.webhook = webhook
+        self.edits.follow_file(offered or {})
 
     def add(self, name: str, graph: Worker) -> None:
         """Offer a graph of this program's own, beside the config's."""
@@ -89,6 +99,7 @@ class Runtime:
         return list(self._catalog.listings)
 
     def versions(self, graph: str) -> list[str]:
+        """Those in the file, and the console's live ones."""
         return list(self._catalog.listing(graph).versions)
 
     def description(self, graph: str) -> str:
@@ -109,6 +120,7 @@ class Runtime:
         earlier_photos: Sequence[str] = (),
         retry: bool = False,
         version: str | None = None,
+        pin: str | None = None,
         route_only: bool = False,
         wait: bool = True,
     ) -> RunView:
@@ -117,9 +129,11 @@ class Runtime:
         `history` is a conversation that the client keeps itself, in place of the thread's, and
         `earlier_photos` are its recent ones. `retry` says that the client is sending a request again with no
         idempotency key, so it joins the latest run that the same key and end user asked for in the same
-        words. `route_only` stops at the first member.
+        words. `route_only` stops at the first member. The operator's `version` may be any, and a caller's
+        `pin` only a live one.
         """
         await self._authority.require(caller, "graphs", graph)
+        await self.edits.catch_up(graph)
         listing = self._catalog.listing(graph)
         if self._driver.closing:
             raise Refusal(503, "shutting_down", "The gateway is shutting down.", retry_after=1)
@@ -137,7 +151,8 @@ class Runtime:
                 _photos(photos), [url for url in earlier_photos if _PHOTO.match(url)][-MOST_PHOTOS:]
             ),
             retry=retry,
-            version=listing.named(version) if version else None,
+            version=self.edits.runnable(graph, version) if version else None,
+            pin=pin and _name(pin, "version"),
             route_only=route_only,
             restores=self._restores(caller),
         )
@@ -244,7 +259,8 @@ class Runtime:
     async def replay(self, tenant: str, run_id: str, version: str | None = None) -> Replay:
         """Replay a run on a version, by default the one with most weight. Nothing is called or stored."""
         row = await self._row(tenant, run_id)
-        return await replay(self._services, row, self._catalog.listing(row.graph).named(version))
+        await self.edits.catch_up(row.graph)
+        return await replay(self._services, row, self.edits.runnable(row.graph, version))
 
     async def advance(self, tenant: str, run_id: str) -> RunView:
         """Take a run from whoever owns it, and advance it here until it ends or pauses."""
@@ -272,6 +288,8 @@ class Runtime:
         if self.names():
             self._webhooks.nudge()
             await self._takeover.sweep()
+            await self.edits.catch_up()
+            await self.edits.end_old_splits()
 
     async def expire(self, tenant: str, before: datetime) -> int:
         """Delete the runs that ended before then, whole. Returns how many."""

@@ -164,6 +164,14 @@ def stated(value: object) -> object:
     return {name: stated(each) for name, each in given.items() if each not in (defaults[name], {}, [])}
 
 
+def supervisors(spec: SupervisorSpec | None) -> Iterator[SupervisorSpec]:
+    """A supervisor, and those among its members at any depth."""
+    if spec:
+        yield spec
+        for member in spec.members.values():
+            yield from supervisors(member.supervisor)
+
+
 def references(spec: GraphSpec) -> Iterator[Reference]:
     """Each model, agent and MCP server that a graph names, with its place inside the graph's own entry."""
     yield from _supervisor_references(spec.supervisor, ("supervisor",))

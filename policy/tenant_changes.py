@@ -1,6 +1,5 @@
 """Changes to the API's tenants. Each commits with its audit entry, and holds everywhere once it returns."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from sluiceway.policy.audit import chain
 from sluiceway.policy.keys import TENANT_NAME, is_meant, new_key
 from sluiceway.policy.model import LONGEST_NAME, Key, Policy
 from sluiceway.policy.tenants import (
-    LEASE_SECONDS,
     TABLE,
     Stored,
     Tenants,
@@ -27,6 +25,7 @@ from sluiceway.policy.tenants import (
 from sluiceway.policy.yaml_files import suggestion
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import Refusal, SluicewayError, bad_request
+from sluiceway.store.lease import outlast_leases
 from sluiceway.store.records.audit import Audit
 from sluiceway.store.records.base import now
 from sluiceway.store.sealing import GATEWAY
@@ -144,9 +143,7 @@ class TenantEditor:
             return change
 
         change = await tenants.db.write(write)
-        deadline = time.monotonic() + LEASE_SECONDS
-        while (left := deadline - time.monotonic()) > 0:  # a loop's timer may be early
-            await asyncio.sleep(left + 0.001)
+        await outlast_leases()
         return change
 
     def _entries(self, action: str, change: Change) -> list[Audit]:

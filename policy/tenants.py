@@ -1,13 +1,7 @@
-"""The tenants in force: those of the policy files, and those that the admin API keeps in the database.
-
-A process trusts what it last read for `LEASE_SECONDS`, and whoever makes a change waits that long before
-answering. So a change holds everywhere by then, with no message between processes and no common clock.
-"""
+"""The tenants in force: those of the policy files, and those that the admin API keeps in the database."""
 
 import asyncio
 import hashlib
-import math
-import time
 
 import msgspec
 
@@ -17,9 +11,9 @@ from sluiceway.policy.registry import Bases, LoadedPolicy, Policies, PolicyFolde
 from sluiceway.policy.yaml_files import Document
 from sluiceway.store.database import Database
 from sluiceway.store.errors import SluicewayError, newer
+from sluiceway.store.lease import Lease
 from sluiceway.store.sealing import GATEWAY, BrokenSeal, Keyring, NewerSeal, TenantKeys
 
-LEASE_SECONDS = 0.04
 AT_ONCE = 50
 """Policies that are checked before calls get a turn."""
 TABLE = "api_tenants"
@@ -94,8 +88,7 @@ class Tenants:
         self._clashes: dict[str, str] = {}
         self._mistakes: dict[str, str] = {}
         self._revision = 0
-        self._read_at = -math.inf
-        self._reading: asyncio.Task[None] | None = None
+        self.catch_up = Lease(self._read).catch_up
         self._take_files()
 
     def problems(self) -> list[str]:
@@ -109,14 +102,6 @@ class Tenants:
         extended(document, self.bases)
         return document
 
-    async def catch_up(self) -> None:
-        """Put in force every change that was answered before now. Callers share one read."""
-        oldest = time.monotonic() - LEASE_SECONDS
-        while self._read_at <= oldest:
-            if self._reading is None or self._reading.done():
-                self._reading = asyncio.create_task(self._read())
-            await asyncio.shield(self._reading)
-
     async def follow_folder(self) -> None:
         """Call it when the folder has been read again."""
         self._take_files()
@@ -128,7 +113,7 @@ class Tenants:
                     await asyncio.sleep(0)
 
     async def _read(self) -> None:
-        began, after = time.monotonic(), self._revision
+        after = self._revision
         sql = f"SELECT tenant, revision, sealed FROM {TABLE} WHERE revision > ? ORDER BY revision"
         if self.db and self.keyring and (rows := await self.db.read(lambda tx: tx.all(sql, after))):
             keys = await self.keyring.of(GATEWAY)
@@ -142,7 +127,6 @@ class Tenants:
                     await asyncio.sleep(0)
             if self._files.by_tenant and (self._clashes or self._meets_a_file(rows)):
                 self._take_files()
-        self._read_at = began
 
     def _meets_a_file(self, rows: list[tuple[str, ...]]) -> bool:
         """After a start, a file may turn out to have the name or a key of one of the API's tenants."""

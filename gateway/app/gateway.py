@@ -65,6 +65,7 @@ async def open_configured(
         stack.push_async_callback(gateway.close_adapters)
         stack.push_async_callback(gateway.pipeline.close)
         gateway.configure(config)
+        await gateway.runtime.edits.catch_up()
         temporal = None
         if config.temporal and resume_runs:
             temporal = replicas.link_to_temporal(config.temporal, store, gateway.runtime)

@@ -89,7 +89,8 @@ class Parts:
         self._apply(config)
         try:
             folder = self.config_path.absolute().parent if self.config_path else Path.cwd()
-            self.runtime.configure(config.graphs, folder, config.approval_webhook)
+            offered = {"models": [*config.models], "agents": [*config.agents], "mcp": [*config.mcp]}
+            self.runtime.configure(config.graphs, folder, config.approval_webhook, offered)
         except BaseException:
             self._apply(previous)
             raise

@@ -22,6 +22,7 @@ from sluiceway.gateway.hosting import tasks as graph_tasks
 from sluiceway.gateway.hosting.conversations import open_question
 from sluiceway.gateway.hosting.runs import name_run
 from sluiceway.gateway.hosting.task_stream import TaskStream, Work
+from sluiceway.gateway.hosting.turns import pin_in
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.pipeline.limiting import Limiter
 from sluiceway.graph.codec import fingerprint
@@ -51,7 +52,7 @@ class GraphAgents(HostedAgents):
 
     def card(self, name: str, address: str) -> Object:
         return graph_tasks.graph_card(
-            name, self.runtime.description(name), self.runtime.versions(name)[0], address
+            name, self.runtime.description(name), self.runtime.edits.runnable(name, None).label, address
         )
 
     async def serve(self, http: Http, caller: Caller, name: str, request: Request) -> None:
@@ -118,7 +119,9 @@ class _Served:
             once = await self._repeat_key(thread, [given, *photos] if photos else given)
             thread = thread or str(uuid.UUID(once) if once else uuid.uuid4())
             inside = msgspec.structs.replace(caller, hops=(*caller.hops, self._graph))
-            run = functools.partial(self._runtime.run, inside, self._graph, given)
+            run = functools.partial(
+                self._runtime.run, inside, self._graph, given, pin=pin_in(self._http.headers)
+            )
             work = functools.partial(run, thread=thread, idempotency_key=once, photos=photos)
         if request.operation is Operation.STREAM:
             return await TaskStream(self._http, request, thread).relay(work)

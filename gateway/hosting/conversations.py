@@ -116,6 +116,7 @@ class Conversation:
             history=turn.history or None,
             photos=turn.photos,
             earlier_photos=turn.earlier_photos,
+            pin=turn.pin,
             idempotency_key=self._repeat.idempotency_key,
             retry=self._repeat.is_retry,
             listen=listen,

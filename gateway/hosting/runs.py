@@ -10,7 +10,7 @@ import msgspec
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.hosting.conversations import Repeat
-from sluiceway.gateway.hosting.turns import THREAD_HEADER, thread_named
+from sluiceway.gateway.hosting.turns import THREAD_HEADER, pin_in, thread_named
 from sluiceway.gateway.http.errors import openai_error
 from sluiceway.gateway.http.json import parse_object
 from sluiceway.gateway.http.routing import route
@@ -42,6 +42,7 @@ class NewRun(Delivery, kw_only=True):
     graph: str
     input: Json
     thread: str | None = None
+    version: str | None = None
     photos: list[str] = []
 
 
@@ -58,7 +59,8 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 async def all_runs(http: Http, runtime: Runtime, limiter: Limiter) -> None:
     """Starts a graph's run, or lists the runs that wait for a person.
 
-    - `POST` with `{graph, input, thread?, photos?}` starts a run, and answers when it ends or pauses.
+    - `POST` with `{graph, input, thread?, photos?, version?}` starts a run, and answers when it ends or
+      pauses. `version` must be a live one.
     - `GET` with `?status=waiting` returns the 100 runs that have waited longest, as `{data: [run, …]}`.
       It needs an approver's key.
     """
@@ -85,6 +87,7 @@ async def _start(http: Http, runtime: Runtime, limiter: Limiter) -> None:
         or await thread_named(runtime, caller, asked.graph, http.headers.get(THREAD_HEADER)),
         idempotency_key=repeat.idempotency_key,
         photos=asked.photos,
+        pin=asked.version or pin_in(http.headers),
         retry=repeat.is_retry,
         wait=asked.wait,
     )

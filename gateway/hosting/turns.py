@@ -1,6 +1,6 @@
 """What a model request says to a graph: one message, and the conversation before it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sluiceway.conversation.messages import INSTRUCTING, Part, text_of
@@ -26,6 +26,11 @@ class Turn:
     previous_response: str | None = None
     photos: Sequence[str] = ()
     earlier_photos: Sequence[str] = ()
+    pin: str | None = None
+
+
+def pin_in(headers: Mapping[str, str]) -> str | None:
+    return tag_text(headers.get("x-sluiceway-version", "")) or None
 
 
 async def thread_named(runtime: Runtime, caller: Caller, graph: str, given: str | None) -> str | None:
@@ -65,9 +70,8 @@ def read_turn(graph: str, request: ModelRequest) -> Turn:
     if isinstance(request, Responses):
         thread = thread or string(body, "conversation") or string(body, "conversation", "id")
         previous = string(body, "previous_response_id")
-    return Turn(
-        graph, text, history, thread, previous, photos, [url for urls in shown[-PHOTO_TURNS:] for url in urls]
-    )
+    earlier_photos = [url for urls in shown[-PHOTO_TURNS:] for url in urls]
+    return Turn(graph, text, history, thread, previous, photos, earlier_photos, pin_in(request.headers))
 
 
 def _words_and_photos(parts: list[Part]) -> tuple[str, list[str]]:

@@ -38,6 +38,7 @@ class RunRequest:
     idempotency_key: str | None
     retry: bool
     version: Version | None
+    pin: str | None
     route_only: bool
     photos: Photos
     restores: bool = False
@@ -49,7 +50,8 @@ class RunRequest:
         who = caller.key, caller.agents, caller.user_id
         named_run = caller.run_id if caller.run_proven else None
         asked = self.graph, self.input, self.thread, self.history, self.route_only
-        request = keys.digest("request", fingerprint((who, named_run, asked, *self.photos.own)))
+        pinned = [self.pin] if self.pin else []
+        request = keys.digest("request", fingerprint((who, named_run, asked, *self.photos.own, *pinned)))
         once = self.idempotency_key and keys.digest("idempotency", fingerprint((who, self.idempotency_key)))
         for name in sorted({caller.run_id, once or request, thread or request}):
             runs.lock(tx, caller.tenant, name)
@@ -64,7 +66,7 @@ class RunRequest:
             raise Refusal(429, "thread_busy", f"{LONGEST_QUEUE} runs are waiting their turn on this thread.")
         if caller.run_proven and any(each.run_id == caller.run_id for each in ahead):
             raise Refusal(409, "thread_busy", "A run cannot wait for its own turn on a thread to end.")
-        version = self.version or self.listing.choose(last.version if last else None)
+        version = self.version or self.listing.choose(last.version if last else None, self.pin)
         if problem := version.worker._check_input(self.input):
             raise bad_request(f"The input does not fit the graph `{self.graph}`: {problem}.")
         before = last.open_start(keys.for_user(tx, last.user_id)) if last else None

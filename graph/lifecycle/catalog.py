@@ -1,10 +1,11 @@
 """The graphs that this process can run, their versions, and which version a run gets."""
 
 import contextlib
+import dataclasses
 import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from sluiceway.graph.codec import fingerprint
 from sluiceway.graph.definition.loading import build
 from sluiceway.graph.definition.parts import Callee, Worker, check_timeout
 from sluiceway.graph.errors import GraphError
-from sluiceway.graph.spec import GraphSpec, VersionSpec, WebhookSpec, stated
+from sluiceway.graph.spec import GraphSpec, SupervisorSpec, VersionSpec, WebhookSpec, stated
 from sluiceway.graph.storage.runs import VERSION_GONE, RunRow, Start
 from sluiceway.policy.yaml_files import suggestion
 from sluiceway.store.errors import Refusal, SluicewayError, not_found
@@ -24,6 +25,7 @@ from sluiceway.store.errors import Refusal, SluicewayError, not_found
 Timeouts = Callable[[Callee], float | None]
 IN_PROGRAM = VersionSpec(python="__main__:graph")
 CHANGES_SHOWN = 10
+BUILT_KEPT = 16
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +55,12 @@ class Listing:
             raise Refusal(404, "not_found", f"No such version. {suggestion(label, self.versions)}")
         return self.versions[label]
 
-    def choose(self, sticking_to: str | None) -> Version:
-        """A thread stays on its version for as long as that has any weight."""
-        if (former := self.versions.get(sticking_to or "")) and former.weight:
-            return former
+    def choose(self, sticking_to: str | None, pin: str | None = None) -> Version:
+        """A thread stays on its version for as long as that has any weight. So does a caller's `pin`."""
+        if (wanted := self.versions.get(pin or sticking_to or "")) and wanted.weight:
+            return wanted
+        if pin:
+            raise not_found("live version")
         versions = list(self.versions.values())
         return random.choices(versions, [each.weight for each in versions])[0]
 
@@ -66,10 +70,13 @@ class Catalog:
         """Without `timeouts`, graphs are not checked against the config's models and agents."""
         self._timeouts = timeouts
         self._folder = Path()
-        self._configured: dict[str, Listing] = {}
+        self._built = cachetools.LRUCache[bytes, Version](BUILT_KEPT)
         self._added: dict[str, Listing] = {}
         self._ruled_out = cachetools.LRUCache[tuple[str, str], set[str]](10_000)
+        self.configured: dict[str, Listing] = {}
+        """As the file has them."""
         self.listings: dict[str, Listing] = {}
+        """As they are served: with the weights that were set in the console, and its live versions."""
         self.webhook: WebhookSpec | None = None
         """For the graphs that have none of their own."""
 
@@ -80,8 +87,28 @@ class Catalog:
                 listings[name] = self._listing(spec, folder)
             except SluicewayError as error:
                 raise GraphError(f"graphs.{name}: {error}") from error
-        self._folder, self._configured, self.listings = folder, listings, listings | self._added
+        self._folder, self.configured, self.listings = folder, listings, listings | self._added
         self._ruled_out.clear()
+        self._built.clear()
+
+    def share(self, graph: str, live: Sequence[tuple[Version, float]]) -> None:
+        """Serve these versions by these weights. With none, the file's weights hold."""
+        listing = self.configured[graph]
+        weighted = [*((each, 0.0) for each in listing.versions.values()), *live] if live else []
+        versions = {each.label: dataclasses.replace(each, weight=weight) for each, weight in weighted}
+        self.listings = (
+            self.listings | {graph: Listing(listing.spec, versions or listing.versions)} | self._added
+        )
+
+    def built(self, label: str, supervisor: SupervisorSpec) -> Version:
+        """A version that the file does not have."""
+        if (key := msgspec.json.encode(supervisor)) not in self._built:
+            source = VersionSpec(supervisor=supervisor)
+            self._built[key] = self._version("", source, build(source, self._folder), self._folder)
+        return dataclasses.replace(self._built[key], label=label or self._built[key].label)
+
+    def can_call(self, callee: Callee) -> bool:
+        return self._timeouts is None or self._timeouts(callee) is not None
 
     def add(self, name: str, worker: Worker) -> None:
         if not isinstance(worker, Worker):
@@ -89,7 +116,7 @@ class Catalog:
         version = self._version("", IN_PROGRAM, worker, self._folder)
         spec = GraphSpec(python=IN_PROGRAM.python, description=worker.description)
         self._added[name] = Listing(spec, {version.label: version})
-        self.listings = self._configured | self._added
+        self.listings = self.listings | self._added
         self._ruled_out.clear()
 
     def listing(self, graph: str) -> Listing:
@@ -105,9 +132,11 @@ class Catalog:
         if start.source.supervisor and not any(each.source == start.source for each in versions):
             # A supervisor's config is stored with its run, but the code that it imports may have gone.
             with contextlib.suppress(SluicewayError):
-                stored = self._version("", start.source, build(start.source, self._folder), self._folder)
+                stored = self.built("", start.source.supervisor)
                 if stored.shape == start.shape:
                     versions = [stored]
+        if start.source.supervisor:  # the file may have given its label to other instructions
+            versions = [each for each in versions if each.source == start.source] or versions
         versions.sort(key=lambda v: (v.label != row.version, v.code != start.code, v.source != start.source))
         ruled_out = self._ruled_out.get((row.tenant, row.id), ())
         return [each for each in versions if each.label not in ruled_out]

@@ -422,7 +422,7 @@ async def test_while_the_database_is_away_only_the_files_keys_are_known(site, mo
         raise StoreUnavailable("away")
 
     with monkeypatch.context() as outage:
-        outage.setattr("sluiceway.policy.tenants.LEASE_SECONDS", 0)
+        outage.setattr("sluiceway.store.lease.LEASE_SECONDS", 0)
         outage.setattr(site.gateway.store.db, "read", away)
         found = [(await site.request("GET", "/v1/models", key=each)).status for each in (key, "acme-key")]
     assert (found, (await site.chat(key=key)).status) == ([503, 200], 200)

@@ -45,7 +45,8 @@ def replay(
                 selection, graph=one_of("graph", selection.graph, runtime.names())
             )
         if against:
-            one_of("version", against, runtime.versions(chosen.graph or ""))
+            await runtime.edits.catch_up()
+            one_of("version", against, runtime.edits.labels(chosen.graph or ""))
         with progress_bar("Replaying") as progress:
             return await replay_runs(
                 gateway.store, runtime, chosen, against=against, limit=limit, progress=progress

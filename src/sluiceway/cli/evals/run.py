@@ -115,11 +115,12 @@ def run(
 
     async def send(gateway: "Gateway") -> tuple["Plan", tuple["Batch", dict[str, list[int]]]]:
         chosen = None if command else one_of("graph", graph, gateway.runtime.names())
+        labels = gateway.runtime.edits.labels if version else gateway.runtime.versions
         plan = Plan(
             name=name or f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
             tenant=one_of("tenant", next(iter(named), None), gateway.authority.policies.tenants()),
             graph=chosen,
-            version=chosen and one_of("version", version, gateway.runtime.versions(chosen)),
+            version=chosen and one_of("version", version, labels(chosen)),
             router_only=router_only,
             repeat=repeat,
             concurrency=concurrency,
