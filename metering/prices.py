@@ -172,6 +172,12 @@ class Tariff:
         saved = (rates["input"] - rates["cached_input"]) * usage.cached * usage.multiplier
         return saved.scaleb(-6).quantize(PICODOLLAR)
 
+    def cache_discount(self, usage: Usage) -> float:
+        """What a million of its uncached tokens would have saved, had they been read from the cache."""
+        rates = self.rates(usage.input)
+        paid = rates.get("cache_write" if usage.cache_write else "input", ZERO)
+        return max(float((paid - rates.get("cached_input", paid)) * usage.multiplier), 0)
+
 
 def own_tariff(own: Price, service_tier: str | None) -> Tariff | None:
     if service_tier == BATCH and BATCH not in own.service_tiers and (standard := own_tariff(own, None)):

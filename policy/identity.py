@@ -52,6 +52,9 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     thread: str | None = None
     thread_digest: str | None = None
     """What stands for its conversation in the ledger."""
+    graph: str | None = None
+    """The graph that it is working for, with its `version`."""
+    version: str | None = None
     parent_id: str | None = None
     """The call that caused this one."""
     own_functions: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from sluiceway.store.schema import numbered_files
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-SUMMARIES = ("ledger_hours", "run_places", "message_places")
+SUMMARIES = ("ledger_hours", "run_places", "message_places", "waste_marks")
 END = 2**62
 MOST_STRETCHES = 48
 
@@ -36,7 +36,12 @@ def summarised_before(duck: "DuckDBPyConnection") -> int:
 
 def hourly_ledger(duck: "DuckDBPyConnection") -> str:
     """A subquery for the whole ledger, added up by hour, tenant, agent, route and model."""
-    return f"(FROM ledger_hours UNION ALL FROM ledger_hours_of({summarised_before(duck):d}, {END}))"
+    return whole(duck, "ledger_hours")
+
+
+def whole(duck: "DuckDBPyConnection", summary: str) -> str:
+    """A subquery for a summary, with the records that it does not hold yet."""
+    return f"(FROM {summary} UNION ALL FROM {summary}_of({summarised_before(duck):d}, {END}))"
 
 
 def narrow_to_runs(

@@ -102,6 +102,10 @@ class Warehouse:
             log.warning("The latest records may be missing. %s", behind)
         return result
 
+    async def as_loaded(self, work: Callable[["DuckDBPyConnection"], T]) -> T:
+        """Read without loading first, and without waiting for a program that has the file."""
+        return await self._read(work, 0)
+
     async def rows(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
         """A query that turns out to need text is begun again with it."""
 

@@ -102,8 +102,8 @@ def _insert(kind: type[Record], file: Path, longest: int) -> str:
     )
 
 
-def literal(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"
+def literal(text: Path | str) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
 
 
 @functools.cache

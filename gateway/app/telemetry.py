@@ -12,6 +12,7 @@ from sluiceway.metering.telemetry.exposition import Scrapers, pieces
 from sluiceway.metering.telemetry.ledger_tail import LedgerTail
 from sluiceway.metering.telemetry.metrics import Metrics
 from sluiceway.metering.telemetry.tracing import Tracing, start_tracing
+from sluiceway.metering.telemetry.waste_tail import WasteTail
 from sluiceway.policy.identity import Caller, current_caller
 from sluiceway.store.errors import Refusal, StoreUnavailable
 from sluiceway.store.records.base import now
@@ -40,6 +41,7 @@ class Telemetry:
         self._gateway = gateway
         self._scrapers = Scrapers()
         self._ledger = LedgerTail(gateway.store.db, self.metrics.charge)
+        self._waste = WasteTail(gateway.store, self.metrics.waste)
         self._tracing: Tracing | None = None
 
     @contextlib.asynccontextmanager
@@ -56,6 +58,7 @@ class Telemetry:
             finally:
                 keeping_up.cancel()
                 await asyncio.wait([keeping_up])
+                await self._waste.close()
 
     async def scrape(self, prometheus: str | None = None) -> AsyncIterator[bytes]:
         """The metrics as text. `prometheus` names the server that asks, if it is one."""
@@ -67,6 +70,7 @@ class Telemetry:
                 await self._count_costs(await self._gateway.store.db.newest_record())
         except (StoreUnavailable, TimeoutError):  # the rest is needed most at such a time
             failing.add("metrics")
+        await self._waste.catch_up()
         self.metrics.failing.series = {}
         for job in (*JOBS, *failing):
             self.metrics.failing.set((job,), job in failing)

@@ -75,8 +75,8 @@ class Pricing:
 
     def cost(
         self, to: Destination, factors: CostFactors, decoder: ModelDecoder | None, usage: Usage
-    ) -> tuple[Decimal | None, Decimal | None]:
-        """What the provider bills, and what its cache saved. The reply says which model and tier served."""
+    ) -> tuple[Decimal | None, Decimal | None, float]:
+        """The bill, what the cache saved, and its discount. The reply says which model and tier served."""
         name = _named(decoder) if decoder else None
         served_tier = decoder.tier if decoder and isinstance(decoder.tier, str) else factors.tier
         tariff = self._served_by(to, factors, name, served_tier) or self._served_by(
@@ -85,21 +85,23 @@ class Pricing:
         usage.multiplier *= self.surcharge(to, name) * factors.discount
         if usage.cache_write_12h is None and factors.long_cache_write == "cache_write_12h":
             usage.cache_write_12h = usage.cache_write
-        savings = tariff.cache_savings(usage) if tariff else None
+        savings, discount = (
+            (tariff.cache_savings(usage), tariff.cache_discount(usage)) if tariff else (None, 0)
+        )
         is_final = decoder is not None and not decoder.usage_is_partial
         if (
             decoder
             and is_final
             and (reported := reported_cost(decoder.usage_report, to.provider)) is not None
         ):
-            return reported.quantize(PICODOLLAR), savings
+            return reported.quantize(PICODOLLAR), savings, discount
         costs = [tariff.cost(usage) if tariff else None]
         for model, used in usage.others:
             is_own = _SNAPSHOT.sub("", model) == _SNAPSHOT.sub("", to.model)
             other = self.tariff(to, None) if is_own else listed_tariff(to.provider, model, None)
             costs.append(other.cost(used) if other else None)
         known = [each for each in costs if each is not None]
-        return (sum(known[1:], known[0]), savings) if len(known) == len(costs) else (None, None)
+        return (sum(known[1:], known[0]), savings, discount) if len(known) == len(costs) else (None, None, 0)
 
     def _served_by(
         self, to: Destination, factors: CostFactors, name: str | None, tier: str | None

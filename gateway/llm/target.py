@@ -337,8 +337,8 @@ class ModelTarget(Target):
         )
         call.output_tokens, call.reasoning_tokens = usage.output, usage.reasoning
         decoder = None if call.usage_source == "none" else self._decoder
-        costs = self._pricing.cost(self._to, factors, decoder, usage) if factors else (ZERO, ZERO)
-        call.cost_usd, call.cache_savings_usd = costs
+        costs = self._pricing.cost(self._to, factors, decoder, usage) if factors else (ZERO, ZERO, 0)
+        call.cost_usd, call.cache_savings_usd, call.cache_discount = costs
         if call.cost_usd is None and usage.input:
             _warn_unpriced(call.model, call.upstream, int(time.monotonic() // 3600))
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from sluiceway.conversation.progress import note_model_call, note_tool_call
 from sluiceway.gateway.attribution.recording import Write
 from sluiceway.gateway.pipeline.restoring import restore
 from sluiceway.gateway.pipeline.state import Attempt, Failure, NextAttemptStage, milliseconds_since
@@ -56,7 +57,9 @@ class Settler:
         attempt.is_settled = True
         call, entry, content = attempt.call, attempt.entry, None
         try:
-            content = self._capture(attempt)
+            reply = attempt.decoder.messages() if attempt.was_sent else []
+            content = self._capture(attempt, reply)
+            _note_progress(attempt, reply)
         except Exception as failure:  # nothing that reads the reply may lose the ledger's row
             log.error("A call's content was not captured: %s", type(failure).__name__)
         content = _both(attempt.evidence, content)
@@ -77,14 +80,14 @@ class Settler:
             await self._audit_excess(attempt, excess)
         await attempt.target.settled()
 
-    def _capture(self, attempt: Attempt) -> Write | None:
+    def _capture(self, attempt: Attempt, said: list[Json]) -> Write | None:
         state, decoder = attempt.state, attempt.decoder
         if state.scope is None or state.scope.settings.capture == "none" or not attempt.was_sent:
             return None
         if attempt.error_body:
             reply = [{"role": "error", "content": attempt.error_body.decode(errors="replace")}]
         else:
-            reply = attempt.target.scrubber.value(decoder.messages(), is_error=bool(decoder.error))
+            reply = attempt.target.scrubber.value(said, is_error=bool(decoder.error))
         if not (state.captured or reply):
             return None
         answered = [raw_message(state.scope.keys, each) for each in _restored(attempt, reply)]
@@ -97,6 +100,15 @@ class Settler:
             await write_audit(self._store, entry)
         except StoreUnavailable:  # the reply has been paid for, so it goes out
             log.error("%s, which could not be audited.", subject)
+
+
+def _note_progress(attempt: Attempt, reply: list[Json]) -> None:
+    request, scope = attempt.state.request, attempt.state.scope
+    if scope and request.conversation and (identity := request.identity()):
+        note_model_call(attempt.call, scope.keys, identity, request.conversation.messages, reply)
+    elif scope and (use := request.tool_use) and use.starts and not attempt.decoder.asks_for_input:
+        # An answer that is yet to come is like no other.
+        note_tool_call(attempt.call, scope.keys, use.arguments, reply or [attempt.call.call_id])
 
 
 def _both(first: Write | None, second: Write | None) -> Write | None:

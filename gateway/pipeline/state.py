@@ -56,6 +56,8 @@ class Attempt:
             thread=caller.thread_digest,
             agent=caller.agent,
             route=caller.route,
+            graph_name=caller.graph,
+            graph_version=caller.version,
             inferred=caller.inferred,
             key=caller.key,
             kind=request.kind,

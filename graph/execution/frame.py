@@ -118,7 +118,11 @@ class Execution:
     def top(self) -> "Frame":
         caller = self.start.caller
         tagged = msgspec.structs.replace(
-            caller, span_id=self.start.span_id, route=caller.route or self.row.graph
+            caller,
+            span_id=self.start.span_id,
+            route=caller.route or self.row.graph,
+            graph=self.row.graph,
+            version=self.row.version,
         )
         return Frame(self, tagged)
 

@@ -45,6 +45,12 @@ class Metrics:
             COST_LABELS,
             limit=sys.maxsize,
         )
+        self.waste = _counter(
+            "waste_usd_total",
+            "The part of the cost that was wasted, by `kind`: `loop`, `repeat`, `retry`, `hand_back` or"
+            " `cache_miss`. It follows the DuckDB file, so it is about ten seconds behind.",
+            "tenant kind",
+        )
         self.unpriced = _counter(
             "unpriced_calls_total",
             "Calls with no known price, which the cost metrics leave out.",

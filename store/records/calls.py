@@ -12,6 +12,8 @@ CallKind = Literal["llm", "a2a", "mcp"]
 UsageSource = Literal["reported", "estimated", "none"]
 Charge = Annotated[Decimal, Meta(extra={"column": "DECIMAL(38, 12)"})]
 """Wider than a cost: in dong, $40 is a million."""
+ShortDigest = Annotated[int, Meta(extra={"column": "UINTEGER"})]
+"""Keyed, and just long enough to tell a call from those near it."""
 
 
 class Call(Record, kw_only=True):
@@ -71,3 +73,15 @@ class Call(Record, kw_only=True):
     """None for a tenant without `billing`, whose charge is its cost."""
     utc_offset_minutes: int | None = None
     """Of the tenant's time zone at `started_at`."""
+    graph_name: str | None = None
+    graph_version: str | None = None
+    request_digest: ShortDigest | None = None
+    """The same for a request that is sent again. This and the rest are what waste is found by."""
+    exchange_digest: ShortDigest | None = None
+    """Of what was new in the request, and what the reply did about it."""
+    opening_digest: ShortDigest | None = None
+    """Of the conversation's first message, instructions aside."""
+    hands_off: bool = False
+    """The reply says nothing, and passes the task to another agent."""
+    cache_discount: float = 0
+    """Dollars that a million of its uncached tokens would have saved, had they been read from the cache."""

@@ -92,6 +92,16 @@ views:
       confidence: For a decision, the router's or the model's confidence.
       fitted_on: For a learned router's decision, whether the router was fitted on this input.
       snapshot: What the step wrote, as masked JSON.
+  waste:
+    about: A row for each call that was [wasted](../operate/console.md#waste). No dollar is in two rows.
+    columns:
+      kind: "`loop`, `repeat`, `retry`, `hand_back` or `cache_miss`."
+      route: The call's route.
+      model: The call's model, or its tool.
+      local_started_at: When it started, by the tenant's clock.
+      cost_usd: The part of the call's cost that was wasted. NULL if no price is known.
+      charge: The same part of its charge.
+      currency: The currency of `charge`.
   labels:
     about: Each run's latest label from a person, and the latest that a model proposed.
     columns:

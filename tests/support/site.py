@@ -25,9 +25,7 @@ from tests.support.processes import python
 ADMIN_TOKEN = "admin-token-for-tests"
 UPSTREAM_KEY = "sk-upstream-0123456789abcdef"
 EVERYTHING = {"models": ["*"], "agents": ["*"], "graphs": ["*"]}
-PLAIN_COLUMNS = [
-    name for name in Call.__struct_fields__ if name not in ("charge", "currency", "utc_offset_minutes")
-]
+PLAIN_COLUMNS = Call.__struct_fields__[: Call.__struct_fields__.index("charge")]
 HELLO = [{"role": "user", "content": "Hello?"}]
 
 

@@ -3,7 +3,17 @@
 from litestar import Response, Router, get
 from litestar.di import NamedDependency, Provide
 
-from sluiceway.gateway.admin.console import approvals, costs, denials, labels, routing, run, runs, signin
+from sluiceway.gateway.admin.console import (
+    approvals,
+    costs,
+    denials,
+    labels,
+    routing,
+    run,
+    runs,
+    signin,
+    waste,
+)
 from sluiceway.gateway.admin.console.pages import HEADERS, asset, error_page
 from sluiceway.gateway.admin.console.visits import ROOT, Visit, visit_of
 from sluiceway.store.errors import not_found
@@ -34,6 +44,7 @@ ROUTES = [
             approvals.decide,
             routing.show_routing,
             denials.list_denials,
+            waste.show_waste,
             asset,
             unknown_page,
         ],

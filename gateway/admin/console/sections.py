@@ -14,6 +14,11 @@ class Section(NamedTuple):
 SECTIONS = {
     "Costs": Section("", "c", "M3 17h14M5.5 14v-4M10 14V4M14.5 14V7.5"),
     "Runs": Section("/runs", "r", "M3 5h7M6 10h8M10 15h7"),
+    "Waste": Section(
+        "/waste",
+        "w",
+        "M10 2.8c3 3.6 5 6.3 5 9.2a5 5 0 0 1-10 0c0-2.9 2-5.6 5-9.2zM7.8 12.3a2.3 2.3 0 0 0 2 2",
+    ),
     "Approvals": Section("/approvals", "a", "M17 10a7 7 0 1 1-14 0 7 7 0 0 1 14 0M7 10.2l2.2 2.2L13.2 8"),
     "Routing": Section(
         "/routing", "m", "M2.5 10H7c3 0 3-5 6-5h4M7 10c3 0 3 5 6 5h4M15 3l2 2-2 2M15 13l2 2-2 2"

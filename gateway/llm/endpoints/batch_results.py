@@ -115,7 +115,7 @@ def _add(models: Models, to: Destination, path: str, result: Object, total: Call
         total.usage_source = "estimated"
         return
     factors = CostFactors(tier=BATCH, generates=path != "/embeddings")
-    cost, savings = models.metering.pricing.cost(to, factors, decoder, usage)
+    cost, savings, _ = models.metering.pricing.cost(to, factors, decoder, usage)
     total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
     total.cache_savings_usd = (total.cache_savings_usd or ZERO) + (savings or ZERO)
     total.input_tokens += usage.input
