@@ -1,4 +1,4 @@
-"""The rules as Presidio recognisers. Importing this takes over a second, so it waits for a suspect text.
+"""The rules as Presidio recognisers. Each is compiled when a text first needs it.
 
 They are called directly: Presidio's engine would run every one on the whole text, and wants a language model.
 """
@@ -7,22 +7,24 @@ import functools
 from typing import Any
 
 import regex  # type: ignore[import-untyped]
-from presidio_analyzer import Pattern, PatternRecognizer, RecognizerResult, predefined_recognizers
 
+from sluiceway.redaction.presidio import analyzer, predefined
 from sluiceway.redaction.rules.rule import Rule
 
 SCORE = 0.6
 _STOCK = {
-    "card": predefined_recognizers.CreditCardRecognizer(replacement_pairs=[("-", ""), (" ", ""), (".", "")]),
-    "iban": predefined_recognizers.IbanRecognizer(),
-    "ip": predefined_recognizers.IpRecognizer(),
-    "ssn": predefined_recognizers.UsSsnRecognizer(),
+    "card": predefined.CreditCardRecognizer(replacement_pairs=[("-", ""), (" ", ""), (".", "")]),
+    "iban": predefined.IbanRecognizer(),
+    "ip": predefined.IpRecognizer(),
+    "ssn": predefined.UsSsnRecognizer(),
 }
 
 
-class RuleRecognizer(PatternRecognizer):
+class RuleRecognizer(analyzer.PatternRecognizer):
     def __init__(self, rule: Rule) -> None:
-        super().__init__(rule.type, patterns=[Pattern(rule.type, each, SCORE) for each in rule.patterns])
+        super().__init__(
+            rule.type, patterns=[analyzer.Pattern(rule.type, each, SCORE) for each in rule.patterns]
+        )
         self._rule = rule
         self._stock = _STOCK[rule.stock] if rule.stock else None
         self._searches = [regex.compile(each).finditer for each in rule.patterns]
@@ -35,10 +37,10 @@ class RuleRecognizer(PatternRecognizer):
 
     def analyze(
         self, text: str, entities: list[str], nlp_artifacts: Any = None, regex_flags: int | None = None
-    ) -> list[RecognizerResult]:
+    ) -> list[analyzer.RecognizerResult]:
         """As the base class does it, less the explanations and a timeout that would let text through."""
         return [
-            RecognizerResult(self._rule.type, match.start(), match.end(), SCORE)
+            analyzer.RecognizerResult(self._rule.type, match.start(), match.end(), SCORE)
             for search in self._searches
             for match in search(text, concurrent=False)
             if self.validate_result(match[0])
@@ -46,5 +48,5 @@ class RuleRecognizer(PatternRecognizer):
 
 
 @functools.cache
-def recognizer(rule: Rule) -> PatternRecognizer:
+def recognizer(rule: Rule) -> analyzer.PatternRecognizer:
     return RuleRecognizer(rule) if rule.patterns else _STOCK[str(rule.stock)]

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -43,3 +45,14 @@ def test_bad_input_is_one_line_and_exit_2(arguments, text, message):
     done = redact(*arguments, text=text)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_presidio_validates_without_its_language_models():
+    program = """
+import sys
+from sluiceway.redaction.logs import mask_log
+print(mask_log("4111 1111 1111 1111, not 4111 1111 1111 1112, to DE89370400440532013000 from 10.1.2.3"))
+print(sorted({"spacy", "presidio_analyzer", "phonenumbers"} & sys.modules.keys()))
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert printed.stdout == "[CARD], not 4111 1111 1111 1112, to [IBAN] from [IP]\n[]\n"
