@@ -1,6 +1,6 @@
 """How quickly the console answers with ten million calls recorded, and what that does to proxied calls.
 
-    python -m benchmarks.console [--calls N] [--dir DIR]
+    python -m benchmarks.console [--calls N] [--dir DIR] [--only WORD]
 
 A real `sluiceway serve` is asked for each page, first alone and then while it proxies a steady stream of
 calls, so that each page also has new records to load first. Each answer is checked for what it should show.
@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import hashlib
+import shutil
 import statistics
 import tempfile
 import time
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.console_records import CALLS_EACH, TENANTS, write_records
+from benchmarks.console_records import CALLS_EACH, TENANTS, USERS, bring_up_to_date, write_records
 from sluiceway.store.records.base import now
 from tests.support.site import ADMIN_TOKEN, Site
 from tests.support.upstream import Say, Upstream
@@ -35,7 +36,7 @@ BUSIEST, QUIETEST = "tenant-0", f"tenant-{TENANTS - 1}"
 
 async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
     """Each page's address, and some text that it has to hold."""
-    run = "run_" + hashlib.md5(str(calls // CALLS_EACH // 4 * 2).encode()).hexdigest()[:27]
+    run = "run_" + hashlib.md5(str(calls // CALLS_EACH // 4 // USERS * 2 * USERS).encode()).hexdigest()[:27]
     found = (await site.request("GET", f"/console/runs?id={run}", key=ADMIN_TOKEN)).raw.decode()
     address = found.partition('href="/console/run?')[2].partition('"')[0].replace("&amp;", "&")
     return {
@@ -94,13 +95,13 @@ def spread(latencies: list[float]) -> tuple[float, float, float]:
     return statistics.median(latencies), statistics.quantiles(latencies, n=100)[98], max(latencies)
 
 
-async def measure(site: Site, calls: int) -> None:
+async def measure(site: Site, calls: int, only: str) -> None:
     server = psutil.Process(site.process.pid)
     first, _ = await timed(site, server, "", QUIETEST)
     print(f"{calls:,} calls. The first page after the start took {first:.0f} ms.")
     for number in range(WAITING):
         await site.request("POST", "/v1/runs", {"graph": "support", "input": f"Refund order {number}"})
-    asked = await pages(site, calls)
+    asked = {name: page for name, page in (await pages(site, calls)).items() if only in name}
     alone = {name: [await timed(site, server, *page) for _ in range(ROUNDS)] for name, page in asked.items()}
     async with traffic(site):
         await asyncio.sleep(3)  # the first calls load the masker
@@ -122,9 +123,13 @@ async def measure(site: Site, calls: int) -> None:
         print(f"{name:28}{row[0]:8.1f}{row[1]:9.1f}{row[2]:12.1f}")
 
 
-async def main(data: Path, calls: int, scratch: Path) -> None:
-    if not data.exists():
-        await write_records(data, calls, now().replace(tzinfo=None))
+async def main(kept: Path | None, calls: int, only: str, scratch: Path) -> None:
+    data = scratch / "data"
+    if not (kept and kept.exists()):
+        await write_records(kept or data, calls, now().replace(tzinfo=None))
+    if kept:  # a copy, so that every measurement starts from the same records
+        shutil.copytree(kept, data)
+        await bring_up_to_date(data)
     async with Upstream() as upstream:
         site = Site(scratch / "site", upstream)
         site.configure(data=str(data.absolute()), graphs={"support": {"supervisor": SUPERVISOR}})
@@ -132,7 +137,7 @@ async def main(data: Path, calls: int, scratch: Path) -> None:
             tools=[("refunds", {"task": "Pay."})] * ("tools" in received.body)
         )
         try:
-            await measure(await site.spawn(), calls)
+            await measure(await site.spawn(), calls, only)
         finally:
             await site.close()
 
@@ -141,6 +146,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=10_000_000)
     parser.add_argument("--dir", type=Path, help="Keep the generated data here, and use it again.")
+    parser.add_argument("--only", default="", help="Time only the pages with this in their name.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main((given.dir or Path(folder)) / "data", given.calls, Path(folder)))
+        asyncio.run(main(given.dir and given.dir / "data", given.calls, given.only, Path(folder)))

@@ -2,16 +2,26 @@
 
 Each run has four calls, each with a capture and a new message. Run ids are random, which is the worst case
 for finding one. Half of the runs are a graph's, with steps and snapshots, and the rest are tagged calls.
-The messages and snapshots have no text: a page looks each up in the database, and finds nothing to unseal.
+An end user's runs lie all over the month, some on threads. The latest runs, and all of one end user's, have
+real sealed text in the database, half of it Chinese. The others have none, or it would take hours to write.
 """
 
+import functools
+import time
 from datetime import datetime
 from pathlib import Path
 
 import duckdb
+import msgspec
 
+from sluiceway.store import warehouse_tables
+from sluiceway.store.database import Row, Tx, marks
 from sluiceway.store.records.audit import Audit
-from sluiceway.store.records.base import append, now
+from sluiceway.store.records.base import Masked, append, now
+from sluiceway.store.records.content import Content, Message, Snapshot, Text, sealed_row
+from sluiceway.store.records.kinds import KINDS, duckdb_table
+from sluiceway.store.schema import numbered_files
+from sluiceway.store.sealing import KeysByUser, TenantKeys
 from sluiceway.store.store import open_store
 from sluiceway.store.summaries import summarise
 
@@ -20,12 +30,26 @@ CALLS_EACH = 4
 DAYS = 29
 RECORDS_EACH = 16
 """About as many as a run has, so that the parts of the file are as full as real ones."""
+USERS = 50_000
+RUNS_WITH_TEXT = 20_000
+CUSTOMER, CUSTOMER_ID = "customer-7", "usr_7"
+"""An end user of the first tenant, with a run in every 50,000."""
+ASKED = (
+    "Where is order {}? It was due on Monday, and I need it soon.",
+    "Where is order {}？周一就该到了，请帮我查一下物流。",
+)
+ANSWERS = (
+    "Order {} is on its way. " + "The carrier has it at a depot near you. " * 8,
+    "Order {} is on its way. " + "包裹已到达您附近的网点。" * 12,
+)
 
 RUNS = f"""
     CREATE TEMP VIEW made AS
     SELECT n, n * {RECORDS_EACH} AS base, 'run_' || md5(n::VARCHAR)[:27] AS run_id, n % 2 = 0 AS in_graph,
-        'tenant-' || floor({TENANTS} * (hash(n, 1) % 1000 / 1000) ** 3)::INT AS tenant,
-        'usr_' || hash(n, 2) % 50000 AS user_id, 'member_' || hash(n, 3) % 12 AS taken,
+        if(n % {USERS} < 2 AND n // {USERS} % 2 = n % 2, 7, 8 + hash(n, 2) % {USERS}) AS person,
+        'tenant-' || if(person = 7, 0, floor({TENANTS} * (hash(person) % 1000 / 1000) ** 3)::INT) AS tenant,
+        'usr_' || person AS user_id, 'member_' || hash(n, 3) % 12 AS taken,
+        if(in_graph, md5(user_id || '/' || n // {10 * USERS}), NULL) AS thread,
         if(hash(n, 4) % 10 = 0, 'member_' || hash(n, 5) % 12, taken) AS expected,
         hash(n, 6) % 100 = 0 AS failed,
         getvariable('ends') - to_milliseconds((getvariable('runs') - n) * getvariable('gap_ms')) AS began,
@@ -42,11 +66,12 @@ TABLES = {
             if(failed AND hop = 3, 502, 200) AS status, tokens AS input_tokens, tokens // 3 AS cached_tokens,
             0 AS cache_write_tokens, tokens // 9 AS output_tokens, 0 AS reasoning_tokens, 0 AS history_tokens,
             tokens / 1e6 AS cost_usd, tokens / 1e7 AS cache_savings_usd, 'reported' AS usage_source,
-            false AS inferred, started_at, 200 + tokens / 11 AS duration_ms, digest[:16] AS span_id,
+            thread, false AS inferred, started_at, 200 + tokens / 11 AS duration_ms, digest[:16] AS span_id,
             base + 1 + hop AS seq, recorded_at
         FROM hops""",
     "sealed_captures": """
-        SELECT tenant, user_id, run_id, call_id, [md5(tenant)] AS request, [digest] AS reply,
+        SELECT tenant, user_id, run_id, call_id, [md5(tenant), md5('call_' || run_id[5:] || 0)] AS request,
+            if(hop = 0, [], [digest]) AS reply,
             base + 5 + hop AS seq, recorded_at
         FROM hops""",
     "sealed_messages": """
@@ -54,6 +79,7 @@ TABLES = {
         FROM hops""",
     "run_updates": """
         SELECT tenant, user_id, run_id, 'support' AS graph, 'v1' AS version, false AS inferred,
+            thread, md5(run_id) AS input_digest, if(n % 4 = 0, md5(user_id), NULL) AS context_digest,
             if(ended = 0, 'running', if(failed, 'failed', 'done')) AS status,
             if(ended = 1, [taken], []) AS route, began AS started_at, base + ended * 13 AS seq,
             began + to_seconds(ended * 2) AS updated_at, recorded_at
@@ -71,6 +97,12 @@ TABLES = {
         SELECT tenant, user_id, run_id, [expected] AS expected, 'feedback' AS source, base + 15 AS seq,
             recorded_at AS labelled_at, recorded_at
         FROM made WHERE n % 101 = 0""",
+    "score_updates": """
+        SELECT tenant, user_id, run_id, if(taken = expected, 1, 0) AS score,
+            if(in_graph, 'support', NULL) AS graph, if(in_graph, 'v1', NULL) AS version,
+            [taken] AS route, ['supervisor', taken] AS agents,
+            base + 15 AS seq, recorded_at AS scored_at, recorded_at
+        FROM made WHERE n % 19 = 0""",
     "audit": """
         SELECT tenant, user_id, run_id, 'denied' AS action, 'models:' || taken AS subject, 'web' AS key,
             'allow.models' AS rule, began AS happened_at, base + 15 AS seq, recorded_at
@@ -94,3 +126,63 @@ async def write_records(data: Path, calls: int, ends: datetime) -> None:
             duck.execute(f"INSERT INTO {table} BY NAME {rows}")
         duck.execute("UPDATE summarised SET before_seq = 0")
         summarise(duck)
+        wanted = f"(n >= {runs - RUNS_WITH_TEXT} OR user_id = '{CUSTOMER_ID}')"
+        texts = duck.execute(
+            f"SELECT tenant, user_id, run_id, n, hop, digest, base, in_graph FROM hops WHERE {wanted}"
+        ).fetchall()
+    async with open_store(data) as store:
+        for tenant in {row[0] for row in texts}:
+            keys, own = await store.keyring.of(tenant), [row[1:] for row in texts if row[0] == tenant]
+            await store.db.write(functools.partial(_write_texts, keys=keys, hops=own))
+
+
+def _write_texts(tx: Tx, keys: TenantKeys, hops: list[Row]) -> None:
+    users, rows = KeysByUser(tx, keys), []
+    for user_id in {hop[0] for hop in hops}:
+        keys.make_user_key(tx, user_id)
+        name = user_id.replace("usr_", "customer-")
+        sealed = keys.for_user(tx, user_id).seal(name.encode(), "end_users", user_id)
+        tx.run(
+            "INSERT INTO end_users VALUES (?, ?, ?, ?)",
+            keys.tenant,
+            keys.digest("end user", name),
+            user_id,
+            sealed,
+        )
+    for user_id, run_id, number, hop, digest, base, in_graph in hops:
+        said = (ANSWERS if hop else ASKED)[number // 2 % 2].format(number)
+        whose = {"tenant": keys.tenant, "user_id": user_id}
+        texts: list[tuple[int, Message | Snapshot, object]] = [
+            (9, Message(**whose, digest=digest), {"role": "assistant" if hop else "user", "content": said})
+        ]
+        if in_graph and hop < 2:
+            texts.append((14, Snapshot(**whose, run_id=run_id, step_id=("input", "output")[hop]), said))
+        for place, record, value in texts:
+            content = Content(record, Text(Masked(msgspec.json.encode(value).decode())))
+            row = base + place + hop, record.table, keys.tenant, user_id, time.time(), record.once()
+            rows.append((*row, *sealed_row(users[user_id] or keys, content)))
+    tx.many(
+        f"INSERT INTO records (seq, kind, tenant, user_id, at, once, body, sealed) VALUES ({marks(rows[0])})",
+        rows,
+    )
+
+
+async def bring_up_to_date(data: Path) -> None:
+    """Give kept records today's layout. The gateway would rebuild the file, and lose them."""
+    async with open_store(data) as store:
+        path, installation = store.warehouse.path, store.keyring.installation
+    with duckdb.connect(path) as duck, duckdb.connect() as empty:
+        if warehouse_tables.position(duck, installation) is not None:
+            return
+        warehouse_tables.create(empty, installation)
+        duck.execute("SET enable_progress_bar = false; BEGIN")
+        for table in (duckdb_table(kind.table) for kind in KINDS):
+            duck.execute(f"CREATE TABLE IF NOT EXISTS {table} (seq BIGINT)")
+            for name, kind, *_ in empty.execute(f"DESCRIBE {table}").fetchall():
+                duck.execute(f'ALTER TABLE {table} ADD COLUMN IF NOT EXISTS "{name}" {kind}')
+        duck.execute("\n".join(numbered_files("views").values()))
+        duck.execute(
+            "UPDATE loading SET source = ?", empty.execute("SELECT source FROM loading").fetchall()[0]
+        )
+        summarise(duck)
+        duck.commit()
