@@ -27,6 +27,7 @@ WITHOUT_CONTENT = {
     "runs": ("runs", "started_at"),
     "steps": ("step_attempts", "started_at"),
     "labels": ("label_updates", "labelled_at"),
+    "scores": ("score_updates", "scored_at"),
     "audit": ("audit", "happened_at"),
 }
 CONTENT = {name: (name, "recorded_at") for name in ("messages", "captures", "snapshots")}

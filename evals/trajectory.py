@@ -1,11 +1,13 @@
 """One run as a tree of its steps and calls, with their masked content."""
 
+from collections import Counter
 from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from sluiceway.evals.turns import to_be_answered
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import Json
 from sluiceway.store.store import Store
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 Rows = list[dict[str, Any]]
 
 TABLES = ("ledger", "run_updates", "step_attempts", "snapshots", "captures")
+PARTS = ("request", "reply")
 
 
 class Hop(msgspec.Struct, kw_only=True):
@@ -35,7 +38,9 @@ class Hop(msgspec.Struct, kw_only=True):
     details: dict[str, Any]
     """The row of `steps` or of `calls`."""
     content: Json = None
-    """A step's snapshot, or a call's `request` (what was new in it) and `reply`."""
+    """A step's snapshot, or a call's `request` and `reply`, less the history that it `resent`."""
+    resent: int = 0
+    """How many messages of a call's request an earlier hop shows."""
     children: list["Hop"] = []
 
 
@@ -45,6 +50,10 @@ class Trajectory(msgspec.Struct, kw_only=True):
     input: Json
     output: Json
     hops: list[Hop]
+    audit: Rows = []
+    """Its refusals and approvals, in order."""
+    requests: dict[str, list[Json]] = {}
+    """Each call's whole request."""
 
 
 class NoSuchRun(SluicewayError):
@@ -81,37 +90,55 @@ def read_trajectory(
         raise NoSuchRun("There is no run with this id. `sluiceway runs` lists them.")
     snapshots = {row["step_id"]: msgspec.json.decode(row["body"]) for row in rows("snapshots") if row["body"]}
     first = f"ORDER BY started_at LIMIT {most or 'NULL'}"
-    calls = rows("calls", first)
+    calls = [_call(row) for row in rows("calls", first)]
     captures = rows("captures", f"AND call_id IN (SELECT call_id FROM ledger WHERE tenant = $1 {first})")
-    contents = _contents(duck, tenant, calls, captures)
+    requests = _fill(calls, captures, _bodies(duck, tenant, captures))
     hops = [_step(row, snapshots.get(row["step_id"])) for row in rows("step_attempts", first)]
-    hops += [_call(row, contents.get(row["call_id"])) for row in calls]
     return Trajectory(
-        run=runs[0], input=snapshots.get("input"), output=snapshots.get("output"), hops=_tree(hops)
+        run=runs[0],
+        input=snapshots.get("input"),
+        output=snapshots.get("output"),
+        hops=_tree(hops + calls),
+        audit=rows("audit", f"ORDER BY seq LIMIT {most or 'NULL'}"),
+        requests=requests,
     )
 
 
-def _contents(duck: "DuckDBPyConnection", tenant: str, calls: Rows, captures: Rows) -> dict[str, Json]:
-    """Each message is shown at the first call that holds it, since later ones only send it again."""
+def _bodies(duck: "DuckDBPyConnection", tenant: str, captures: Rows) -> dict[str, Json]:
+    """The messages that are still stored, by digest."""
     narrow_to_messages(duck, {digest for row in captures for digest in (*row["request"], *row["reply"])})
     # Many end users may have a copy of one message, such as a system prompt.
     sql = "SELECT digest, unsealed(tenant, max(seq)) FROM sealed_messages WHERE tenant = ?"
     sql += " AND list_contains(?, coalesce(user_id, '')) GROUP BY tenant, digest"
     users = list({row["user_id"] or "" for row in captures}) or [""]
-    bodies = dict(duck.execute(sql, [tenant, users]).fetchall())
-    by_call, contents = {row["call_id"]: row for row in captures}, {}
-    shown: set[str] = set()
-    for capture in (by_call[call["call_id"]] for call in calls if call["call_id"] in by_call):
-        parts = {
-            "request": [each for each in capture["request"] if each not in shown],
-            "reply": capture["reply"],
-        }
-        shown.update(*parts.values())
-        contents[capture["call_id"]] = {
-            part: [msgspec.json.decode(bodies[each]) for each in held if bodies.get(each)]
-            for part, held in parts.items()
-        }
-    return contents
+    found = duck.execute(sql, [tenant, users]).fetchall()
+    return {digest: msgspec.json.decode(body) for digest, body in found if body}
+
+
+def _fill(calls: list[Hop], captures: Rows, bodies: dict[str, Json]) -> dict[str, list[Json]]:
+    """Give each call its content, and return the whole requests.
+
+    History is shown at the first call that holds it. What a call asks is shown however often it was asked.
+    """
+    by_call, requests, shown = {row["call_id"]: row for row in captures}, {}, Counter[str]()
+    for call in (each for each in calls if each.id in by_call):
+        sent, reply = ([each for each in by_call[call.id][part] if each in bodies] for part in PARTS)
+        whole = requests[call.id] = [bodies[each] for each in sent]
+        asked = to_be_answered(reversed(whole))
+        history = max(
+            (at for at, each in enumerate(whole) if asked and each is asked[-1]), default=len(whole)
+        )
+        history, times, new = history + 1 - len(asked), Counter[str](), []
+        for at, digest in enumerate(sent):
+            times[digest] += 1
+            if at >= history or times[digest] > shown[digest]:
+                new.append(whole[at])
+        shown |= times + Counter(reply)
+        call.content, call.resent = (
+            {"request": new, "reply": [bodies[each] for each in reply]},
+            len(sent) - len(new),
+        )
+    return requests
 
 
 def _step(row: dict[str, Any], snapshot: Json) -> Hop:
@@ -127,7 +154,7 @@ def _step(row: dict[str, Any], snapshot: Json) -> Hop:
     )
 
 
-def _call(row: dict[str, Any], content: Json) -> Hop:
+def _call(row: dict[str, Any]) -> Hop:
     return Hop(
         id=row["call_id"],
         kind=row["kind"],
@@ -137,7 +164,6 @@ def _call(row: dict[str, Any], content: Json) -> Hop:
         duration_ms=row["duration_ms"],
         cost_usd=row["cost_usd"],
         details=row,
-        content=content,
     )
 
 

@@ -1,12 +1,15 @@
-"""The turns that came before a recorded run, masked."""
+"""The turns that came before a recorded run, and the part of a recorded request that is new."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from sluiceway.conversation.messages import INSTRUCTING, role_of
 from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.evals.temp_tables import create_table
+from sluiceway.store.records.base import Json
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -60,3 +63,14 @@ def earlier_turns(
     inputs, outputs = masked_texts(duck, wanted), masked_texts(duck, wanted, "output")
     turns = {key: Turn(key[1], text, outputs.get(key), routes[key]) for key, text in inputs.items()}
     return {run: [turns[each] for each in chain if each in turns] for run, chain in chains.items()}
+
+
+def to_be_answered(last_first: Iterable[Json]) -> list[Json]:
+    """What a request has after the model's last words, in order. It reads no further back than that."""
+
+    def is_models(message: Json) -> bool:
+        return role_of(message) == "assistant"
+
+    said = (each for each in last_first if role_of(each) not in INSTRUCTING)
+    # A request may end with the first words of its own reply.
+    return list(takewhile(lambda each: not is_models(each), dropwhile(is_models, said)))[::-1]

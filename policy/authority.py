@@ -203,6 +203,10 @@ class Authority:
         keys = await self._store.keyring.of(tenant)
         return await self._redactor.label(keys, self.policy(tenant).pii, text[:LONGEST_NAME])
 
+    async def snapshot(self, caller: Caller, step_id: str, text: str) -> None:
+        """Keep a caller's own words with their run, masked and sealed."""
+        self._redactor.snapshot(await self.scope(caller), step_id, text)
+
     async def _for_user(self, caller: Caller, name: str) -> Caller:
         name = shortened(name)
         user_id = await find_or_add_user(self._store, caller.tenant, name)

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 
 from sluiceway.policy.model import LONGEST_NAME
-from sluiceway.store.database import Tx
+from sluiceway.store.database import Tx, marks
 from sluiceway.store.store import Store
 
 _FIND = "SELECT user_id FROM end_users WHERE tenant = ? AND digest = ?"
@@ -22,6 +22,13 @@ async def find_user(store: Store, tenant: str, name: str) -> str | None:
     digest = (await store.keyring.of(tenant)).digest("end user", shortened(name))
     row = await store.db.read(lambda tx: tx.one(_FIND, tenant, digest))
     return row[0] if row else None
+
+
+async def users_named(store: Store, tenant: str | None, name: str) -> list[str]:
+    """The ids of those who have this name, in one tenant or in all."""
+    stored = await store.db.read(lambda tx: tx.all("SELECT tenant FROM tenant_keys"))
+    found = [await find_user(store, each, name) for (each,) in stored if tenant in (None, each)]
+    return list(filter(None, found))
 
 
 async def find_or_add_user(store: Store, tenant: str, name: str) -> str:
@@ -42,13 +49,14 @@ async def find_or_add_user(store: Store, tenant: str, name: str) -> str:
     return await store.db.write(add)
 
 
-async def user_names(store: Store, tenant: str) -> dict[str, str]:
-    """Each of a tenant's end users by id. The names are raw: mask them before showing them."""
+async def user_names(store: Store, tenant: str, *among: str) -> dict[str, str]:
+    """Each of a tenant's end users by id, or only some. The names are raw: mask them before showing them."""
     keys = await store.keyring.of(tenant)
     sql = "SELECT user_id, wrapped, name FROM end_users LEFT JOIN user_keys USING (tenant, user_id)"
+    some = f" AND user_id IN ({marks(among)})" * bool(among)
     return {
         user_id: keys.with_user_key(user_id, wrapped).unseal(name, "end_users", user_id).decode()
         for user_id, wrapped, name in await store.db.scan(
-            lambda tx: tx.all(f"{sql} WHERE tenant = ?", tenant)
+            lambda tx: tx.all(f"{sql} WHERE tenant = ?{some}", tenant, *among)
         )
     }

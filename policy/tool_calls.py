@@ -36,6 +36,11 @@ class Reason(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
 
 
+def holding_rule(tool: str, reasons: list[Reason]) -> str:
+    """For the audit log."""
+    return f"tools.{tool}.{'approval' if reasons[0].rule == 'approval' else 'targets'}"
+
+
 def rules_for(policy: Policy, *names: str) -> ToolRules:
     """All the entries that cover a tool of these names, as one. None can loosen another."""
     spellings = dict.fromkeys(each for name in names if name for each in (name, _SERVER_PREFIX.sub("", name)))

@@ -50,12 +50,12 @@ def narrow_to_runs(
     """From now on, this connection sees only these runs in `tables`, and so in the views over them.
 
     That holds any tenant's runs with these ids, so a query still has to name its tenant. Without
-    `whole_calls`, the ledger keeps only the model and what the `runs` view reads.
+    `whole_calls`, the ledger keeps only what the `runs` view and the list of runs read.
     """
     _want(duck, run_ids)
     places = "SELECT first_seq, last_seq FROM run_places WHERE key IN (SELECT run_key(id) FROM wanted_ids)"
     stretches = _stretches(duck, places)
-    for table in tables:
+    for table in {*tables, *["audit"] * ("ledger" in tables)}:  # the `runs` view reads both
         columns = _run_columns() if table == "ledger" and not whole_calls else "*"
         _shadow(duck, duckdb_table(table), columns, "run_id", stretches)
 
@@ -69,7 +69,7 @@ def narrow_to_messages(duck: "DuckDBPyConnection", digests: Iterable[str]) -> No
 @functools.cache
 def _run_columns() -> str:
     words = set(re.findall(r"[a-z_]+", numbered_files("views")["2_runs.sql"]))
-    return f"COLUMNS('^(model|{'|'.join(sorted(words))})$')"
+    return f"COLUMNS('^(model|input_tokens|utc_offset_minutes|{'|'.join(sorted(words))})$')"
 
 
 def _want(duck: "DuckDBPyConnection", ids: Iterable[str]) -> None:

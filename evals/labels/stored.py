@@ -40,10 +40,7 @@ async def add_label(
 ) -> Label:
     """Label one of a tenant's runs. With a `caller`, only one that this caller may see."""
     names = await _storable(authority, tenant, expected)
-    # A run id that held personal data was masked when the run was tagged.
-    found = await _find_run(store, tenant, run_id, await authority.label(tenant, run_id))
-    if found is None or (caller and not found.is_open_to(caller)):
-        raise not_found("run")
+    found = await own_run(store, authority, tenant, run_id, caller)
     label = Label(
         tenant=tenant,
         run_id=found.id,
@@ -157,6 +154,17 @@ class _Run(NamedTuple):
         if caller.run_proven:
             return self.id == caller.run_id
         return not caller.agents or self.keys == [caller.key]
+
+
+async def own_run(
+    store: Store, authority: Authority, tenant: str, run_id: str, caller: Caller | None
+) -> _Run:
+    """One of a tenant's runs. With a `caller`, only one that this caller may see."""
+    # A run id that held personal data was masked when the run was tagged.
+    found = await _find_run(store, tenant, run_id, await authority.label(tenant, run_id))
+    if found is None or (caller and not found.is_open_to(caller)):
+        raise not_found("run")
+    return found
 
 
 async def _find_run(store: Store, tenant: str, given: str, masked: str) -> _Run | None:

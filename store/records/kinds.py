@@ -4,7 +4,7 @@ from sluiceway.store.records.audit import Audit
 from sluiceway.store.records.base import Purge, Record
 from sluiceway.store.records.calls import Call
 from sluiceway.store.records.content import Capture, Message, MessageGroup, Snapshot
-from sluiceway.store.records.labels import Label
+from sluiceway.store.records.labels import Label, Score
 from sluiceway.store.records.runs import RunUpdate, Step
 
 KINDS: tuple[type[Record], ...] = (
@@ -16,6 +16,7 @@ KINDS: tuple[type[Record], ...] = (
     Capture,
     Snapshot,
     Label,
+    Score,
     Audit,
     Purge,
 )

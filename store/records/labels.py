@@ -1,4 +1,4 @@
-"""The routes that runs should have taken."""
+"""What people say of runs: the routes that they should have taken, and scores."""
 
 from datetime import datetime
 
@@ -16,3 +16,19 @@ class Label(Record, kw_only=True):
     source: str
     """`feedback`, `terminal`, `console`, `file` or `model`."""
     labelled_at: datetime
+
+
+class Score(Record, kw_only=True):
+    """It says what the run was when it was scored, so that a report on scores need not look for the runs."""
+
+    table = "score_updates"
+
+    run_id: str
+    score: float
+    comment_id: str | None = None
+    """The step id of the snapshot that holds the comment."""
+    graph: str | None = None
+    version: str | None = None
+    route: list[str] | None = None
+    agents: list[str] = []
+    scored_at: datetime

@@ -54,9 +54,9 @@ views:
       graph: The graph's name, or NULL for a run of plain calls.
       version: The graph's version.
       status: >-
-        `running`, `waiting`, `done`, `failed` or `cancelled`. A run of plain calls has failed if its last call did,
-        and is otherwise `done`, even if more calls will come. A refused call makes no row, so such a run is also `done` when a
-        budget has stopped it or an approval is open. `audit` has those under its `run_id`.
+        `running`, `waiting`, `done`, `failed` or `cancelled`. A run of plain calls is `waiting` while a tool call of its
+        is held. It has `failed` if its last call did, or if it began no call after a refusal, a rejection or an expired approval.
+        It is otherwise `done`, even if more calls will come.
       reason: A short code for why the run stopped.
       route: >-
         The members chosen, in order. For plain calls it is the first of these that exists: the inferred route,
@@ -109,6 +109,15 @@ views:
       source: "`feedback`, `terminal`, `console`, `file` or `model`."
       by_model: Whether a model proposed the label.
       labelled_at: When the label was given.
+  scores:
+    about: Each run's latest score from `POST /v1/feedback`, with what the run was at that time.
+    columns:
+      score: From 0 to 1.
+      comment: The masked comment. NULL if there was none, or once it has expired.
+      version: The graph's version.
+      route: As in `runs`.
+      agents: The agents that made the run's calls.
+      scored_at: When the score was given.
   audit:
     about: The audit log. It holds no content.
     columns:
@@ -133,4 +142,4 @@ views:
   snapshots:
     about: What each step wrote, masked.
     columns:
-      step_id: The step. The ids `input` and `output` stand for the run's own input and output.
+      step_id: The step. The ids `input` and `output` stand for the run's own input and output, and `comment_…` for a comment in `scores`.

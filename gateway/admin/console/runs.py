@@ -107,12 +107,18 @@ def _matching_records(duck: "DuckDBPyConnection", visit: Visit) -> tuple[str, li
     scope = {"tenant = ?": visit.tenant, "started_at >= ?": period.since, "started_at < ?": period.before}
     calls = where(scope | tag_conditions(visit.tags))
     updates = where(scope | {"graph = ?": graph, "status = ?": status if status != "done" else None})
+    stops = where({key.replace("started_at", "happened_at"): value for key, value in scope.items()})
     if status in ("running", "waiting"):
         sources = {"run_updates": (f"{updates[0]} AND seq IN ({_open_runs(duck)})", updates[1])}
+        held = (
+            "SELECT min(seq) FROM run_stops WHERE opens <> 0 GROUP BY tenant, subject HAVING sum(opens) > 0"
+        )
+        sources["run_stops"] = f"{stops[0]} AND seq IN ({held})", stops[1]
     elif graph or status == "cancelled":
         sources = {"run_updates": updates}
     elif status == "failed":  # the call that failed need not be the one with the tags
-        sources = {"ledger": where(scope | {"status >= ?": 400}), "run_updates": updates}
+        sources = {"ledger": where(scope | {"call_failed(status, error) = ?": True}), "run_updates": updates}
+        sources["run_stops"] = f"{stops[0]} AND refusal IS NOT NULL", stops[1]
     else:
         sources = {"ledger": calls} | ({} if visit.tags else {"run_updates": updates})
     queries = (f"SELECT tenant, run_id, seq FROM {table} WHERE {sql}" for table, (sql, _) in sources.items())

@@ -23,7 +23,9 @@ from sluiceway.evals.costs import COLUMNS, GROUPS, cost_rows
 from sluiceway.evals.spreadsheets import to_csv
 from sluiceway.evals.trajectory import trajectory
 from sluiceway.gateway.app.config import load_config
+from sluiceway.policy.end_users import users_named
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.store import Store
 from sluiceway.store.warehouse import where
 
 TABLE_ROWS = 1000
@@ -107,6 +109,7 @@ def print_costs(rows: list[dict[str, Any]], title: str | None = None) -> None:
 @config_option
 @tenant_option
 @click.option("--graph", metavar="NAME", help="Only this graph's runs.")
+@click.option("--user", metavar="NAME", help="Only this end user's runs.")
 @click.option(
     "--status",
     type=click.Choice(["running", "waiting", "done", "failed", "cancelled"]),
@@ -122,16 +125,25 @@ def runs(
     before: datetime | None,
     limit: int,
     as_json: bool,
+    user: str | None,
     **equal: str | None,
 ) -> None:
     """List the latest runs, or show one."""
     if hand_over_to_subcommand():
         return
     conditions = {f"{name} = ?": value for name, value in equal.items()}
-    filters, values = where(conditions | {"started_at >= ?": since, "started_at < ?": before})
     columns = "*" if as_json else "run_id, tenant, graph, status, route, calls, cost_usd, started_at"
-    query = f"SELECT {columns} FROM runs WHERE {filters} ORDER BY started_at DESC LIMIT {limit}"
-    rows = with_store(config, lambda store: store.warehouse.rows(query, *values))
+
+    async def read(store: Store) -> list[dict[str, Any]]:
+        ids = None if user is None else await users_named(store, equal["tenant"], user)
+        if ids == []:
+            click.echo("No end user has exactly this name.", err=True)
+        scope = {"list_contains(?, user_id)": ids, "started_at >= ?": since, "started_at < ?": before}
+        filters, values = where(conditions | scope)
+        query = f"SELECT {columns} FROM runs WHERE {filters} ORDER BY started_at DESC LIMIT {limit}"
+        return await store.warehouse.rows(query, *values)
+
+    rows = with_store(config, read)
     for row in () if as_json else rows:
         row["route"] = "(unknown)" if row["route"] is None else row["route"]
     (print_json if as_json else print_table)(rows)

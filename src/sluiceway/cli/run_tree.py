@@ -62,6 +62,8 @@ def _add(parent: Tree, hop: Hop, full: bool, messages: bool) -> None:
     if hop.status not in ("done", "200"):
         label.append(f"  {cell(hop.status)}", "red" if row["error"] else "yellow")
     if is_call and hop.content and messages:
+        if hop.resent:
+            label.append(f"\n({hop.resent} sent again from earlier hops)", "dim")
         for message in (*hop.content["request"], *hop.content["reply"]):
             role = (message.get("role") or message.get("type")) if isinstance(message, dict) else None
             label.append("\n").append(_said(str(role or "message"), _gist(message), full))

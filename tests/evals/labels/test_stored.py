@@ -93,9 +93,9 @@ async def test_an_agents_key_labels_only_the_runs_that_it_made(site):
 async def test_bad_feedback_is_refused_with_its_cause(site):
     run = await ask(site, "billing")
     for body, cause in [
-        (b"{", "The body must be"),
-        (b'{"run": "\xff", "expected": []}', "The body must be"),
-        ({"run": run, "expected": "billing"}, "Expected `array`"),
+        (b"{", "not valid JSON"),
+        (b'{"run": "\xff", "expected": []}', "not valid JSON"),
+        ({"run": run, "expected": "billing"}, "Expected `array"),
         ({"run": run, "expectd": []}, "unknown field `expectd`"),
         ({"expected": []}, "Name the run"),
         ({"run": run, "expected": ["x" * 1000]}, "printable characters"),
