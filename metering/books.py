@@ -1,4 +1,7 @@
-"""The ledger's transaction: holds and settlements, made in order against counters that are read once."""
+"""The ledger's transaction: holds and settlements, made in order against counters that are read once.
+
+It takes the same few statements however many calls and tenants it has, since each is a round trip.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,9 +21,8 @@ from sluiceway.metering.budgets import (
     picodollars,
 )
 from sluiceway.metering.charges import Rate
-from sluiceway.metering.periods import Period
-from sluiceway.metering.spend import read_states
-from sluiceway.store.database import Tx
+from sluiceway.metering.spend import States, read_states
+from sluiceway.store.database import Row, Tx, marks
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import append
 from sluiceway.store.records.calls import Call
@@ -86,42 +88,41 @@ Change = Opening | Settlement
 
 
 def apply(tx: Tx, changes: Sequence[Change]) -> list[Refusal | None]:
-    books = _Books(tx)
-    books.read_caps([each for each in changes if isinstance(each, Opening)])
-    refusals: list[Refusal | None] = [None] * len(changes)
-    for position, change in enumerate(changes):
-        if isinstance(change, Opening):
-            refusals[position] = books.open(change)
-        else:
-            books.settle(change)
+    books = _Books(tx, changes)
+    refusals = [books.open(each) if isinstance(each, Opening) else books.settle(each) for each in changes]
     books.write()
     return refusals
 
 
 class _Books:
-    def __init__(self, tx: Tx) -> None:
+    def __init__(self, tx: Tx, changes: Sequence[Change]) -> None:
         self._tx = tx
         self._now = time.time()
-        self._states: dict[tuple[str, str], dict[Period, CounterState]] = {}
-        """By tenant and scope, of the periods that have caps, with this transaction's changes."""
-        self._added: dict[tuple[str, Counter], CounterState] = {}
+        self._states: States = {}
+        """Of the periods that have caps, with this transaction's changes."""
+        self._added: dict[tuple[str, str, str], CounterState] = {}
+        self._opened: dict[tuple[str, str], Row] = {}
+        self._closed: set[Row] = set()
+        """The calls to settle that were open, by id and tenant."""
         self._settled: list[Call] = []
         self._watched: dict[tuple[str, Watch], int] = {}
         """What this transaction spends of each budget that has alerts."""
         self._refused: list[tuple[str, Watch]] = []
-
-    def read_caps(self, openings: Sequence[Opening]) -> None:
-        """A tenant's holds take turns. A settlement need not: it changes each counter in one step."""
-        for opening in openings:
-            for cap in opening.caps:
-                self._states.setdefault((opening.entry.call.tenant, cap.scope), {})[cap.period] = (
-                    CounterState()
-                )
-        for tenant in {tenant for tenant, _ in self._states}:
-            self._tx.lock(f"spend {tenant}")
-        for (tenant, scope), states in self._states.items():
-            periods = list(states)
-            states.update(zip(periods, read_states(self._tx, tenant, scope, periods), strict=True))
+        caps, call_ids, tenants = [], [], set()
+        for change in changes:
+            call = change.entry.call
+            if isinstance(change, Opening):
+                caps += [(call.tenant, cap.scope, cap.period) for cap in change.caps]
+            else:
+                call_ids.append(call.call_id)
+                tenants.add(call.tenant)
+        if caps:  # a tenant's holds take turns. A settlement need not: it changes each counter in one step
+            tx.lock(*{f"spend {tenant}" for tenant, _, _ in caps})
+            self._states = read_states(tx, caps)
+        if call_ids:
+            own = f"call_id IN ({marks(call_ids)}) AND tenant IN ({marks(tenants)})"
+            sql = f"DELETE FROM open_calls WHERE {own} RETURNING call_id, tenant"
+            self._closed.update(tx.all(sql, *call_ids, *tenants))
 
     def open(self, opening: Opening) -> Refusal | None:
         entry, quote, call = opening.entry, opening.quote, opening.entry.call
@@ -139,49 +140,65 @@ class _Books:
         for counter in entry.held_on:
             self._add(call.tenant, counter, 0, hold.amount, int(call.attempt == 1))
         deadline = self._now + entry.wait_seconds + LONGEST_CALL_SECONDS + 60
-        row = (call.call_id, call.tenant, opening.process, deadline, entry.stored())
-        self._tx.run("INSERT INTO open_calls VALUES (?, ?, ?, ?, ?)", *row)
+        self._opened[call.call_id, call.tenant] = opening.process, deadline, entry.stored()
         opening.is_granted = True
         return None
 
-    def settle(self, settlement: Settlement) -> None:
+    def settle(self, settlement: Settlement) -> Refusal | None:
         entry, call = settlement.entry, settlement.entry.call
-        if self._tx.run("DELETE FROM open_calls WHERE call_id = ? AND tenant = ?", call.call_id, call.tenant):
-            # Work that turned out to have no price still uses up a budget.
-            unpriced = 0 if call.usage_source == "none" else entry.hold.amount
-            cost = unpriced if call.cost_usd is None else picodollars(call.cost_usd)
-            for counter in {*(entry.counters if cost else ()), *entry.held_on}:
-                freed = entry.hold.amount if counter in entry.held_on else 0
-                self._add(call.tenant, counter, cost, -freed, 0)
-            if entry.rate:
-                call.currency = entry.rate.currency
-                call.charge = None if call.cost_usd is None else entry.rate.charge(call.cost_usd)
-            for watch in entry.watches if cost else ():
-                self._watched[call.tenant, watch] = self._watched.get((call.tenant, watch), 0) + cost
-            self._settled.append(call)
-            if settlement.also:
-                settlement.also(self._tx)
+        if (key := (call.call_id, call.tenant)) in self._closed:
+            self._closed.remove(key)
+        elif not self._opened.pop(key, None):
+            return None
+        # Work that turned out to have no price still uses up a budget.
+        unpriced = 0 if call.usage_source == "none" else entry.hold.amount
+        cost = unpriced if call.cost_usd is None else picodollars(call.cost_usd)
+        for counter in {*(entry.counters if cost else ()), *entry.held_on}:
+            freed = entry.hold.amount if counter in entry.held_on else 0
+            self._add(call.tenant, counter, cost, -freed, 0)
+        if entry.rate:
+            call.currency = entry.rate.currency
+            call.charge = None if call.cost_usd is None else entry.rate.charge(call.cost_usd)
+        for watch in entry.watches if cost else ():
+            self._watched[call.tenant, watch] = self._watched.get((call.tenant, watch), 0) + cost
+        self._settled.append(call)
+        if settlement.also:
+            settlement.also(self._tx)
+        return None
 
     def write(self) -> None:
-        rows = [
-            (tenant, *counter, added.spent, added.held, added.calls, self._now)
-            for (tenant, counter), added in self._added.items()
-        ]
-        self._tx.many(_ADD, sorted(rows))  # one order everywhere, so that rows never deadlock
-        append(self._tx, self._settled)
-        # After the write, whose locks make a tenant's settlements take turns.
-        for (tenant, watch), cost in self._watched.items():
-            spent = self._spent(tenant, watch.cap)
-            note_spend(self._tx, tenant, watch, spent - cost, spent)
-        for tenant, watch in dict.fromkeys(self._refused):
-            note_refusal(self._tx, tenant, watch, self._spent(tenant, watch.cap))
+        tx = self._tx
+        if self._opened:
+            opened = [key + row for key, row in self._opened.items()]
+            tx.many("INSERT INTO open_calls VALUES (?, ?, ?, ?, ?)", opened)
+        append(tx, self._settled)
+        if rows := [
+            (*key, each.spent, each.held, each.calls, self._now) for key, each in self._added.items()
+        ]:
+            tx.many(_ADD, sorted(rows), distinct=True)  # one order everywhere, so that rows never deadlock
+        if self._watched or self._refused:
+            self._alert()
 
-    def _spent(self, tenant: str, cap: Cap) -> int:
-        return read_states(self._tx, tenant, cap.scope, [cap.period])[0].spent
+    def _alert(self) -> None:
+        """After the write, whose locks make a tenant's settlements take turns."""
+        watches = dict.fromkeys((*self._watched, *self._refused))
+        states = read_states(
+            self._tx, [(tenant, each.cap.scope, each.cap.period) for tenant, each in watches]
+        )
+        for tenant, watch in watches:
+            spent = states[tenant, watch.cap.scope][watch.cap.period].spent
+            if cost := self._watched.get((tenant, watch)):
+                note_spend(self._tx, tenant, watch, spent - cost, spent)
+            if (tenant, watch) in self._refused:
+                note_refusal(self._tx, tenant, watch, spent)
 
     def _add(self, tenant: str, counter: Counter, spent: int, held: int, calls: int) -> None:
-        self._added.setdefault((tenant, counter), CounterState()).add(spent, held, calls)
-        if states := self._states.get((tenant, counter[0])):
+        scope, row = counter
+        if added := self._added.get((tenant, scope, row)):
+            added.add(spent, held, calls)
+        else:
+            self._added[tenant, scope, row] = CounterState(spent, held, calls)
+        if states := self._states.get((tenant, scope)):
             for period, state in states.items():
-                if weight := period.weight(counter[1]):
+                if weight := period.weight(row):
                     state.add(weight * spent, weight * held, weight * calls)

@@ -14,7 +14,7 @@ from sluiceway.metering import books
 from sluiceway.metering.books import OpenCall, Opening, Settlement
 from sluiceway.metering.budgets import BudgetBusy, Cap, Quote, dollars
 from sluiceway.metering.periods import Period
-from sluiceway.metering.spend import IS_MONTH, IS_QUARTER, read_spent
+from sluiceway.metering.spend import IS_MONTH, IS_QUARTER, read_states
 from sluiceway.store.batching import WriteBatcher
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import StoreUnavailable
@@ -114,13 +114,9 @@ class Ledger:
 
     async def spent(self, periods: Mapping[str, Period]) -> dict[str, Decimal]:
         """What each of these tenants has spent in its period."""
-        groups: dict[Period, list[str]] = {}
-        for tenant, period in periods.items():
-            groups.setdefault(period, []).append(tenant)
-        found = await self._store.db.scan(
-            lambda tx: [read_spent(tx, tenants, period) for period, tenants in groups.items()]
-        )
-        return {tenant: dollars(amount) for each in found for tenant, amount in each.items()}
+        wanted = [(tenant, "tenant", period) for tenant, period in periods.items()]
+        states = await self._store.db.scan(lambda tx: read_states(tx, wanted))
+        return {tenant: dollars(states[tenant, scope][period].spent) for tenant, scope, period in wanted}
 
     async def drop_idle_counters(self) -> None:
         """Months stay for good, since a lifetime budget is their sum."""

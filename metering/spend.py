@@ -1,8 +1,7 @@
 """Reading the counters of the `spend` table, added up over periods."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from sluiceway.metering.budgets import CounterState
 from sluiceway.metering.periods import MONTH_NAME_LENGTH, Period
@@ -10,44 +9,46 @@ from sluiceway.store.database import Tx, marks
 
 IS_MONTH = f"length(period) = {MONTH_NAME_LENGTH}"
 IS_QUARTER = f"length(period) > {MONTH_NAME_LENGTH}"
-TENANTS_AT_ONCE = 200
+SCOPES_AT_ONCE = 50
+
+States = dict[tuple[str, str], dict[Period, CounterState]]
+"""By tenant and scope."""
 
 
-def read_states(tx: Tx, tenant: str, scope: str, periods: Sequence[Period]) -> list[CounterState]:
-    """In one statement, so that a settlement is seen in all of its rows or in none."""
-    sql, parts = _query(tuple(periods))
-    states = [CounterState() for _ in periods]
-    values = [value for part in parts for value in (tenant, scope, *part)]
-    for position, sign, spent, held, calls in tx.all(sql, *values):
-        if spent is not None:
-            states[position].add(sign * int(spent), sign * int(held), sign * int(calls))
+def read_states(tx: Tx, wanted: Iterable[tuple[str, str, Period]]) -> States:
+    """A scope's periods are read in one statement, so that a settlement shows in all of its rows or none."""
+    states: States = {}
+    for tenant, scope, period in wanted:
+        states.setdefault((tenant, scope), {})[period] = CounterState()
+    alike: dict[tuple[Period, ...], list[tuple[str, str]]] = {}
+    for key, own in states.items():
+        alike.setdefault(tuple(own), []).append(key)
+    for periods, keys in alike.items():
+        for start in range(0, len(keys), SCOPES_AT_ONCE):
+            some = {key: states[key] for key in keys[start : start + SCOPES_AT_ONCE]}
+            tenants, scopes = zip(*some, strict=True)
+            sql, values = _query(periods, tuple(set(tenants)), tuple(set(scopes)))
+            for tenant, scope, position, sign, spent, held, calls in tx.all(sql, *values):
+                if found := some.get((tenant, scope)):
+                    found[periods[position]].add(sign * int(spent), sign * int(held), sign * int(calls))
     return states
 
 
-def read_spent(tx: Tx, tenants: Sequence[str], period: Period) -> dict[str, int]:
-    """What each of these tenants has spent as a whole."""
-    spent = dict.fromkeys(tenants, 0)
-    starts = range(0, len(tenants), TENANTS_AT_ONCE)
-    for start, (sign, condition, values) in itertools.product(starts, _parts(period)):
-        some = tenants[start : start + TENANTS_AT_ONCE]
-        rows = f"FROM spend WHERE tenant IN ({marks(some)}) AND scope = 'tenant' AND {condition}"
-        sums = f"sum(spent) {rows} GROUP BY tenant" if condition.endswith(IS_QUARTER) else f"spent {rows}"
-        for tenant, amount in tx.all(f"SELECT tenant, {sums}", *some, *values):
-            spent[tenant] += sign * int(amount)
-    return spent
-
-
-@functools.lru_cache(maxsize=2048)
-def _query(periods: tuple[Period, ...]) -> tuple[str, list[tuple[str, ...]]]:
-    selects, parts = [], []
+@functools.lru_cache(maxsize=1024)
+def _query(
+    periods: tuple[Period, ...], tenants: tuple[str, ...], scopes: tuple[str, ...]
+) -> tuple[str, list[str]]:
+    selects, values = [], list[str]()
+    own = f"FROM spend WHERE tenant IN ({marks(tenants)}) AND scope IN ({marks(scopes)})"
     for position, period in enumerate(periods):
-        for sign, condition, values in _parts(period):
-            # A lifetime's months are added in Python, since they may pass SQLite's largest integer.
-            sums = "sum(spent), sum(held), 0" if condition.endswith(IS_QUARTER) else "spent, held, calls"
-            rows = f"FROM spend WHERE tenant = ? AND scope = ? AND {condition}"
-            selects.append(f"SELECT {position}, {sign}, {sums} {rows}")
-            parts.append(values)
-    return " UNION ALL ".join(selects), parts
+        for sign, condition, bounds in _parts(period):
+            if condition.endswith(IS_QUARTER):
+                sums = f"sum(spent), sum(held), 0 {own} AND {condition} GROUP BY tenant, scope"
+            else:  # a lifetime's months are added in Python, since they may pass SQLite's largest integer
+                sums = f"spent, held, calls {own} AND {condition}"
+            selects.append(f"SELECT tenant, scope, {position}, {sign}, {sums}")
+            values += (*tenants, *scopes, *bounds)
+    return " UNION ALL ".join(selects), values
 
 
 def _parts(period: Period) -> list[tuple[int, str, tuple[str, ...]]]:

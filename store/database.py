@@ -6,12 +6,16 @@ and raising from it rolls it back. The SQL is what SQLite and PostgreSQL share, 
 
 import bisect
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import accumulate
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+
+
+class Locked(Exception):
+    """Another transaction holds what a write needs, and the write was not to wait. It changed nothing."""
 
 
 class Tx(Protocol):
@@ -21,7 +25,8 @@ class Tx(Protocol):
     def run(self, sql: str, *parameters: object) -> int:
         """Execute a statement and return the number of rows that it changed."""
 
-    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+    def many(self, sql: str, rows: Iterable[Sequence[object]], *, distinct: bool = False) -> None:
+        """An INSERT sends many rows in one statement. An upsert can only if their keys are `distinct`."""
 
     def script(self, sql: str) -> None:
         """Execute any number of statements, which take no parameters."""
@@ -30,8 +35,8 @@ class Tx(Protocol):
 
     def all(self, sql: str, *parameters: object) -> list[Row]: ...
 
-    def lock(self, name: str) -> None:
-        """Exclude other transactions that lock `name`. Needed before a read that decides a write."""
+    def lock(self, *names: str) -> None:
+        """Exclude other transactions that lock any of them. Needed before a read that decides a write."""
 
 
 class Database(Protocol):
@@ -42,8 +47,11 @@ class Database(Protocol):
     observers: list[Callable[[Any], None]]
     """Called on the event loop with each record that this process commits. Metrics and spans listen here."""
 
-    async def write(self, work: Callable[[Tx], T]) -> T:
-        """Run a short transaction. If the caller is cancelled it still runs, before the caller's next."""
+    async def write(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
+        """Run a short transaction. If the caller is cancelled it still runs, before the caller's next.
+
+        Unless it `waits`, it raises `Locked` where some of its rows stay locked for more than a moment.
+        """
 
     async def read(self, work: Callable[[Tx], T]) -> T:
         """Run a short look-up. Like a scan, it sees one snapshot throughout."""
@@ -69,7 +77,7 @@ def announce(db: Database, records: list[Any]) -> None:
                 logging.getLogger(__name__).exception("An observer of records failed")
 
 
-def marks(values: Sequence[object]) -> str:
+def marks(values: Sized) -> str:
     """The `?, ?, ?` for an `IN (...)` list."""
     return ", ".join("?" * len(values))
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import random
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,21 +15,23 @@ from typing import Any
 import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from sluiceway.store.database import Row, T, Tx, announce
+from sluiceway.store.database import Locked, Row, T, Tx, announce
 from sluiceway.store.errors import Refusal, StoreUnavailable
 
-WRITERS, READERS, SCANNERS = 6, 3, 3
+WRITERS, BATCHES, READERS, SCANNERS = 4, 2, 3, 3
 """Each kind of transaction has its own connections, so that reports starve neither writes nor look-ups."""
-CONNECTIONS = WRITERS + READERS + SCANNERS
+CONNECTIONS = WRITERS + BATCHES + READERS + SCANNERS
 CONNECT_SECONDS = 5
 STALL_SECONDS = 4.5
 LOCK_WAIT_SECONDS = 0.25
+ROWS_AT_ONCE = 64
 
 # The server ends the transaction of a replica that froze in it, or its locks would stop all the others.
 _UNLESS_STALLED = f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s';"
 # A frozen replica's queued writes would each get the lock in turn, and each stall the others again.
 # So a write soon leaves the queue and is tried again, which a frozen replica never does.
 BEGIN_WRITE = f"BEGIN; {_UNLESS_STALLED} SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s';"
+BEGIN_BATCH = f"BEGIN; {_UNLESS_STALLED} SET LOCAL lock_timeout = '0.1s';"
 BEGIN_SCAN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
 BEGIN_READ = f"{BEGIN_SCAN} {_UNLESS_STALLED}"
 
@@ -54,6 +58,7 @@ _AWAY = (
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,
 )
+_VALUES = re.compile(r"(?<=VALUES )\([?, ]+\)")
 
 
 @functools.lru_cache(maxsize=512)
@@ -69,10 +74,12 @@ class PostgresTx:
     def run(self, sql: str, *parameters: object) -> int:
         return self._connection.execute(_statement(sql), parameters).rowcount
 
-    def many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+    def many(self, sql: str, rows: Iterable[Sequence[object]], *, distinct: bool = False) -> None:
         # Not as a pipeline, in the middle of which the server would wait for a frozen replica for ever.
-        for row in rows:
-            self._connection.execute(_statement(sql), row)
+        values, rest = _VALUES.search(sql) if distinct or "DO UPDATE" not in sql else None, iter(rows)
+        while some := list(itertools.islice(rest, ROWS_AT_ONCE if values else 1)):
+            joined = sql.replace(values[0], ", ".join([values[0]] * len(some)), 1) if values else sql
+            self.run(joined, *itertools.chain.from_iterable(some))
 
     def copy(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         with self._connection.cursor().copy(
@@ -90,11 +97,10 @@ class PostgresTx:
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self._connection.execute(_statement(sql), parameters).fetchall()
 
-    def lock(self, name: str) -> None:
+    def lock(self, *names: str) -> None:
         # These locks belong to the whole database, where another schema may hold another installation.
-        self.run(
-            "SELECT pg_advisory_xact_lock(hashtextextended(concat(current_schema(), ' ', ?::text), 0))", name
-        )
+        one = "pg_advisory_xact_lock(hashtextextended(concat(current_schema(), ' ', ?::text), 0))"
+        self.run(f"SELECT {', '.join([one] * len(names))}", *sorted(names))  # one order, so no deadlock
 
 
 class Postgres:
@@ -104,7 +110,8 @@ class Postgres:
         self.observers: list[Callable[[Any], None]] = []
         self._loop = asyncio.get_running_loop()
         try:  # the pool would only report a timeout
-            psycopg.connect(url, **_OPTIONS).close()
+            with psycopg.connect(url, **_OPTIONS) as first:
+                is_pooled = first.execute("SELECT pg_backend_pid()").fetchone() != (first.info.backend_pid,)
         except psycopg.ProgrammingError:
             raise StoreUnavailable(
                 "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
@@ -117,16 +124,17 @@ class Postgres:
             max_size=CONNECTIONS,
             timeout=1,
             reconnect_timeout=1,  # then `_connection` asks afresh, so the waits never grow
-            kwargs=_OPTIONS,
+            # A pooler such as PgBouncer gives each transaction any session, which lacks what was prepared.
+            kwargs=_OPTIONS | ({"prepare_threshold": None} if is_pooled else {}),
             open=True,
         )
         self._gave_up_at = 0.0
         logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it would log each try of an outage
-        sizes = {BEGIN_WRITE: WRITERS, BEGIN_READ: READERS, BEGIN_SCAN: SCANNERS, "": 1}
+        sizes = {BEGIN_WRITE: WRITERS, BEGIN_BATCH: BATCHES, BEGIN_READ: READERS, BEGIN_SCAN: SCANNERS, "": 1}
         self._threads = {begin: ThreadPoolExecutor(size, "postgres") for begin, size in sizes.items()}
 
-    async def write(self, work: Callable[[Tx], T]) -> T:
-        future = asyncio.create_task(self._write_in_turn(work))
+    async def write(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
+        future = asyncio.create_task(self._write_in_turn(work)) if waits else self._submit(BEGIN_BATCH, work)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
@@ -168,7 +176,7 @@ class Postgres:
         while True:
             try:
                 return await self._submit(BEGIN_WRITE, work)
-            except psycopg.errors.LockNotAvailable:
+            except Locked:
                 # Meanwhile its connection serves the writes that do not need this lock.
                 await asyncio.sleep(random.uniform(0, LOCK_WAIT_SECONDS))
 
@@ -215,8 +223,8 @@ class Postgres:
                     400, "invalid_request", "A name in this request is too long to store."
                 ) from None
             except psycopg.errors.LockNotAvailable:
-                if begin == BEGIN_WRITE:
-                    raise
+                if begin in (BEGIN_WRITE, BEGIN_BATCH):
+                    raise Locked from None
                 raise StoreUnavailable("PostgreSQL gave up waiting for a lock.") from None
             except _AWAY as error:
                 deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)

@@ -46,20 +46,20 @@ class SqliteTx:
         self._connection.execute(sql, parameters).fetchall()
         return self._connection.changes()
 
-    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+    def many(self, sql: str, rows: Iterable[Sequence[Any]], *, distinct: bool = False) -> None:
         self._connection.executemany(sql, rows)
 
     def script(self, sql: str) -> None:
         self._connection.execute(sql).fetchall()
 
     def one(self, sql: str, *parameters: Any) -> Row | None:
-        rows = self.all(sql, *parameters)
+        rows = self._connection.execute(sql, parameters).fetchall()
         return rows[0] if rows else None
 
     def all(self, sql: str, *parameters: Any) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
 
-    def lock(self, name: str) -> None:
+    def lock(self, *names: str) -> None:
         """A write already holds the whole database."""
 
 
@@ -93,7 +93,7 @@ class Sqlite:
         self._closing = asyncio.Event()
         self._syncing = asyncio.create_task(self._keep_synced())
 
-    async def write(self, work: Callable[[Tx], T]) -> T:
+    async def write(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
         future: asyncio.Future[T] = self._loop.create_future()
         if not self._queue:
             self._loop.call_soon(self._commit_queue)

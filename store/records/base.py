@@ -52,6 +52,8 @@ def now() -> datetime:
 
 
 def append(tx: Tx, records: Sequence[Record]) -> None:
+    if not records:
+        return
     at = time.time()
     tx.appended += records
     tx.many(

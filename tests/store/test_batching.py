@@ -1,6 +1,10 @@
 import asyncio
 
+import psycopg
+import pytest
+
 from sluiceway.store.batching import WriteBatcher
+from sluiceway.store.postgres import PostgresTx
 
 
 def adding(transactions):
@@ -39,18 +43,40 @@ async def test_a_change_that_cannot_be_stored_fails_alone(store):
 
 async def test_a_cancelled_change_is_still_made_before_closing(store):
     batcher = WriteBatcher(store.db, adding([]))
-    task = asyncio.create_task(batcher.write("acme", "a"))
-    await asyncio.sleep(0)
-    task.cancel()
+    batcher.write("acme", "a").cancel()
 
     await batcher.close()
 
     assert await stored(store) == ["a"]
 
 
-async def test_tenants_share_a_transaction_only_where_they_would_take_turns_anyway(store, database_url):
+async def test_tenants_share_a_transaction(store):
     batcher = WriteBatcher(store.db, adding(transactions := []))
 
     await asyncio.gather(batcher.write("acme", "a"), batcher.write("globex", "b"))
 
-    assert sorted(transactions) == ([["a"], ["b"]] if database_url else [["a", "b"]])
+    assert transactions == [["a", "b"]]
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+async def test_locked_tenants_keep_their_order_and_hold_up_no_other(store, database_url):
+    def apply(tx, names):
+        tx.lock(*{name.partition(" ")[0] for name in names})
+        applied.extend(names)
+        return [None] * len(names)
+
+    def write(tenant, number):
+        return batcher.write(tenant, f"{tenant} {number}")
+
+    batcher, applied, locked = WriteBatcher(store.db, apply), [], [f"locked-{n}" for n in range(8)]
+    with psycopg.connect(database_url) as holder:
+        PostgresTx(holder).lock(*locked)
+        waiting = [write(tenant, 1) for tenant in locked]
+        await asyncio.wait_for(write("free", 1), 20)
+        waiting += [write(tenant, 2) for tenant in locked]
+        await asyncio.wait_for(write("free", 2), 20)
+        assert applied == ["free 1", "free 2"]
+    await asyncio.gather(*waiting)
+
+    assert all(applied.index(f"{tenant} 1") < applied.index(f"{tenant} 2") for tenant in locked)
+    assert len(applied) == len(set(applied))
