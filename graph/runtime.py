@@ -102,6 +102,12 @@ class Runtime:
         """Those in the file, and the console's live ones."""
         return list(self._catalog.listing(graph).versions)
 
+    def members(self, graph: str) -> set[str]:
+        """Every name that a route of any of its versions can hold."""
+        versions = self._catalog.listing(graph).versions.values()
+        parts = (part for version in versions for part in version.worker._walk())
+        return {name for part in parts if part._decider for name in part._decider.choices}
+
     def description(self, graph: str) -> str:
         listing = self._catalog.listing(graph)
         return listing.spec.description or listing.named(None).worker.description

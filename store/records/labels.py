@@ -12,7 +12,8 @@ class Label(Record, kw_only=True):
     table = "label_updates"
 
     run_id: str
-    expected: list[str]
+    expected: list[str] | None
+    """None removes the run's label."""
     source: str
     """`feedback`, `terminal`, `console`, `file` or `model`."""
     labelled_at: datetime

@@ -2,7 +2,8 @@
 CREATE OR REPLACE VIEW labels AS
 SELECT run_id, tenant, expected, source, source = 'model' AS by_model, labelled_at
 FROM label_updates
-WHERE seq IN (SELECT max(seq) FROM label_updates GROUP BY tenant, run_id, source = 'model');
+WHERE expected IS NOT NULL  -- else it was removed
+    AND seq IN (SELECT max(seq) FROM label_updates GROUP BY tenant, run_id, source = 'model');
 
 CREATE OR REPLACE VIEW latest_scores AS
 FROM score_updates WHERE seq IN (SELECT max(seq) FROM score_updates GROUP BY tenant, run_id);

@@ -1,5 +1,6 @@
 """What policies refused, or in observe mode would have."""
 
+import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from litestar import Response, get
@@ -8,6 +9,10 @@ from litestar.di import NamedDependency
 from sluiceway.gateway.admin.console import charts
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.visits import UNTAGGED, Visit
+from sluiceway.policy.decisions import USES, listed, section_of
+from sluiceway.policy.model import Names, Policy
+from sluiceway.store.errors import not_found
+from sluiceway.store.summaries import narrow_to_runs
 from sluiceway.store.warehouse import as_dicts, where
 
 if TYPE_CHECKING:
@@ -16,6 +21,25 @@ if TYPE_CHECKING:
 PAGE_ROWS = 50
 RULES = 12
 _RULE = f"coalesce(rule, '{UNTAGGED}')"
+_IS_DENIAL = "action IN ('denied', 'would_deny')"
+_AGENT_RULE = re.compile(r"agents\.(?P<agent>.+)\.(?P<rest>(allow|state|budget|limits)\.\w+)")
+REASONS = {
+    "allow": "The policy's list does not name it. To permit it, add it to that list.",
+    "state": "The policy does not grant this use of stored state. Change that entry to permit it.",
+    "state.per_user": "This namespace is kept for each end user, and the request named none.",
+    "state.max_bytes": "The write would have passed the tenant's quota of stored state.",
+    "budget": "Too little of this budget was left for the call. Raise it, or wait for its next period.",
+    "limits": "The call went past this limit. The caller can slow down, or the policy can raise it.",
+    "tools": "The policy's rules for this tool do not let the call through.",
+    "pii": "The policy's rules for personal data do not let this request through.",
+    "keys": "The key lacks this right. Set it on the key's entry in the policy.",
+    "people": "The person lacks this right. Set it on their entry in the policy.",
+    "ownership": "The request named an id that this caller did not make.",
+    "mcp.pin": "The server's tool is no longer the one that was pinned.",
+    "cycle": "An agent was called again by one that it had called.",
+    "depth": "Agents called each other more deeply than is allowed.",
+}
+"""By a rule, or by its first word."""
 
 
 class Denials(NamedTuple):
@@ -32,6 +56,42 @@ async def list_denials(visit: NamedDependency[Visit]) -> Response[str]:
     return await page(visit, "denials.html", denials=denials)
 
 
+@get("/denial")
+async def show_denial(visit: NamedDependency[Visit]) -> Response[str]:
+    seq = visit.number("seq") or 0
+    entry = await visit.gateway.store.warehouse.query(lambda duck: _entry(duck, visit.tenant, seq))
+    loaded = visit.gateway.authority.policies.by_tenant.get(entry["tenant"])
+    rule, (kind, _, name) = entry["rule"] or "", (entry["subject"] or "").partition(":")
+    section = (found["rest"] if (found := _AGENT_RULE.fullmatch(rule)) else rule).partition(".")[0]
+    return await page(
+        visit,
+        "denial.html",
+        entry=entry,
+        attempt=next(((use, name) for each, use in USES.items() if each == kind), None),
+        reason=REASONS.get(rule) or REASONS.get(section),
+        has_changed=loaded and loaded.version != entry["policy_version"],
+        # A list can hold addresses with secrets in them, so it is shown only to those who can read the file.
+        listing=_listing(loaded.policy, rule) if loaded and not visit.viewer.tenant else None,
+    )
+
+
+def _entry(duck: "DuckDBPyConnection", tenant: str | None, seq: int) -> dict[str, Any]:
+    filters, values = where({"tenant = ?": tenant, "seq = ?": seq})
+    for entry in as_dicts(duck.execute(f"FROM audit WHERE {_IS_DENIAL} AND {filters}", values)):
+        narrow_to_runs(duck, [entry["run_id"] or ""], ("ledger", "run_updates"))
+        run = duck.execute("FROM runs WHERE tenant = ? AND run_id = ?", [entry["tenant"], entry["run_id"]])
+        return entry | {"has_run": bool(run.fetchall())}
+    raise not_found("denial")
+
+
+def _listing(policy: Policy, rule: str) -> Names | None:
+    """What the rule's list holds now, if the rule is a list."""
+    found = _AGENT_RULE.fullmatch(rule)
+    rules, rest = (policy.agents.get(found["agent"]), found["rest"]) if found else (policy, rule)
+    kind = next((each for each in USES if rest == f"{section_of(each)}.{each}"), None)
+    return listed(rules, kind) if rules and kind else None
+
+
 def _read(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Denials | None:
     filters, values = where(
         {
@@ -44,7 +104,7 @@ def _read(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Denia
     )
 
     def select(columns: str, rest: str = "") -> "DuckDBPyConnection":
-        source = f"audit WHERE action IN ('denied', 'would_deny') AND {filters}"
+        source = f"audit WHERE {_IS_DENIAL} AND {filters}"
         return duck.execute(f"SELECT {columns} FROM {source} {rest}", values)
 
     rules = as_dicts(

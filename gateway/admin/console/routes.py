@@ -44,6 +44,7 @@ ROUTES = [
             approvals.decide,
             routing.show_routing,
             denials.list_denials,
+            denials.show_denial,
             waste.show_waste,
             asset,
             unknown_page,

@@ -19,7 +19,7 @@ from sluiceway.evals.scoring.routes import MATRIX_NAMES
 from sluiceway.evals.selection import Selection
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.pages import page
-from sluiceway.gateway.admin.console.visits import Visit
+from sluiceway.gateway.admin.console.visits import Paging, Visit
 from sluiceway.store.summaries import narrow_to_runs
 from sluiceway.store.warehouse import where
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 PARTS_READ = 8
 """Unless all are asked for, only the labelled runs in so many of the file's latest parts are scored."""
-EXAMPLES = 10
+PAGE_RUNS = 20
 VERSIONS = 100
 
 
@@ -44,6 +44,7 @@ class Scored(NamedTuple):
     matrix: Confusion
     levels: int
     examples: list[dict[str, Any]]
+    paging: Paging
     versions: list[tuple[str, str]]
     """The graphs and versions of the labelled runs, to choose from."""
 
@@ -77,7 +78,11 @@ def _score(duck: "DuckDBPyConnection", visit: Visit, match: Matcher, level: int)
         return None
     wrong = {at: each for at, each in scored.items() if each.expected != each.taken}
     cell = visit.query.get("expected"), visit.query.get("chosen")
-    shown = {at: each for at, each in scored.items() if _cell(each, level) == cell} if all(cell) else wrong
+    whole = scores.confusion(counts, level, MATRIX_NAMES)
+    matrix, shown = most_confused_part(whole), wrong
+    if all(cell):
+        shown = {at: each for at, each in scored.items() if _cell(each, level, whole, matrix) == cell}
+    paging = visit.paging(sum(each.spend.runs for each in shown.values()), PAGE_RUNS)
     clusters = clustering(duck, outcomes)
     return Scored(
         since=since,
@@ -86,9 +91,10 @@ def _score(duck: "DuckDBPyConnection", visit: Visit, match: Matcher, level: int)
         wrong=sum((each.spend for each in wrong.values()), Spend()),
         wrong_charges=_charges(duck, list(wrong)) if own_billing(visit) else [],
         agents=scores.agents(counts),
-        matrix=most_confused_part(scores.confusion(counts, level, MATRIX_NAMES)),
+        matrix=matrix,
         levels=max((len(route) for routes in counts for route in routes), default=1),
-        examples=_examples(duck, shown),
+        examples=_examples(duck, shown, paging),
+        paging=paging,
         versions=duck.execute(
             f"""SELECT DISTINCT graph, version FROM run_updates
             WHERE graph IS NOT NULL AND tenant = coalesce(?, tenant) ORDER BY ALL LIMIT {VERSIONS}""",
@@ -129,22 +135,33 @@ def _charges(duck: "DuckDBPyConnection", outcomes: list[int]) -> list[tuple[Deci
     ).fetchall()
 
 
-def _cell(outcome: Outcome, level: int) -> tuple[str, ...] | None:
+def _cell(outcome: Outcome, level: int, *matrices: Confusion) -> tuple[str, ...] | None:
     routes = outcome.expected or (), outcome.taken
     if level > max(1, *map(len, routes)):
         return None
-    return tuple(route[level - 1] if route[level - 1 :] else NO_MEMBER for route in routes)
+    names = [route[level - 1] if route[level - 1 :] else NO_MEMBER for route in routes]
+    for matrix in matrices:  # its last row and column hold the names that have none of their own
+        names = [name if name in matrix.names else matrix.names[-1] for name in names]
+    return tuple(names)
 
 
-def _examples(duck: "DuckDBPyConnection", outcomes: dict[int, Outcome]) -> list[dict[str, Any]]:
+def _examples(
+    duck: "DuckDBPyConnection", outcomes: dict[int, Outcome], paging: Paging
+) -> list[dict[str, Any]]:
     latest = duck.execute(
-        f"""SELECT tenant, run_id, outcome FROM scored WHERE list_contains(?::INTEGER[], outcome)
-        ORDER BY started_at DESC LIMIT {EXAMPLES}""",
+        f"""SELECT tenant, run_id, outcome, started_at FROM scored WHERE list_contains(?::INTEGER[], outcome)
+        ORDER BY started_at DESC, tenant, run_id LIMIT {PAGE_RUNS} OFFSET {paging.start}""",
         [list(outcomes)],
     ).fetchall()
-    narrow_to_runs(duck, [run_id for _, run_id, _ in latest], ("snapshots",))
+    narrow_to_runs(duck, [run_id for _, run_id, *_ in latest], ("snapshots",))
     inputs = masked_texts(duck, [row[:2] for row in latest])
     return [
-        {"tenant": tenant, "run_id": run_id, "input": inputs.get((tenant, run_id)), "outcome": outcomes[at]}
-        for tenant, run_id, at in latest
+        {
+            "tenant": tenant,
+            "run_id": run_id,
+            "input": inputs.get((tenant, run_id)),
+            "outcome": outcomes[at],
+            "started_at": started_at,
+        }
+        for tenant, run_id, at, started_at in latest
     ]

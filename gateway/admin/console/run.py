@@ -10,6 +10,7 @@ from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
 from sluiceway.gateway.admin.console.approvals import pending
 from sluiceway.gateway.admin.console.bills import own_billing
+from sluiceway.gateway.admin.console.labels import members
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.gateway.admin.console.waterfall import waterfall
@@ -20,16 +21,12 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 HOPS_READ = 1000
-RECENT_RECORDS = 100_000
-SUGGESTIONS = 100
 
 
 class Found(NamedTuple):
     trajectory: Trajectory
     label: dict[str, Any] | None
     """A person's, or failing that a model's."""
-    members: list[str]
-    """Names from the tenant's recent routes."""
 
 
 @get("/run")
@@ -50,6 +47,7 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
         earlier=await _earlier(visit, tenant, run_id) if run["context_digest"] else [],
         fall=await asyncio.to_thread(waterfall, found.trajectory.hops, *amounts),
         approvals=waiting,
+        members=await members(visit, run),
     )
 
 
@@ -65,17 +63,8 @@ def _named(visit: Visit) -> tuple[str, str]:
 
 
 def _read(duck: "DuckDBPyConnection", tenant: str, run_id: str) -> Found:
-    [(newest,)] = duck.execute("SELECT seq FROM loading").fetchall()
-    members = duck.execute(
-        f"""SELECT name FROM (
-            SELECT tenant, seq, unnest(route) AS name FROM run_updates
-            UNION ALL SELECT tenant, seq, unnest(expected) FROM label_updates
-            UNION ALL SELECT tenant, seq, route FROM ledger WHERE NOT contains(route, '/')
-        ) WHERE tenant = ? AND seq > ? GROUP BY name ORDER BY count(*) DESC, name LIMIT {SUGGESTIONS}""",
-        [tenant, newest - RECENT_RECORDS],
-    ).fetchall()
     found = read_trajectory(duck, run_id, tenant, most=HOPS_READ)
     labels = as_dicts(
         duck.execute("FROM labels WHERE tenant = ? AND run_id = ? ORDER BY by_model", [tenant, run_id])
     )
-    return Found(found, labels[0] if labels else None, [name for (name,) in members])
+    return Found(found, labels[0] if labels else None)

@@ -18,7 +18,7 @@ async def test_from_a_tenant_to_a_run_a_label_and_a_refund_which_another_tenant_
     page = await browse()
     await sign_in(page, ADMIN_TOKEN)
     assert await page.evaluate("document.cookie") == ""
-    await expect(page.get_by_role("row", name="acme")).to_contain_text("$0.000560")
+    await expect(page.get_by_role("row", name="acme")).to_contain_text("$0.00056")
     await follow(page, "acme")
     await follow(page, "shipping")
     await expect(page.get_by_role("heading", name="by route")).to_be_visible()
@@ -87,7 +87,9 @@ async def test_the_keyboard_alone_labels_a_run_and_a_phone_needs_no_sideways_scr
     await press("j", "j", "k", "Enter", opens="id=latest$")
     await page.keyboard.press("e")
     await expect(page.get_by_text("Answer briefly.")).to_be_visible()
-    await press(*"lgr", "Tab", "j", "Enter", opens="done=labelled")
+    await press(*"lgr", "Tab", "j", "Enter", opens="id=latest$")
+    await page.get_by_role("button", name="Save it as I typed it").press("Enter")
+    await page.wait_for_url(re.compile("done=labelled"))
     assert await desk.sql("SELECT expected FROM labels") == [{"expected": ["gr", "j"]}]
 
     await press("/", opens="#find$")

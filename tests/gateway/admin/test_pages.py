@@ -7,10 +7,12 @@ from decimal import Decimal
 from subprocess import PIPE
 from urllib.parse import urlencode
 
+from sluiceway.evals.labels.stored import save_labels
 from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.store import warehouse
 from sluiceway.store.records.base import append, now
 from sluiceway.store.records.calls import Call
+from sluiceway.store.records.labels import Label
 from tests.policy.commands import command
 from tests.support.site import ADMIN_TOKEN, eventually
 from tests.support.upstream import Say
@@ -117,7 +119,7 @@ async def test_users_text_stays_text_on_every_page(desk):
     await desk.chat(body={"model": MARKUP}, key="globex-key")
     admin = await desk.signed_in(ADMIN_TOKEN)
     [address] = (await admin.get("/console/runs?status=waiting")).links("/console/run?")
-    assert (await admin.post(address, expected=MARKUP)).status == 303
+    assert (await admin.post(address, expected=MARKUP, keep="yes")).status == 303
     names = urlencode(dict.fromkeys(("agent", "route", "model"), MARKUP))
     pages = [
         "?by=agent",
@@ -147,7 +149,7 @@ async def test_a_label_keeps_its_order_and_the_scores_are_those_of_the_evals(des
     lead = await desk.signed_in("acme-lead")
     for at, expected in enumerate([["shipping"], ["shipping"], ["refunds", "", " 人工 "], [""]]):
         await desk.run(f"where is parcel {at}", run=f"r{at}")
-        assert (await lead.post(f"/console/run?id=r{at}", expected=expected)).status == 303
+        assert (await lead.post(f"/console/run?id=r{at}", expected=expected, keep="yes")).status == 303
     stored = await desk.sql("SELECT expected, source FROM labels ORDER BY run_id")
     assert [row["expected"] for row in stored] == [["shipping"], ["shipping"], ["refunds", "人工"], []]
     assert {row["source"] for row in stored} == {"console"}
@@ -254,3 +256,38 @@ async def test_a_follow_up_is_shown_after_its_own_conversation(desk):
 
     assert f"earlier My invoice {MARKUP} reply Shall I? input 是的" in page.text
     assert "Another matter" not in page.text
+
+
+async def test_the_terminal_removes_a_label_and_leaves_the_models_and_another_tenants(desk):
+    same = {"run_id": "r1", "expected": ["refunds"], "labelled_at": now()}
+    whose = ("acme", "feedback"), ("acme", "console"), ("acme", "model"), ("globex", "console")
+    await save_labels(desk.gateway.store, [Label(tenant=each, source=by, **same) for each, by in whose])
+    await desk.stop()
+
+    async def left():
+        printed = await command(desk, "sql", "SELECT tenant, source FROM labels ORDER BY ALL", "--csv")
+        return printed.out.splitlines()[1:]
+
+    assert "Removed" in (await command(desk, "eval", "unlabel", "r1", "--tenant", "acme")).out
+    assert await left() == ["acme,model", "globex,console"]
+    assert (
+        "has no run `r1` with a label"
+        in (await command(desk, "eval", "unlabel", "r1", "--tenant", "acme")).err
+    )
+    await command(desk, "eval", "unlabel", "r1", "--tenant", "acme", "--model-label")
+    assert await left() == ["globex,console"]
+
+
+async def test_a_notice_names_only_what_was_decided_and_only_to_its_tenant(desk):
+    run = await desk.run("A1", graph="refunding")
+    lead, other = await desk.signed_in("acme-lead"), await desk.signed_in("globex-lead")
+    approval = run["approvals"][0]["id"]
+    assert 'role="status"' not in (await lead.get(f"/console/approvals?decided={approval}")).html
+    sent = await lead.post(
+        "/console/approvals", tenant="acme", run=run["id"], id=approval, verdict="rejected"
+    )
+    assert "Rejected: Run refund ? order A1" in (await lead.get(sent.headers["location"])).text
+    assert (await other.get(sent.headers["location"])).status == 404
+    for query in f"decided={approval}", f"reveal={approval}", "decided=%00&page=99":
+        page = await other.get(f"/console/approvals?{query}")
+        assert (page.status, "order A1" in page.text) == (200, False)

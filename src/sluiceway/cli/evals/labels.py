@@ -1,4 +1,4 @@
-"""`eval label`, `eval import` and `eval propose`: three ways to store labels."""
+"""`eval label`, `eval import` and `eval propose`, which store labels, and `eval unlabel`."""
 
 import re
 from decimal import Decimal
@@ -21,6 +21,7 @@ from sluiceway.evals.selection import Selection
 from sluiceway.gateway.app.config import load_config
 from sluiceway.policy.yaml_files import suggestion
 from sluiceway.store.errors import Refusal
+from sluiceway.store.records.labels import BY_MODEL
 
 if TYPE_CHECKING:
     from sluiceway.evals.labels.proposing import Proposals
@@ -113,6 +114,21 @@ def _ask(run: Candidate, names: list[str]) -> list[str] | None:
             printable(f"`{unknown}` is not a known member. {suggestion(unknown, names)} Keep it?")
         ):
             return route
+
+
+@click.command()
+@click.argument("run")
+@click.option("--tenant", required=True, metavar="NAME", help="Whose run it is.")
+@click.option("--model-label", is_flag=True, help="Remove the label that a model proposed, not a person's.")
+@config_option
+def unlabel(run: str, tenant: str, model_label: bool, config: Path) -> None:
+    """Remove the stored label of RUN, which then counts as unlabelled."""
+    from sluiceway.evals.labels.removing import remove_label
+
+    with_store(
+        config, lambda store: remove_label(store, tenant, run, BY_MODEL if model_label else "terminal")
+    )
+    say(f"Removed the label of {run}.")
 
 
 @click.command("import")
