@@ -17,14 +17,13 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import proxy_mcp, proxy_rows, proxy_scaling, proxy_translation
+from benchmarks import proxy_agents, proxy_mcp, proxy_rows, proxy_scaling, proxy_translation
 from benchmarks.proxy_peers import PEERS, enter_own_network
 from benchmarks.proxy_servers import EVERYTHING_ON, NO_CAPTURE, Bench, Server
 from sluiceway.cli.serve import tune_process
 
-COMPARED = ("calls", "streams", "latency", "open")
+COMPARED = ("agents", "calls", "streams", "latency", "open")
 ALONE = {
-    "history": proxy_rows.history,
     "stalls": proxy_scaling.stalls,
     "scaling": proxy_scaling.scaling,
     "translation": proxy_translation.turns,
@@ -44,9 +43,14 @@ async def compare(bench: Bench, arguments: argparse.Namespace) -> None:
             servers.append(await start(bench, program))
             await servers[-1].warm_up()
     await asyncio.gather(*(each.finish_work() for each in servers + lighter))
+    headline: list[proxy_agents.Row] = []
     if "calls" in rows:
-        await proxy_rows.calls([servers[0], *lighter, *servers[1:]], arguments.rounds)
+        cpu = await proxy_rows.calls([servers[0], *lighter, *servers[1:]], arguments.rounds)
+        headline.append(("A 1 KB call, over LiteLLM's", cpu[servers[0].name], cpu.get("LiteLLM")))
     bench.retire(*lighter)
+    if "agents" in rows:
+        peer = next((each for each in servers if each.name == "TensorZero"), None)
+        proxy_agents.headline(await proxy_agents.turns(bench, peer) + headline)
     if "streams" in rows:
         await proxy_rows.streams(servers, arguments.rounds)
     if "latency" in rows:

@@ -1,4 +1,4 @@
-"""What is measured beside other gateways, and the costs of long histories and of many open streams."""
+"""What is measured beside other gateways, and the cost of many open streams."""
 
 import asyncio
 import statistics
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from benchmarks import traffic
-from benchmarks.proxy_servers import CONNECTIONS, REVERSIBLE, Bench, Server
+from benchmarks.proxy_servers import CONNECTIONS, Server
 
 CALLS = 6000
 STREAMS = 576
@@ -51,8 +51,10 @@ def table(title: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> Non
     print(f"\n{title}\n", *lines, sep="\n", flush=True)
 
 
-async def calls(servers: Sequence[Server], rounds: int) -> None:
-    await _compare("A 1 KB chat call", servers, rounds, traffic.chat, lambda share: round(CALLS * share))
+async def calls(servers: Sequence[Server], rounds: int) -> dict[str, float]:
+    return await _compare(
+        "A 1 KB chat call", servers, rounds, traffic.chat, lambda share: round(CALLS * share)
+    )
 
 
 async def streams(servers: Sequence[Server], rounds: int) -> None:
@@ -68,28 +70,32 @@ async def _compare(
     rounds: int,
     body: Callable[[], bytes],
     count: Callable[[float], int],
-) -> None:
+) -> dict[str, float]:
+    """Returns the median CPU seconds, by server."""
     costs: list[list[asyncio.Task[Cost]]] = [[] for _ in servers]
     for _ in range(rounds):
         for server, own in zip(servers, costs, strict=True):
             await asyncio.gather(*own)
             own.append(await load(server, [body() for _ in range(count(server.share))]))
     done = [await asyncio.gather(*own) for own in costs]
-    ours = statistics.median(each.cpu for each in done[0])
+    medians = {
+        s.name: statistics.median(each.cpu for each in own) for s, own in zip(servers, done, strict=True)
+    }
     rows = []
     for server, own in zip(servers, done, strict=True):
         cpu = sorted(each.cpu for each in own)
         rows.append(
             [
                 server.name,
-                f"{statistics.median(cpu) * 1e6:,.0f} ({cpu[0] * 1e6:,.0f}–{cpu[-1] * 1e6:,.0f})",
-                f"{statistics.median(cpu) / ours:.2f}",
+                f"{medians[server.name] * 1e6:,.0f} ({cpu[0] * 1e6:,.0f}–{cpu[-1] * 1e6:,.0f})",
+                f"{medians[server.name] / medians[servers[0].name]:.2f}",
                 f"{statistics.median(each.per_second for each in own):,.0f}",
                 f"{max(each.megabytes for each in own):.0f}",
                 f"{server.ready_seconds:.1f}",
             ]
         )
     table(title, ["Gateway", "CPU µs (range)", "Times the first", "A second", "Peak MB", "Ready s"], rows)
+    return medians
 
 
 async def latency(servers: Sequence[Server], upstream: Server) -> None:
@@ -107,24 +113,6 @@ async def latency(servers: Sequence[Server], upstream: Server) -> None:
     head = ["Gateway", "p50 ms", "Times the first", "p99 ms", "Times the first"]
     table("Added latency on one connection", head, rows)
     await asyncio.gather(*(each.finish_work() for each in servers))
-
-
-async def history(bench: Bench) -> None:
-    server = await bench.sluiceway("Sluiceway, reversible", REVERSIBLE)
-    await server.finish_work()
-    histories = [traffic.history(100) for _ in range(100)]
-    first = await (await load(server, [traffic.chat(each) for each in histories], 4))
-    turns = []
-    for conversation in histories[-15:] * 20:
-        conversation.append(traffic.message())
-        turns.append(traffic.chat(conversation))
-    again = await (await load(server, turns, 4))
-    bench.retire(server)
-    rows = [
-        [name, f"{cost.cpu * 1e3:.2f}", f"1/{first.cpu / cost.cpu:.1f}"]
-        for name, cost in (("Seen for the first time", first), ("Again, with one new message", again))
-    ]
-    table("A 100 KB history under `reversible`", ["History", "CPU ms", "Of the first"], rows)
 
 
 async def open_streams(server: Server) -> None:

@@ -9,6 +9,7 @@ import sys
 import uvloop
 from aiohttp import web
 
+from benchmarks.agent_script import Reply
 from benchmarks.traffic import MODEL
 from sluiceway.gateway.http.sse import typed_event
 
@@ -22,8 +23,9 @@ _numbers = itertools.count()
 
 
 async def answer(request: web.Request) -> web.StreamResponse:
-    pace = _PACE.search(await request.read())
-    ending = _ending()
+    if reply := Reply.to(body := await request.read()):
+        return await answer_agent(request, reply)
+    pace, ending = _PACE.search(body), _ending()
     if pace is None:
         choice = {"index": 0, "message": {"role": "assistant", "content": ending}, "finish_reason": "stop"}
         return web.json_response(_HEAD | {"object": "chat.completion", "choices": [choice], **_usage(9)})
@@ -35,6 +37,18 @@ async def answer(request: web.Request) -> web.StreamResponse:
         await response.write(word)
         await asyncio.sleep(pause)
     await response.write(_chunk(ending, "stop") + _event(choices=[], **_usage(chunks)) + b"data: [DONE]\n\n")
+    return response
+
+
+async def answer_agent(request: web.Request, reply: Reply) -> web.StreamResponse:
+    choices = [{"delta": each, "finish_reason": None} for each in reply.deltas()]
+    choices.append({"delta": {}, "finish_reason": "tool_calls"})
+    events = [_event(choices=[{"index": 0, **each}]) for each in choices]
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for event in (*events, _event(choices=[], **_usage(50)) + b"data: [DONE]\n\n"):
+        await asyncio.sleep(0.01)
+        await response.write(event)
     return response
 
 
