@@ -17,9 +17,11 @@ from cachetools import LRUCache
 
 from sluiceway.redaction import unmasked, vault
 from sluiceway.redaction.capture_batch import Batch, Stored
-from sluiceway.redaction.masker import Masker, encode
+from sluiceway.redaction.masker import Masker
 from sluiceway.redaction.messages import RawMessage
+from sluiceway.redaction.parts import encode
 from sluiceway.redaction.scope import Scope
+from sluiceway.redaction.threads import Threads
 from sluiceway.redaction.unmasked import Item, Written
 from sluiceway.store.database import Tx, within_bytes
 from sluiceway.store.errors import StoreUnavailable
@@ -43,11 +45,12 @@ log = logging.getLogger(__name__)
 
 
 class CaptureQueue:
-    def __init__(self, store: Store, masker: Masker, memories: vault.Memories) -> None:
+    def __init__(self, store: Store, masker: Masker, threads: Threads, memories: vault.Memories) -> None:
         self.failed = Counter[str]()
         self.queued_bytes = 0
         self._store = store
         self._masker = masker
+        self._threads = threads
         self._memories = memories
         self._queues = defaultdict[str, deque[Written]](deque)
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -193,7 +196,7 @@ class CaptureQueue:
     async def _mask(self, tenant: str, rows: list[Written]) -> None:
         try:
             keys = await self._store.keyring.of(tenant)
-            batch = Batch(self._store, keys, self._masker, self._memories, self._stored)
+            batch = Batch(self._store, keys, self._masker, self._threads, self._memories, self._stored)
             await batch.store(rows)
         except StoreUnavailable:
             raise
@@ -213,4 +216,4 @@ class CaptureQueue:
 
 
 def _weight(found: dict[str, str] | None) -> int:
-    return min(1 + len(found or ()), REMEMBERED_MESSAGES)
+    return min(1 + len(found or ()), REMEMBERED_MESSAGES // 4)

@@ -1,6 +1,7 @@
 """Turning some of one tenant's unmasked rows into masked records, in one transaction."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections import defaultdict
@@ -10,10 +11,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from sluiceway.redaction import unmasked, vault
-from sluiceway.redaction.detector import NotLoaded
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.masker import Kept, Masker
 from sluiceway.redaction.scope import Scope
+from sluiceway.redaction.threads import Threads, WouldBlock
 from sluiceway.redaction.unmasked import Item, Written
 from sluiceway.store.database import Row, Tx
 from sluiceway.store.message_groups import grouped
@@ -52,13 +53,20 @@ class _Entry:
 
 class Batch:
     def __init__(
-        self, store: Store, keys: TenantKeys, masker: Masker, memories: vault.Memories, stored: Stored
+        self,
+        store: Store,
+        keys: TenantKeys,
+        masker: Masker,
+        threads: Threads,
+        memories: vault.Memories,
+        stored: Stored,
     ) -> None:
         self.set_aside: list[int] = []
         """New rows, for what could not be masked."""
         self._store = store
         self._keys = keys
         self._masker = masker
+        self._threads = threads
         self._memories = memories
         self._stored = stored
         self._entries: dict[int, _Entry] = {}
@@ -67,7 +75,7 @@ class Batch:
         self._learnt: Stored = {}
         """What `Stored` gains when this batch commits."""
         self._missing: set[tuple[str | None, bytes]] = set()
-        self._past: dict[tuple[str, str | None], list[Row]] = {}
+        self._past: dict[tuple[str, str | None], tuple[vault.RunMemory, list[vault.News]]] = {}
         self._remembered = defaultdict[object, set[str]](set)
 
     async def store(self, rows: Sequence[Written]) -> None:
@@ -76,6 +84,9 @@ class Batch:
         read = await db.read(lambda tx: unmasked.read(tx, self._keys, unread)) if unread else {}
         self._entries = {row.seq: _Entry(*held) for row in rows if (held := row.content or read.get(row.seq))}
         unknown = self._recognise()
+        scopes = (entry.scope for entry in self._entries.values())
+        self._scopes = {(scope.run_id, scope.thread): scope for scope in scopes if vault.has_past(scope)}
+        self._past = {place: (self._memories.of(scope), []) for place, scope in self._scopes.items()}
         await db.read(lambda tx: self._look_up(tx, unknown))
         pause_at = time.monotonic() + SHORTEST_SLICE
         for entry in self._entries.values():
@@ -111,23 +122,21 @@ class Batch:
             if keys := users[user_id or ""]:
                 for digest, text in read_messages(tx, keys, user_id, digests).items():
                     self._note(user_id, bytes.fromhex(digest), text.found)
-        for entry in self._entries.values():
-            place = entry.scope.run_id, entry.scope.thread
-            if place not in self._past and vault.has_past(entry.scope):
-                self._past[place] = vault.read_rows(tx, entry.scope)
+        for place, (memory, news) in self._past.items():
+            news[:] = self._memories.read(tx, self._scopes[place], memory)
 
     def _note(self, user_id: str | None, digest: bytes, found: Found) -> None:
         self._found[user_id, digest] = self._learnt[user_id, digest] = found
 
     async def _mask(self, entry: _Entry) -> None:
         scope, item, user_id = entry.scope, entry.item, entry.scope.user_id
-        place, memory = (scope.run_id, scope.thread), self._memories.of(scope)
-        past = self._past.get(place, ())
+        place = scope.run_id, scope.thread
+        memory, news = self._past.get(place) or (self._memories.of(scope), [])
         new = {digest: raw for digest, raw in item.new.items() if (user_id, digest) not in self._found}
         resent = [found for digest in item.request if (found := self._found.get((user_id, digest)))]
 
         def mask() -> dict[bytes, Kept]:
-            self._memories.recall(scope, memory, past)
+            self._memories.recall(scope, memory, news)
             for found in resent:
                 for value, kind in found.items():
                     memory.known.learn(value, kind)
@@ -135,8 +144,15 @@ class Batch:
             entry.vault_rows = vault.rows_to_remember(scope, memory, self._remembered[place, user_id])
             return kept
 
-        size = sum(map(len, new.values())) + vault.ROW_BYTES * len(past) + sum(map(len, resent))
-        kept = await self._masker.run(size, mask)
+        size = sum(map(len, new.values())) + vault.size_of(news) + sum(map(len, resent))
+        kept = await self._threads.run(scope.keys.tenant, size, mask, background=True)
+        news.clear()
+        if len(entry.vault_rows) > vault.ROWS_AT_ONCE:  # in one transaction, they would hold up every call
+            await vault.save(self._store.db, self._keys, entry.vault_rows)
+            entry.vault_rows = []
+            news += await self._store.db.read(lambda tx: self._memories.read(tx, scope, memory))
+            recall = functools.partial(self._memories.recall, scope, memory, news)
+            await self._threads.run(scope.keys.tenant, vault.size_of(news), recall, background=True)
         self._memories.keep(scope, memory)
         entry.failed = {digest: raw for digest, raw in new.items() if digest not in kept}
         self._add_records(entry, kept)
@@ -144,7 +160,7 @@ class Batch:
     def _mask_what_can_be(self, scope: Scope, known: Known, new: dict[bytes, bytes]) -> dict[bytes, Kept]:
         try:
             return dict(zip(new, self._masker.for_storage(scope, known, [*new.values()]), strict=True))
-        except NotLoaded:
+        except WouldBlock:
             raise
         except Exception as error:
             if len(new) == 1:  # the error's message may quote the text

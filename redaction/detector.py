@@ -22,6 +22,7 @@ from sluiceway.redaction.rules.rule import Rule
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import BREAK, ENTITIES, Span
 from sluiceway.redaction.tables import HEADER, tables
+from sluiceway.redaction.threads import WouldBlock, pace
 from sluiceway.redaction.windows import is_loaded, load, recognised
 
 RULES = (
@@ -44,10 +45,6 @@ _MAY_HOLD_AN_ID = frozenset({"SECRET", "EMAIL", "IBAN"})
 _NUMBERS = frozenset({"PHONE", "CARD", "IBAN", "SSN", "CN_ID", "BIRTH_DATE", "BANK_ACCOUNT", "ID_NUMBER"})
 
 
-class NotLoaded(Exception):
-    """The text needs something slow, and the caller asked not to wait."""
-
-
 class Detector:
     def __init__(self, settings: PiiSettings, *, names: bool = True) -> None:
         """Without `names`, only the rules run, and a name needs a cue."""
@@ -65,11 +62,12 @@ class Detector:
 
     def find(self, text: str, *, wait: bool = True) -> list[Span]:
         """Spans in no order, which may overlap. Unless it may `wait`, it loads nothing."""
+        pace()
         suspected = self._suspected(text)
         if not (suspected or self._own or self._names):
             return []
         if not wait and not self._is_ready(rule for rule, _, _ in suspected):
-            raise NotLoaded
+            raise WouldBlock
         spans = list(self._own_spans(text)) if self._own else []
         for each in suspected:
             spans += self._told_by_headers(text) if each[0] is HEADER else recognised(*each)
@@ -90,7 +88,7 @@ class Detector:
     def load(self, *, wait: bool) -> None:
         if not self._is_ready(RULES):
             if not wait:
-                raise NotLoaded
+                raise WouldBlock
             models()
             for rule in RULES:
                 load(rule)

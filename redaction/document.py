@@ -1,75 +1,68 @@
 """One JSON value, scanned once, from which masked copies are made."""
 
+import functools
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from sluiceway.redaction.blobs import SHORTEST_BLOB, is_blob
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.known import Known
-from sluiceway.redaction.leaves import rewritten
+from sluiceway.redaction.leaves import Leaves, rewritten
 from sluiceway.redaction.spans import BREAK, MAYBE_PERSON, Span, merged
-from sluiceway.redaction.telling_keys import names_a_thing, told_type
+from sluiceway.redaction.telling_keys import key_type, names_a_thing, told_type
 from sluiceway.redaction.view import View
 from sluiceway.store.records.base import Json
 
 Spell = Callable[[str, str], str]
 """Takes a type and a value, and returns the placeholder."""
+Find = Callable[[str], list[Span]]
 NEIGHBOURS = 12
+
+_LETTERS = re.compile(r"[^\W\d_]{2,}")
+
+
+class Findings(NamedTuple):
+    sure: list[Span]
+    detected: list[Span]
+    """With the names that a model is not sure of."""
+
+    def sure_types(self, spans: list[Span]) -> set[str]:
+        """The types of what is masked, guesses aside."""
+        return {span.type for span in (*self.sure, *set(spans) - set(self.detected))}
 
 
 class Document:
     """All of a value's texts are joined and scanned together. Spans are positions in the joined source."""
 
-    __slots__ = (
-        "_detector",
-        "_found",
-        "_recurring",
-        "_source",
-        "_starts",
-        "_view",
-        "detected",
-        "sure",
-        "value",
-    )
+    __slots__ = ("_cuts", "_detector", "_source", "_starts", "_views", "detected", "sure", "value")
 
-    def __init__(self, value: Json, detector: Detector, *, wait: bool = True) -> None:
-        texts: list[str] = []
-        starts = [0]
-        told: list[tuple[int, str]] = []
-        keys: list[tuple[str, str]] = []
+    def __init__(
+        self,
+        value: Json,
+        detector: Detector,
+        *,
+        wait: bool = True,
+        find_apart: Find | None = None,
+        findings: Findings | None = None,
+    ) -> None:
+        """`find_apart` gets each long string and each item of a list alone, so it may have seen them before.
 
-        def collect(text: str, key: str, parent: str) -> str:
-            if key and (kind := told_type(key, parent, text)):
-                told.append((len(texts), kind))
-            keys.append((key, parent))
-            texts.append("" if len(text) >= SHORTEST_BLOB and is_blob(text) else text)
-            starts.append(starts[-1] + len(texts[-1]) + 1)
-            return text
-
-        rewritten(value, collect)
+        With the `findings` of an equal document, nothing is scanned.
+        """
+        leaves = Leaves(value)
+        texts = ["" if len(text) >= SHORTEST_BLOB and is_blob(text) else text for text in leaves.texts]
         self.value = value
         self._detector = detector
         self._source = BREAK.join(texts)
-        self._starts = starts
-        self._view = View(self._source)
-        self._recurring: tuple[bytes | None, int, list[Span]] = None, 0, []
-        spans = detector.find(self._view.text, wait=wait)
-        self._found = frozenset(spans)
-        if spans:
-            spans = self._in_source(spans)
-        if told:
-            wholes = [Span(self._starts[at], self._starts[at + 1] - 1, kind) for at, kind in _settled(told)]
-            spans += detector.maskable(
-                self._source, [each for each in wholes if each.type in detector.entities]
-            )
-        self.sure = self.detected = merged(span for span in spans if span.type != MAYBE_PERSON)
-        guesses = []
-        for start, end, kind in spans:
-            at = bisect_right(starts, start) - 1
-            if kind == MAYBE_PERSON and not names_a_thing(*keys[at], texts[at]):
-                guesses.append(Span(start, end, "PERSON"))
-        if guesses:
-            self.detected = merged([*self.sure, *guesses])
+        self._starts = list(accumulate([len(text) + 1 for text in texts], initial=0))
+        self._cuts = sorted({0, *(leaves.edges if find_apart else ()), len(texts)})
+        self._views: list[tuple[int, View]] | None = None
+        self.sure, self.detected = findings or self._scan(
+            leaves, find_apart or functools.partial(detector.find, wait=wait)
+        )
 
     def teach(self, known: Known) -> None:
         for value, kind in self.lessons():
@@ -85,28 +78,18 @@ class Document:
             return []
         return [self._source[start:end] for start, end, _ in sorted(set(self.detected) - set(self.sure))]
 
-    def sure_types(self, known: Known) -> set[str]:
-        """The types of what it holds, guesses aside."""
-        return {span.type for span in (*self.sure, *set(self.spans(known)) - set(self.detected))}
-
     def spans(self, known: Known) -> list[Span]:
         """What was detected, and where the run's known values recur."""
-        count = known.count
-        if not count:
-            return self.detected
-        searched, since, spans = self._recurring
-        if not since or searched != known.mark(since):
-            since, spans = 0, self.detected
-        if since < count:
-            if recurring := self.recurring(known, since):
-                spans = merged([*spans, *recurring])
-            self._recurring = known.mark(count), count, spans
-        return spans
+        recurring = self.recurring(known) if known.count else None
+        return merged([*self.detected, *recurring]) if recurring else self.detected
 
-    def recurring(self, known: Known, since: int = 0) -> list[Span]:
-        text = self._view.text
-        fresh = [span for span in known.find(text, since) if span not in self._found]
-        return self._in_source(self._detector.maskable(text, fresh))
+    def recurring(self, known: Known) -> list[Span]:
+        return self._found_by(lambda text: self._detector.maskable(text, known.find(text)))
+
+    def may_hold(self, names: Iterable[str]) -> list[str]:
+        """Those that `recurring` could find, whole or in part."""
+        lower = View(self._source).text.lower()
+        return [name for name in names if any(part in lower for part in _words_of(name))]
 
     def masked(self, spans: list[Span], spell: Spell) -> Json:
         if not spans:
@@ -115,12 +98,11 @@ class Document:
 
         def mask(text: str, key: str, parent: str) -> str:
             nonlocal index, position
-            offset, limit = self._starts[index : index + 2]
             index += 1
-            if position == len(spans) or spans[position].start >= limit:
+            if position == len(spans) or spans[position].start >= (limit := self._starts[index]):
                 return text
             parts: list[str] = []
-            done = 0
+            offset, done = self._starts[index - 1], 0
             while position < len(spans) and spans[position].start < limit:
                 start, end, kind = spans[position]
                 parts += text[done : start - offset], spell(kind, self._source[start:end])
@@ -130,17 +112,52 @@ class Document:
 
         return rewritten(self.value, mask)
 
-    def _in_source(self, spans: list[Span]) -> list[Span]:
-        """Spans of the view as spans of the source, cut where a tenant's pattern ran from text to text."""
-        result = []
-        for span in spans:
-            start, end = self._view.source_range(span.start, span.end)
-            while start < end:
-                following = self._starts[bisect_right(self._starts, start)]
-                if start < following - 1:
-                    result.append(Span(start, min(end, following - 1), span.type))
-                start = following
+    def _scan(self, leaves: Leaves, find: Find) -> Findings:
+        spans, starts, detector = self._found_by(find), self._starts, self._detector
+        if told := _told(leaves):
+            wholes = [Span(starts[at], starts[at + 1] - 1, kind) for at, kind in _settled(told)]
+            spans += detector.maskable(
+                self._source, [each for each in wholes if each.type in detector.entities]
+            )
+        if not spans:
+            return Findings(spans, spans)
+        sure, guesses = merged(span for span in spans if span.type != MAYBE_PERSON), []
+        for start, end, kind in spans:
+            at = bisect_right(starts, start) - 1
+            if kind == MAYBE_PERSON and not names_a_thing(*leaves.keys[at], leaves.texts[at]):
+                guesses.append(Span(start, end, "PERSON"))
+        return Findings(sure, merged([*sure, *guesses]) if guesses else sure)
+
+    def _found_by(self, find: Find) -> list[Span]:
+        """Spans of the views as spans of the source, cut where a tenant's pattern ran from text to text."""
+        starts, result = self._starts, []
+        if self._views is None:
+            edges = pairwise([starts[at] for at in self._cuts])
+            self._views = [(start, View(self._source[start : end - 1])) for start, end in edges]
+        for offset, view in self._views:
+            for span in find(view.text):
+                start, end = view.source_range(span.start, span.end)
+                start, end = offset + start, offset + end
+                while start < end:
+                    following = starts[bisect_right(starts, start)]
+                    if start < following - 1:
+                        result.append(Span(start, min(end, following - 1), span.type))
+                    start = following
         return result
+
+
+def _words_of(name: str) -> list[str]:
+    return _LETTERS.findall(View(name).text.lower()) or [""]
+
+
+def _told(leaves: Leaves) -> list[tuple[int, str]]:
+    """The texts whose keys say what they are."""
+    telling = {keys for keys in set(leaves.keys) if keys[0] and key_type(keys[0][-64:], keys[1][-64:])}
+    return [
+        (at, kind)
+        for at, keys in enumerate(leaves.keys if telling else ())
+        if keys in telling and (kind := told_type(*keys, leaves.texts[at]))
+    ]
 
 
 def _settled(told: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:

@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 from sluiceway.redaction.names.finder import lexicon
 from sluiceway.redaction.names.ordinary_words import is_language_or_tool
+from sluiceway.redaction.placeholders import letters_of, upstream_placeholder
 from sluiceway.redaction.spans import DECLARED, Span
+from sluiceway.redaction.threads import pace
 from sluiceway.redaction.view import View
+from sluiceway.store.sealing import TenantKeys
 
 FEW = 200
 """Up to this many values, one search for each beats one walk over the words of the text."""
@@ -34,29 +37,50 @@ class _Form(NamedTuple):
 
 
 class Known:
-    """Only grows, so a text that was searched for the first `count` forms needs only the rest."""
+    """It only grows."""
 
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
         """The type of each value, as it was written."""
+        self.learnt: list[str] = []
+        self.bases: Sequence[Known] = ()
+        """What the run's thread knows. It counts as known here, without being copied."""
+        self.identity = object()
+        """While it stays the same, what this was taught need not be taught again."""
         self.weight = 0
         self._forms: dict[str, _Form] = {}
-        self._order: list[str] = []
-        self._marks = [b""]
+        self._mark = b""
+        self._longest_phrase = 0
         self._lengths: dict[str, tuple[int, ...]] = {}
+        self._letters: dict[str, tuple[str, str]] = {}
+        self._spelt = 0
         self._lock = threading.Lock()
+
+    def __contains__(self, value: str) -> bool:
+        return value in self.values or any(value in base.values for base in self.bases)
 
     @property
     def count(self) -> int:
-        return len(self._order)
+        return len(self._forms) + sum([base.count for base in self.bases])
 
-    def mark(self, count: int) -> bytes | None:
-        """Equal for two runs whose first `count` forms are the same, as when both send one history."""
-        return self._marks[count] if count < len(self._marks) else None
+    @property
+    def mark(self) -> bytes:
+        """Equal for two runs that know the same forms, as when both send one history. Empty for none."""
+        return b"".join([self._mark, *[base._mark for base in self.bases]])
+
+    @property
+    def longest_phrase(self) -> int:
+        """The length of the longest value that has several spaces, or is Chinese."""
+        return max(each._longest_phrase for each in (self, *self.bases))
+
+    def build_on(self, bases: Sequence["Known"]) -> None:
+        self.bases = bases
+        self.identity = object()  # the old bases may have had a value that these lack
 
     def learn(self, value: str, kind: str) -> None:
-        if value in self.values:
+        if value in self:
             return
+        pace()
         with self._lock:
             self.weight += 400 + 2 * len(value)
             for form in _forms(View(value).text.strip(), kind):
@@ -69,25 +93,34 @@ class Known:
                     if len(lower) not in (lengths := self._lengths.get(first, ())):
                         self._lengths[first] = (*lengths, len(lower))
                     step = f"{kind} {capitalised} {lower}".encode(errors="surrogatepass")
-                    self._marks.append(hashlib.blake2b(self._marks[-1] + step, digest_size=16).digest())
-                    self._order.append(lower)
+                    self._mark = hashlib.blake2b(self._mark + step, digest_size=16).digest()
+            if value.count(" ") > 1 or not value.isascii():
+                self._longest_phrase = max(self._longest_phrase, len(value))
             self.values[value] = kind
+            self.learnt.append(value)
 
-    def start_from(self, other: "Known") -> bool:
-        """Copy what `other` knows, unless this has begun to learn. Returns whether it did."""
-        with self._lock:
-            if self.values:
-                return False
-            self._forms, self._lengths = other._forms.copy(), other._lengths.copy()
-            self._marks, self._order = other._marks.copy(), other._order.copy()
-            self.weight, self.values = other.weight, other.values.copy()
-            return True
+    def spelt(self, keys: TenantKeys, letters: str) -> tuple[str, str] | None:
+        """The type and the value whose upstream placeholder has these letters."""
+        for each in (self, *self.bases):
+            unspelt = each.learnt[(done := each._spelt) :]
+            pace(10 * len(unspelt))
+            for value in unspelt:
+                pair = each.values[value], value
+                each._letters[letters_of(upstream_placeholder(keys, *pair))] = pair
+            each._spelt = done + len(unspelt)
+            if letters in each._letters:
+                return each._letters[letters]
+        return None
 
-    def find(self, text: str, since: int = 0) -> list[Span]:
+    def find(self, text: str) -> list[Span]:
         lower = text.lower()
-        fresh = self._order[since : since + FEW + 1]
+        return [span for each in (*self.bases, self) if each._forms for span in each._find(text, lower)]
+
+    def _find(self, text: str, lower: str) -> list[Span]:
         spans = []
-        for start, form in _search(lower, fresh) if len(fresh) <= FEW else self._walk(lower):
+        for start, form in (
+            _search(lower, list(self._forms)) if len(self._forms) <= FEW else self._walk(lower)
+        ):
             end = start + len(form)
             kind, capitalised, plain = self._forms[form]
             inside_word = _is_inside_a_word(lower, start, end)

@@ -11,21 +11,85 @@ from sluiceway.store.records.base import Json
 Visit = Callable[[str, str, str], str]
 """Takes a text, the key that it sits under and that key's parent, and returns the text to keep."""
 
+LONG_TEXT = 200
+
 _TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[{}\[\]]')
 _CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\?.")
 _OPENS = re.compile(r'\s*+(?:\{\s*+"|\[|")')
+_MAY_OPEN = '{[" \n\r\t'
+_NO_KEYS = "", ""
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def is_json(text: str) -> bool:
     """Whether a string is the source of a JSON object, array or string."""
-    if text[:1] not in '{[" \n\r\t' or not _OPENS.match(text):
+    if text[:1] not in _MAY_OPEN or not _OPENS.match(text):
         return False
     try:
         _check_json(text)
     except (ValueError, RecursionError):
         return False
     return True
+
+
+class Leaves:
+    """The texts that `rewritten` visits, in its order, without the cost of a copy."""
+
+    __slots__ = ("edges", "keys", "texts")
+
+    def __init__(self, value: Json) -> None:
+        self.texts: list[str] = []
+        self.keys: list[tuple[str, str]] = []
+        """The key that each text sits under, and that key's parent."""
+        self.edges: list[int] = []
+        """Where the texts of each long string, and of each item of the outermost list, begin and end."""
+        for item in value if isinstance(value, list) else [value]:
+            self._add(item, _NO_KEYS)
+            self.edges.append(len(self.texts))
+
+    def _add(self, value: Json, keys: tuple[str, str]) -> None:
+        if isinstance(value, str):
+            first = len(self.texts)
+            self._add_text(value, keys)
+            if len(value) >= LONG_TEXT:
+                self.edges += first, len(self.texts)
+        elif isinstance(value, dict):
+            for name, item in value.items():
+                self.texts.append(name)
+                self.keys.append(_NO_KEYS)
+                self._add(item, (name, keys[0]))
+        elif isinstance(value, list):
+            for item in value:
+                self._add(item, keys)
+        elif value is not None and not isinstance(value, bool):
+            self.texts.append(str(value))
+            self.keys.append(keys)
+
+    def _add_text(self, text: str, keys: tuple[str, str]) -> None:
+        add_text, add_keys = self.texts.append, self.keys.append
+        if not is_json(text):
+            add_text(text)
+            add_keys(keys)
+            return
+        enclosing: list[tuple[str, str]] = []
+        for token in _TOKEN.finditer(text):
+            literal, colon = token.groups()
+            if literal:
+                inner = json.loads(literal) if "\\" in literal else literal[1:-1]
+                if colon:
+                    keys = inner, enclosing[-1][0]
+                elif inner[:1] in _MAY_OPEN:
+                    self._add_text(inner, keys)
+                    continue
+                add_text(inner)
+                add_keys(_NO_KEYS if colon else keys)
+            elif (written := token[0]) in "{[":
+                enclosing.append(keys)
+            elif written in "}]":
+                keys = enclosing.pop()
+            else:
+                add_text(written)
+                add_keys(keys)
 
 
 def rewritten(value: Json, visit: Visit, key: str = "", parent: str = "") -> Json:

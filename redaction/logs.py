@@ -2,10 +2,11 @@
 
 import functools
 
-from sluiceway.redaction.detector import Detector, NotLoaded
+from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.placeholders import UPSTREAM_PLACEHOLDER
 from sluiceway.redaction.settings import PiiSettings
+from sluiceway.redaction.threads import WouldBlock
 from sluiceway.store.records.base import Masked
 
 WITHHELD = Masked("[text withheld: masking failed]")
@@ -15,13 +16,13 @@ def mask_log(text: str, *, wait: bool = True) -> Masked:
     """The text with a bare type, such as `[EMAIL]`, for each value.
 
     A name model's guesses stay, as they are more often the names of agents and libraries.
-    It raises only `NotLoaded`, and only if it may not `wait`.
+    It raises only `WouldBlock`, and only if it may not `wait`.
     """
     try:
         document = Document(text, _detector(), wait=wait)
         masked = document.masked(document.sure, lambda kind, value: f"[{kind}]")
         return Masked(UPSTREAM_PLACEHOLDER.sub(r"[\1]", masked))
-    except NotLoaded:
+    except WouldBlock:
         raise
     except Exception:
         return WITHHELD

@@ -1,24 +1,23 @@
 """Masking without I/O: each distinct value is scanned once, and the run's known values are applied after."""
 
-import asyncio
-import contextlib
 import functools
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import msgspec
-from cachetools import LRUCache
 
 from sluiceway.redaction.blobs import without_blobs
-from sluiceway.redaction.detector import Detector, NotLoaded
-from sluiceway.redaction.document import Document
+from sluiceway.redaction.cache import Cache
+from sluiceway.redaction.detector import Detector
+from sluiceway.redaction.document import Document, Findings
 from sluiceway.redaction.history import History
 from sluiceway.redaction.known import Known
+from sluiceway.redaction.leaves import LONG_TEXT
 from sluiceway.redaction.names.finder import forget_words
+from sluiceway.redaction.parts import Part, decode, encode
 from sluiceway.redaction.placeholders import (
     rekeyed,
     stored_placeholder,
@@ -27,38 +26,34 @@ from sluiceway.redaction.placeholders import (
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import Span, merged
+from sluiceway.redaction.threads import INLINE_BYTES, may_wait, pace
 from sluiceway.redaction.view import View
 from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.sealing import TenantKeys
 
-THREADS = 3
-CACHE_BYTES = 32 << 20
+SCANS_BYTES = 32 << 20
+SENT_BYTES = 24 << 20
+TEXTS_BYTES = 4 << 20
 OPENINGS_BYTES = 4 << 20
-OPENING_VALUES = 3
+OPENING_PARTS = 3
 """Most conversations end at their first reply. Those have a small cache, so that they push no history out."""
 TAGS = 4096
-INLINE_BYTES = 16 << 10
-"""Up to this size, masking takes about a millisecond at most, which is less than a thread would cost."""
-
-T = TypeVar("T")
-_ScanKey = tuple[str, PiiSettings, bytes]
-encode = msgspec.json.Encoder(enc_hook=str).encode
-_decode = msgspec.json.Decoder().decode
 
 
 class Sent(msgspec.Struct, frozen=True):
-    """A value as the provider may see it."""
+    """A part as the provider may see it."""
 
     spans: list[Span]
-    source: bytes
+    raw: bytes
     supplied: dict[str, str]
     """The values that were taken out, by placeholder."""
 
 
 class Upstream(msgspec.Struct, frozen=True):
-    sent: list[Sent]
+    sent: dict[int, Sent]
+    """The parts in which something is masked."""
     followed: dict[int, list[Span]]
-    """The spans of each value in which more is masked than it shows by itself."""
+    """The spans of each part in which more is masked than it shows by itself."""
     refused: set[str]
     """Under `block`, the types that the request may not hold."""
 
@@ -72,21 +67,33 @@ class Kept(msgspec.Struct, frozen=True):
 
 
 @dataclass(slots=True)
-class _Scanned:
-    document: Document | None
-    """Let go of once its message is history, which is never searched again."""
-    detected: list[Span]
-    lessons: list[tuple[str, str]]
-    guesses: list[str]
-    size: int
-    is_shared: bool = False
-    """Several conversations send it, as they do a system prompt, so its document stays."""
-    taught: Known | None = None
-    sent: Sent | None = None
+class _Scan:
+    """What a part's values show. It holds no text but the PII, so it is small however long they are."""
+
+    digest: bytes
+    findings: Findings
+    lessons: tuple[tuple[str, str], ...]
+    guesses: tuple[str, ...]
+    taught: object = None
+    searched: tuple[bytes, list[Span]] | None = None
+    """The mark of the known values that it was last searched for, and all its spans then."""
 
     def weight(self) -> int:
-        copies = 4 if self.document else bool(self.detected)
-        return 700 + copies * self.size + 400 * len(self.detected)
+        return 450 + 300 * len(self.findings.detected) + sum([len(value) for value, _ in self.lessons])
+
+
+@dataclass(slots=True)
+class Request:
+    """A request's parts, and what is already known of them."""
+
+    parts: Sequence[Part]
+    keys: list[tuple[object, ...]]
+    scans: list[_Scan | None]
+    digests: list[bytes]
+    """Of each part's values alone, so that moving a cache mark does not make a message another one."""
+    unread: dict[int, list[Json]]
+    """The values of the parts that have no scan."""
+    new_bytes: int = 0
 
 
 class Masker:
@@ -94,12 +101,12 @@ class Masker:
 
     def __init__(self) -> None:
         self.detector = functools.lru_cache(maxsize=1024)(Detector)
-        self._scanned = LRUCache[_ScanKey, _Scanned](CACHE_BYTES, _Scanned.weight)
-        self._openings = LRUCache[_ScanKey, _Scanned](OPENINGS_BYTES, _Scanned.weight)
-        self._cache_lock = threading.Lock()
+        self._scans = Cache[_Scan](SCANS_BYTES)
+        self._openings = Cache[_Scan](OPENINGS_BYTES)
+        self._sent = Cache[Sent](SENT_BYTES)
+        self._texts = Cache[list[Span]](TEXTS_BYTES)
+        """What long texts showed on their way upstream, for when they are stored."""
         self.tag = functools.lru_cache(maxsize=TAGS)(self._tag)
-        self._threads = ThreadPoolExecutor(THREADS, "sluiceway-pii")
-        self._loop_thread = 0
         self._hits = Counter[tuple[str, str]]()
         self._hits_lock = threading.Lock()
 
@@ -107,78 +114,79 @@ class Masker:
         with self._hits_lock:
             return self._hits.copy()
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
-
     def forget(self) -> None:
-        with self._cache_lock:
-            self._scanned.clear()
-            self._openings.clear()
+        for cache in (self._scans, self._openings, self._sent, self._texts):
+            cache.clear()
         forget_words()
         self.tag.cache_clear()
-
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        """Do small work at once, and start again in a thread if it turns out to need something slow."""
-        self._loop_thread = threading.get_ident()
-        if size <= INLINE_BYTES:
-            try:
-                return work()
-            except NotLoaded:
-                pass
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-
-    def load(self, detector: Detector) -> None:
-        """Work for `run`, after which the detector needs nothing slow and can serve on the event loop."""
-        detector.load(wait=self._may_wait())
-
-    def _may_wait(self) -> bool:
-        return threading.get_ident() != self._loop_thread
 
     def _tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
         """No name model reads a label: an agent may well be called Alice."""
         detector = self.detector(settings, names=False)
         while detector.suspects(View(text).text):
-            document = Document(text, detector, wait=self._may_wait())
+            document = Document(text, detector, wait=may_wait())
             masked = document.masked(document.detected, functools.partial(stored_placeholder, keys))
             if masked == text:
                 break
             text = masked
-        return Masked(rekeyed(keys, text, {}))
+        return Masked(rekeyed(keys, text))
 
-    def for_upstream(
-        self, scope: Scope, known: Known, sources: Sequence[bytes], history: History
-    ) -> Upstream:
-        """Learn from every value before any is masked, since a cue may come after the first mention."""
-        keys = [(scope.keys.tenant, scope.settings, digest) for digest in history.digests]
-        scans = self._scan(scope, keys, sources)
-        for scanned in scans:
-            if scanned.lessons and scanned.taught is not known:
-                for lesson in scanned.lessons:
+    def recognise(self, scope: Scope, parts: Sequence[Part]) -> Request:
+        tenant, settings = scope.keys.tenant, scope.settings
+        keys: list[tuple[object, ...]] = [(tenant, settings, part.digest, part.form) for part in parts]
+        scans = self._scans.get_all(keys)
+        request = Request(parts, keys, scans, [scan.digest if scan else b"" for scan in scans], {})
+        for at in [at for at, scan in enumerate(scans) if scan is None]:
+            if scan := self._openings.pop(keys[at]):
+                digest = scan.digest
+            else:
+                values = parts[at].values()
+                digest = hashlib.sha256(encode(values)).digest()
+                scan = self._scans.get((tenant, settings, digest))
+                if not (scan := scan or self._openings.pop((tenant, settings, digest))):
+                    request.unread[at] = values
+                    request.new_bytes += len(parts[at].raw)
+            scans[at], request.digests[at] = scan, digest
+            if scan:
+                self._keep(self._scans, keys[at], scan)
+        return request
+
+    def for_upstream(self, scope: Scope, known: Known, request: Request, history: History) -> Upstream:
+        """Learn from every part before any is masked, since a cue may come after the first mention."""
+        documents: dict[int, Document] = {}
+        scans = [scan or self._scan(scope, request, at, documents) for at, scan in enumerate(request.scans)]
+        for scan in scans:
+            if scan.lessons and scan.taught is not known.identity:
+                for lesson in scan.lessons:
                     known.learn(*lesson)
-                scanned.taught = known
+                scan.taught = known.identity
 
         def document(at: int) -> Document:
-            if (found := scans[at].document) is None:
-                found = scans[at].document = self._document(scope, _decode(sources[at]))
-                scans[at].is_shared = True
-                self._keep(self._scanned, keys[at], scans[at])
-            return found
+            if at not in documents:
+                pace(len(request.parts[at].raw))
+                documents[at] = self._document(scope, request.parts[at].values(), scans[at].findings)
+            return documents[at]
 
-        result, echoes = Upstream([], {}, set()), _echoes(history, scans, document)
-        for at, scanned in enumerate(scans):
-            spans = document(at).spans(known) if known.count and at >= history.settled else scanned.detected
+        result, mark = Upstream({}, {}, set()), known.mark
+        earlier, echoes = history.spans, _echoes(history, scans, document)
+        for at, scan in enumerate(scans):
+            spans = detected = scan.findings.detected
+            if mark and at >= history.settled:
+                if (searched := scan.searched) is None or searched[0] != mark:
+                    searched = scan.searched = mark, document(at).spans(known)
+                spans = searched[1]
             if spans and scope.settings.upstream == "block":
-                result.refused.update(document(at).sure_types(known))
-            if more := history.spans.get(at, []) + echoes.get(at, []):
-                spans = merged([*more, *spans])
-            if spans != scanned.detected:
+                result.refused.update(scan.findings.sure_types(spans))
+            if at in earlier or at in echoes:
+                spans = merged([*earlier.get(at, ()), *echoes.get(at, ()), *spans])
+            if not spans:
+                continue
+            if spans != detected:
                 result.followed[at] = spans
-            if (sent := scanned.sent) is None or sent.spans != spans:
-                sent = scanned.sent = _sent(scope, document(at), spans) if spans else Sent([], b"", {})
-            result.sent.append(sent)
-            if at < history.settled and scanned.document and not scanned.is_shared:
-                scanned.document = None
-                self._keep(self._scanned, keys[at], scanned)
+            if (sent := self._sent.get(request.keys[at])) is None or sent.spans != spans:
+                sent = _sent(scope, request.parts[at], document(at), spans)
+                self._sent.put(request.keys[at], sent, 400 + len(sent.raw) + 300 * len(spans))
+            result.sent[at] = sent
         return result
 
     def for_storage(self, scope: Scope, known: Known, sources: Sequence[bytes]) -> list[Kept]:
@@ -186,39 +194,46 @@ class Masker:
 
         `sources` must come from `encode`. A caller's own bytes could repeat a key, and hide its first value.
         """
-        documents = [self._document(scope, without_blobs(_decode(source))) for source in sources]
+        documents = [self._document(scope, without_blobs(decode(source))) for source in sources]
         for document in documents:
             document.teach(known)
-            if scope.settings.upstream == "allow":  # what goes upstream masked has been counted there
+        kept = [_kept(scope, known, document) for document in documents]
+        if scope.settings.upstream == "allow":  # what goes upstream masked has been counted there
+            for document in documents:
                 self._count(scope, document)
-        return [_kept(scope, known, document) for document in documents]
+        return kept
 
-    def _scan(self, scope: Scope, keys: Sequence[_ScanKey], sources: Sequence[bytes]) -> list[_Scanned]:
-        is_opening = len(sources) <= OPENING_VALUES and sum(map(len, sources)) <= INLINE_BYTES
-        result = []
-        for key, source in zip(keys, sources, strict=True):
-            with self._cache_lock:
-                scanned = self._scanned.get(key)
-                opening = None if scanned else self._openings.pop(key, None)
-            if scanned is None:
-                scanned = opening or self._scan_anew(scope, source)
-                self._keep(self._openings if is_opening and not opening else self._scanned, key, scanned)
-            result.append(scanned)
-        return result
+    def _scan(self, scope: Scope, request: Request, at: int, documents: dict[int, Document]) -> _Scan:
+        is_opening = len(request.parts) <= OPENING_PARTS and request.new_bytes <= INLINE_BYTES
+        cache, digest = self._openings if is_opening else self._scans, request.digests[at]
+        if (scan := cache.get((*request.keys[at][:2], digest))) is None:  # unless scanned meanwhile
+            document = documents[at] = self._document(scope, request.unread[at])
+            self._count(scope, document)
+            findings = Findings(document.sure, document.detected)
+            scan = _Scan(digest, findings, tuple(document.lessons()), tuple(document.guesses()))
+        self._keep(cache, request.keys[at], scan)
+        request.scans[at] = scan
+        return scan
 
-    def _scan_anew(self, scope: Scope, source: bytes) -> _Scanned:
-        document = self._document(scope, _decode(source))
-        self._count(scope, document)
-        return _Scanned(
-            document, document.detected, list(document.lessons()), document.guesses(), len(source)
-        )
+    def _keep(self, cache: Cache[_Scan], key: tuple[object, ...], scan: _Scan) -> None:
+        cache.put((*key[:2], scan.digest), scan, scan.weight())
+        cache.put(key, scan, scan.weight())
 
-    def _document(self, scope: Scope, value: Json) -> Document:
-        return Document(value, self.detector(scope.settings), wait=self._may_wait())
+    def _document(self, scope: Scope, value: Json, findings: Findings | None = None) -> Document:
+        detector, wait = self.detector(scope.settings), may_wait()
+        if scope.settings.upstream == "allow":
+            return Document(value, detector, wait=wait)
 
-    def _keep(self, cache: LRUCache[_ScanKey, _Scanned], key: _ScanKey, scanned: _Scanned) -> None:
-        with self._cache_lock, contextlib.suppress(ValueError):  # it may outweigh the whole cache
-            cache[key] = scanned
+        def find(text: str) -> list[Span]:
+            if len(text) < LONG_TEXT:
+                return detector.find(text, wait=wait)
+            key = scope.keys.tenant, scope.settings, hashlib.sha256(text.encode()).digest()
+            if (spans := self._texts.get(key)) is None:
+                spans = detector.find(text, wait=wait)
+                self._texts.put(key, spans, 350 + 150 * len(spans))
+            return spans
+
+        return Document(value, detector, find_apart=find, findings=findings)
 
     def _count(self, scope: Scope, document: Document) -> None:
         if document.detected:
@@ -227,21 +242,25 @@ class Masker:
 
 
 def _echoes(
-    history: History, scans: Sequence[_Scanned], document: Callable[[int], Document]
+    history: History, scans: Sequence[_Scan], document: Callable[[int], Document]
 ) -> dict[int, list[Span]]:
     """Where a guessed name recurs in the model's replies, into which restoring has put it."""
-    guessed, done, found = Known(), 0, dict[int, list[Span]]()
+    guessed, done, found = set[str](), 0, dict[int, list[Span]]()
     for reply in history.replies:
         if reply.start >= history.settled:
-            for scanned in scans[done : reply.start]:
-                for name in scanned.guesses:
-                    guessed.learn(name, "PERSON")
+            guessed.update(*[scan.guesses for scan in scans[done : reply.start]])
             done = reply.start
-            found |= {at: document(at).recurring(guessed) for at in reply if guessed.count}
+            for at in reply if guessed else ():
+                # Most replies repeat none, and learning a name costs more than looking for it.
+                known = Known()
+                for name in sorted(document(at).may_hold(guessed)):
+                    known.learn(name, "PERSON")
+                if known.count:
+                    found[at] = document(at).recurring(known)
     return found
 
 
-def _sent(scope: Scope, document: Document, spans: list[Span]) -> Sent:
+def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Sent:
     supplied = {}
 
     def spell(kind: str, value: str) -> str:
@@ -249,9 +268,10 @@ def _sent(scope: Scope, document: Document, spans: list[Span]) -> Sent:
         supplied[placeholder] = value
         return placeholder
 
-    return Sent(spans, encode(document.masked(spans, spell)), supplied)
+    return Sent(spans, part.form.write(part.raw, document.masked(spans, spell)), supplied)
 
 
 def _kept(scope: Scope, known: Known, document: Document) -> Kept:
     masked = document.masked(document.spans(known), functools.partial(stored_placeholder, scope.keys))
-    return Kept(Masked(rekeyed(scope.keys, encode(masked).decode(), known.values)), dict(document.lessons()))
+    body = rekeyed(scope.keys, encode(masked).decode(), functools.partial(known.spelt, scope.keys))
+    return Kept(Masked(body), dict(document.lessons()))

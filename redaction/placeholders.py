@@ -6,7 +6,7 @@ No JSON encoder escapes its characters, and consonants never look like a word or
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from sluiceway.redaction.view import View
 from sluiceway.store.sealing import TenantKeys
@@ -42,13 +42,14 @@ def stored_placeholder(keys: TenantKeys, kind: str, value: str) -> str:
     return _spell(keys, STORED, kind, plain if kind == "SECRET" else plain.lower())
 
 
-def rekeyed(keys: TenantKeys, text: str, known: Mapping[str, str]) -> str:
+def rekeyed(
+    keys: TenantKeys, text: str, spelt: Callable[[str], tuple[str, str] | None] = lambda letters: None
+) -> str:
     """With stored placeholders for upstream ones, which a model repeats and a caller can make by guessing."""
     if not holds_upstream_letters(text):
         return text
-    pairs = {_letters(upstream_placeholder(keys, *pair[::-1])): pair[::-1] for pair in dict(known).items()}
     return _REPEATED.sub(
-        lambda match: _letters(stored_placeholder(keys, *pairs.get(match[0], ("", match[0])))), text
+        lambda match: letters_of(stored_placeholder(keys, *spelt(match[0]) or ("", match[0]))), text
     )
 
 
@@ -57,7 +58,11 @@ def holds_upstream_letters(text: str) -> bool:
     return bool(_ANY_LETTERS.search(text))
 
 
-def _letters(placeholder: str) -> str:
+def kind_of(placeholder: str) -> str:
+    return placeholder[1 : -LENGTH - 2]
+
+
+def letters_of(placeholder: str) -> str:
     return placeholder[-LENGTH - 1 : -1]
 
 

@@ -12,7 +12,8 @@ from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document
 from sluiceway.redaction.errors import failing_closed
 from sluiceway.redaction.known import Known, holds
-from sluiceway.redaction.leaves import rewritten
+from sluiceway.redaction.leaves import Leaves
+from sluiceway.redaction.parts import Part
 from sluiceway.redaction.placeholders import UNDERSCORE, UPSTREAM_LETTERS, upstream_placeholder
 from sluiceway.redaction.restorer import Restorer, StreamRestorer
 from sluiceway.redaction.rules.rule import HAN
@@ -90,20 +91,12 @@ class ReplyMasker:
         """What a stream keeps back because a known value or a tenant's pattern may span a pause."""
         if any(_SPANS_WORDS.search(pattern.regex) for pattern in self._scope.settings.patterns):
             return REACH
-        phrases = (value for value in list(self._known.values) if value.count(" ") > 1 or not value.isascii())
-        return max(map(len, phrases), default=0)
+        return self._known.longest_phrase
 
     @functools.cached_property
     def _sent_text(self) -> str:
-        texts: list[str] = []
-
-        def collect(text: str, key: str, parent: str) -> str:
-            if not is_blob(text):
-                texts.append(text)
-            return text
-
-        rewritten(list(self._sent), collect)
-        return BREAK.join(texts).lower()
+        texts = Leaves([each.values() if type(each) is Part else each for each in self._sent]).texts
+        return BREAK.join([text for text in texts if not is_blob(text)]).lower()
 
     def _masked(self, value: Json) -> Json:
         with failing_closed(WITHHELD):

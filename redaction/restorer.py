@@ -10,7 +10,12 @@ from urllib.parse import quote
 import regex  # type: ignore[import-untyped]
 
 from sluiceway.redaction.leaves import rewritten
-from sluiceway.redaction.placeholders import LENGTH, UNDERSCORE, UPSTREAM_LETTERS, holds_upstream_letters
+from sluiceway.redaction.placeholders import (
+    UNDERSCORE,
+    UPSTREAM_LETTERS,
+    holds_upstream_letters,
+    kind_of,
+)
 from sluiceway.store.records.base import Json
 
 LONGEST_SPELLING = 128
@@ -28,8 +33,10 @@ _BRACKETS = (
 class Restorer:
     """Models drop, escape and encode a placeholder's brackets, so its letters are what names the value."""
 
-    def __init__(self, values: Mapping[str, str]) -> None:
+    def __init__(self, values: Mapping[str, str], kinds: frozenset[str] | None = None) -> None:
+        """`kinds` are the types of the values, for whoever knows them without reading all."""
         self._values = values
+        self._kinds = kinds or frozenset(map(kind_of, values))
 
     def may_change(self, s: str) -> bool:
         """False where a whole text, or the JSON source that holds it, would come back as it is."""
@@ -76,7 +83,7 @@ class Restorer:
 
     @functools.cached_property
     def _patterns(self) -> tuple[re.Pattern[str], Any]:
-        return _patterns(frozenset(placeholder[1 : -LENGTH - 2] for placeholder in self._values))
+        return _patterns(self._kinds)
 
 
 class StreamRestorer:

@@ -2,20 +2,25 @@
 
 The database lets a run carry on after a restart or on another replica. A row with an owner may be
 restored for that key and end user. A row with none only keeps its value masked.
+The rows of a place are numbered as they commit, so a call reads only those that its process has not seen.
 """
 
+import functools
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
-from cachetools import LRUCache
 
+from sluiceway.redaction.cache import Cache
 from sluiceway.redaction.known import Known
-from sluiceway.redaction.placeholders import upstream_placeholder
+from sluiceway.redaction.placeholders import kind_of, upstream_placeholder
+from sluiceway.redaction.restorer import Restorer
 from sluiceway.redaction.scope import Scope
-from sluiceway.store.database import Row, Tx, marks
+from sluiceway.store.database import Database, Row, Tx, marks
 from sluiceway.store.errors import newer
 from sluiceway.store.sealing import KeysByUser, NewerSeal, TenantKeys
 
@@ -23,94 +28,163 @@ FORMAT = 1
 NOBODY = ""
 UNFOLLOWED = "?"
 """Marks a value that is restored but teaches the run nothing, such as a name model's guess."""
-MEMORY_BYTES = 8 << 20
+MEMORY_BYTES = 48 << 20
 LONE_CALL_BYTES = 2 << 20
-THREAD_BYTES = 4 << 20
-FEWEST_CACHED_ROWS = 8
 PLACES_AT_ONCE = 500
+ROWS_AT_ONCE = 200
 ROW_BYTES = 100
 """The length of text that costs about as much to handle as one row."""
 
 _encode = msgspec.json.Encoder().encode
-_RunKey = tuple[str, str]
+_ADD = (
+    "INSERT INTO vault (tenant, place, owner, digest, user_id, at, sealed, seq)"
+    " VALUES (?, ?, ?, ?, ?, ?, ?, {}) ON CONFLICT DO NOTHING"
+)
+_NEXT = "(SELECT coalesce(max(seq), 0) + 1 FROM vault WHERE tenant = ? AND place = ? AND seq IS NOT NULL)"
+
+
+@dataclass(slots=True)
+class Place:
+    """What the rows of one run or one thread hold, as far as they have been read."""
+
+    name: str
+    known: Known = field(default_factory=Known)
+    seq: int = -1
+    oldest: dict[str, tuple[float, str, str]] = field(default_factory=dict)
+    """Each end user's oldest row. While it is there, neither retention nor erasure has taken any."""
+    saved: set[tuple[str, str]] = field(default_factory=set)
+    """The owner of each row, and its placeholder with any mark."""
+    kept: set[str] = field(default_factory=set)
+    """The values that are followed."""
+    supplied: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By owner, the values by placeholder."""
+    kinds: set[str] = field(default_factory=set)
+
+    def take(self, rows: Sequence[Row]) -> None:
+        for seq, owner, digest, sealed, user_id, at, keys in rows:
+            if seq <= self.seq:  # a parallel call has read it too
+                continue
+            placeholder, value, *marked = _opened(keys.unseal(sealed, "vault", self.name, owner, digest))
+            if not marked:
+                self.known.learn(value, kind_of(placeholder))
+                self.kept.add(value)
+            if owner != NOBODY:
+                self.kinds.add(kind_of(placeholder))
+                self.supplied.setdefault(owner, {})[placeholder] = value
+            self.saved.add((owner, placeholder + "".join(marked)))
+            row = at, owner, digest
+            self.oldest[user_id] = min(self.oldest.get(user_id, row), row)
+        self.seq = max([self.seq, *[row[0] for row in rows]])
+
+    def weight(self) -> int:
+        return 2500 + self.known.weight + 400 * len(self.saved)
+
+
+class News(NamedTuple):
+    """Rows that a place has not taken yet."""
+
+    place: Place
+    rows: list[Row]
 
 
 @dataclass(slots=True)
 class RunMemory:
-    known: Known = field(default_factory=Known)
-    saved: dict[tuple[str, str, str], tuple[str, str]] = field(default_factory=dict)
-    """The placeholder and value of each row that the database is known to hold, by the row's key."""
-    kept: set[str] = field(default_factory=set)
-    """The values of those rows."""
-    said_by: dict[str, str] = field(default_factory=dict)
-    """The end user in whose call each value first showed. Its row is theirs, whoever's call writes it."""
+    own: Place
+    threads: dict[str, Place] = field(default_factory=dict)
+    unsaved: dict[str, str] = field(default_factory=dict)
+    """Known values that the database may lack, each with the end user in whose call it first showed.
+    Its row is theirs, whoever's call writes it."""
+    noted: int = 0
+    """How many known values have been through `unsaved`."""
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def known(self) -> Known:
+        return self.own.known
+
+    def places(self, scope: Scope) -> list[Place]:
+        return [self.own] if scope.thread is None else [self.own, self.threads[scope.thread]]
+
+    def join(self, name: str, thread: Place) -> None:
+        if self.threads.get(name) is not thread:
+            self.threads = self.threads | {name: thread}
+            self.known.build_on([each.known for each in self.threads.values()])
 
 
 class Memories:
     """Lone calls have a small cache of their own, so that a flood of them pushes no real run out."""
 
     def __init__(self) -> None:
-        self._runs = _cache(MEMORY_BYTES)
-        self._lone = _cache(LONE_CALL_BYTES)
-        self._threads = _cache(THREAD_BYTES)
-        """What each thread's own rows hold, so that a new turn opens only those added since the last."""
-        self._threads_lock = threading.Lock()
+        self._runs = Cache[RunMemory](MEMORY_BYTES)
+        self._lone = Cache[RunMemory](LONE_CALL_BYTES)
+        self._threads = Cache[Place](MEMORY_BYTES // 2)
 
     def of(self, scope: Scope) -> RunMemory:
-        key = scope.keys.tenant, scope.run_id
+        keys, key = scope.keys, (scope.keys.tenant, scope.run_id)
         memory = self._runs.get(key)
-        if memory is None:
-            memory = self._lone.get(key) or RunMemory()
+        is_cached = memory is not None
+        memory = memory or self._lone.get(key) or RunMemory(Place(keys.digest("vault run", scope.run_id)))
+        if scope.thread is not None:
+            thread = memory.threads.get(scope.thread) or self._threads.get((keys.tenant, scope.thread))
+            memory.join(scope.thread, thread or Place(keys.digest("vault thread", scope.thread)))
+        if not is_cached:
             self.keep(scope, memory)  # at once, so that the run's parallel branches share it
         return memory
 
     def keep(self, scope: Scope, memory: RunMemory) -> None:
-        if scope.lasting or memory.known.weight:
-            cache = self._runs if scope.lasting else self._lone
-            cache[scope.keys.tenant, scope.run_id] = memory
+        """The largest counts as half of a cache, so that it neither empties it nor is dropped at once."""
+        tenant, weight = scope.keys.tenant, memory.own.weight()
+        if scope.lasting or weight > LONE_CALL_BYTES // 2:
+            self._runs.put((tenant, scope.run_id), memory, min(weight, MEMORY_BYTES // 2))
+        elif memory.known.weight:
+            self._lone.put((tenant, scope.run_id), memory, weight)
+        if scope.thread is not None:
+            thread = memory.threads[scope.thread]
+            self._threads.put((tenant, scope.thread), thread, min(thread.weight(), MEMORY_BYTES // 4))
 
-    def recall(self, scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:
-        """As `recall`. It may be called off the event loop."""
-        if scope.thread is not None and len(rows) >= FEWEST_CACHED_ROWS and not memory.saved:
-            key, place = (scope.keys.tenant, scope.thread), _places(scope)[-1]
-            own = [row for row in rows if row[0] == place]
-            with self._threads_lock:
-                thread = self._threads.pop(key, None)
-            if thread is None or not thread.saved.keys() <= {row[:3] for row in own}:  # some have expired
-                thread = RunMemory()
-            recall(scope, thread, own)
-            if memory.known.start_from(thread.known):
-                memory.kept |= thread.kept
-                memory.saved |= thread.saved
-            with self._threads_lock:
-                self._threads[key] = thread
-        recall(scope, memory, rows)
+    def read(self, tx: Tx, scope: Scope, memory: RunMemory) -> list[News]:
+        """What `recall` needs. Where rows have gone, the place starts afresh."""
+        users, tenant, result = KeysByUser(tx, scope.keys), scope.keys.tenant, []
+        exists = "SELECT 1 FROM vault WHERE tenant = ? AND place = ? AND owner = ? AND digest = ? AND at = ?"
+        find = "SELECT seq, owner, digest, sealed, user_id, at FROM vault WHERE tenant = ? AND place = ?"
+        for place in memory.places(scope):
+            if not all(
+                users[user_id] and tx.one(exists, tenant, place.name, owner, digest, at)
+                for user_id, (at, owner, digest) in place.oldest.copy().items()
+            ):
+                place = Place(place.name, place.known if place is memory.own else Known())
+            rows = tx.all(f"{find} AND seq > ?", tenant, place.name, place.seq)
+            result.append(News(place, [(*row, keys) for row in rows if (keys := users[row[4]])]))
+        return result
+
+    def recall(self, scope: Scope, memory: RunMemory, news: Sequence[News]) -> None:
+        """Learn the values of stored rows. It may be called off the event loop."""
+        for place, rows in news:
+            place.take(rows)
+        if news:
+            memory.own = news[0].place
+            if scope.thread is not None:
+                memory.join(scope.thread, news[1].place)
 
     def clear(self) -> None:
-        with self._threads_lock:
-            self._threads.clear()
-        self._runs.clear()
-        self._lone.clear()
-
-
-def _cache(size: int) -> LRUCache[_RunKey, RunMemory]:
-    return LRUCache(size, lambda memory: min(1500 + 2 * memory.known.weight, size))
+        for cache in (self._threads, self._runs, self._lone):
+            cache.clear()
 
 
 def has_past(scope: Scope) -> bool:
     return scope.lasting or scope.thread is not None
 
 
+def size_of(news: Sequence[News]) -> int:
+    return ROW_BYTES * sum([len(each.rows) for each in news])
+
+
 def owner_of(scope: Scope) -> str:
     return scope.keys.digest("vault owner", _encode((scope.key, scope.user_id)))
 
 
-def read_rows(tx: Tx, scope: Scope) -> list[Row]:
-    return read_places(tx, scope, _places(scope))
-
-
 def read_places(tx: Tx, scope: Scope, places: Sequence[str]) -> list[Row]:
-    """Each ends with the keys that open it, since several end users may take part in one run."""
+    """Each ends with the keys that open it."""
     users, rows = KeysByUser(tx, scope.keys), []
     find = "SELECT place, owner, digest, sealed, user_id FROM vault WHERE tenant = ? AND place IN"
     for start in range(0, len(places), PLACES_AT_ONCE):
@@ -119,56 +193,60 @@ def read_places(tx: Tx, scope: Scope, places: Sequence[str]) -> list[Row]:
     return [(*row, keys) for *row, user_id in rows if (keys := users[user_id])]
 
 
-def recall(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> None:
-    """Learn the values of stored rows. Only rows that are new to this process are unsealed."""
-    for place, owner, digest, sealed, keys in rows:
-        if (place, owner, digest) not in memory.saved:
-            placeholder, value, *marked = _opened(keys.unseal(sealed, "vault", place, owner, digest))
-            if not marked:
-                memory.known.learn(value, placeholder[1:].rpartition("_")[0])
-                memory.kept.add(value)
-            memory.saved[place, owner, digest] = placeholder, value
+def restorer(scope: Scope, news: Sequence[News], supplied: dict[str, str]) -> Restorer | None:
+    """For the values of this request, and those that this key and end user supplied before."""
+    owner = owner_of(scope)
+    earlier = [place for place, _ in news if owner in place.supplied]
+    kinds = frozenset(map(kind_of, supplied)).union(*[place.kinds for place in earlier])
+    values = ChainMap(supplied, *[place.supplied[owner] for place in earlier])
+    return Restorer(values, kinds) if kinds else None
 
 
-def restorable(scope: Scope, memory: RunMemory, rows: Sequence[Row]) -> dict[str, str]:
-    """The values among recalled rows that this key and end user supplied, by placeholder."""
-    owner = owner_of(scope) if rows else None
-    return dict(memory.saved[row[:3]] for row in rows if row[1] == owner)
-
-
-def rows_to_restore(
-    scope: Scope, memory: RunMemory, supplied: dict[str, str], stored: Sequence[Row]
-) -> list[Row]:
+def rows_to_restore(scope: Scope, memory: RunMemory, supplied: dict[str, str]) -> list[Row]:
     """New rows for values that the caller has just supplied."""
     if not supplied:
         return []
-    for value in supplied.values():
-        memory.said_by.setdefault(value, scope.user_id or "")
-    pairs = [pair if pair[1] in memory.known.values else (*pair, UNFOLLOWED) for pair in supplied.items()]
-    return _new_rows(scope, owner_of(scope), pairs, {row[:3] for row in stored})
+    _note_unsaved(scope, memory)
+    known = memory.known
+    pairs = [pair if pair[1] in known else (*pair, UNFOLLOWED) for pair in supplied.items()]
+    return _new_rows(scope, memory, owner_of(scope), pairs)
 
 
 def rows_to_remember(scope: Scope, memory: RunMemory, queued: set[str] | None = None) -> list[Row]:
     """New rows for the known values that the database lacks, less those `queued` for the same write."""
-    known = memory.known.values
-    if not has_past(scope) or len(known) == len(memory.kept):
+    if not has_past(scope) or not (unsaved := _note_unsaved(scope, memory)):
         return []
-    unsaved = [(value, kind) for value, kind in known.copy().items() if value not in memory.kept]
-    said_by = {value: memory.said_by.setdefault(value, scope.user_id or "") for value, _ in unsaved}
+    values = [value for value in unsaved if queued is None or value not in queued]
     if queued is not None:
-        unsaved = [(value, kind) for value, kind in unsaved if value not in queued]
-        queued.update(value for value, _ in unsaved)
-    spelt = [(upstream_placeholder(scope.keys, kind, value), value) for value, kind in unsaved]
-    return _new_rows(scope, NOBODY, spelt, set(), said_by)
+        queued.update(values)
+    kinds = memory.known.values
+    spelt = [(upstream_placeholder(scope.keys, kinds[value], value), value) for value in values]
+    return _new_rows(scope, memory, NOBODY, spelt, unsaved)
 
 
-def write_rows(tx: Tx, keys: TenantKeys, rows: Sequence[Row]) -> None:
-    """Seal each new row's last column under its end user's key. An erased user's are dropped."""
+def write_rows(tx: Tx, keys: TenantKeys, rows: Sequence[Row], turns: Sequence[Row] = ()) -> None:
+    """Seal each new row's last column under its end user's key. An erased user's are dropped.
+
+    The rows of `turns` are read whole, and so need no numbers.
+    """
     users = KeysByUser(tx, keys)
-    sealed = [(*row[:6], own.seal(row[6], "vault", *row[1:4])) for row in rows if (own := users[row[4]])]
-    if sealed:
-        # In one order, so that two replicas with the same values cannot deadlock.
-        tx.many("INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", sorted(sealed))
+
+    def sealed(some: Sequence[Row]) -> list[Row]:
+        return [(*row[:6], own.seal(row[6], "vault", *row[1:4])) for row in some if (own := users[row[4]])]
+
+    if numbered := sealed(rows):
+        for place in sorted({row[1] for row in numbered}):  # in one order, so that replicas cannot deadlock
+            tx.lock(f"vault {place}")
+        tx.many(_ADD.format(_NEXT), [(*row, *row[:2]) for row in numbered])
+    if others := sealed(turns):
+        tx.many(_ADD.format("NULL"), others)
+
+
+async def save(db: Database, keys: TenantKeys, rows: Sequence[Row], turns: Sequence[Row] = ()) -> None:
+    """A few at a time, so that other calls' writes get their turn."""
+    for start in range(0, len(rows) or len(turns), ROWS_AT_ONCE):
+        some, is_last = rows[start : start + ROWS_AT_ONCE], start + ROWS_AT_ONCE >= len(rows)
+        await db.write(functools.partial(write_rows, keys=keys, rows=some, turns=turns if is_last else ()))
 
 
 def _opened(plain: bytes) -> list[str]:
@@ -179,22 +257,29 @@ def _opened(plain: bytes) -> list[str]:
     return list(pair)
 
 
-def _places(scope: Scope) -> list[str]:
-    places = [scope.keys.digest("vault run", scope.run_id)]
-    return places if scope.thread is None else [*places, scope.keys.digest("vault thread", scope.thread)]
+def _note_unsaved(scope: Scope, memory: RunMemory) -> dict[str, str]:
+    with memory.lock:
+        learnt = memory.known.learnt[memory.noted :]
+        memory.noted += len(learnt)
+        unsaved = dict.fromkeys(learnt, scope.user_id or "") | memory.unsaved
+        for place in (memory.own, *memory.threads.values()):
+            unsaved = {value: user_id for value, user_id in unsaved.items() if value not in place.kept}
+        memory.unsaved = unsaved
+    return unsaved
 
 
 def _new_rows(
     scope: Scope,
+    memory: RunMemory,
     owner: str,
     values: Iterable[tuple[str, ...]],
-    stored: set[Row],
     said_by: Mapping[str, str] = {},
 ) -> list[Row]:
-    keys, places, at = scope.keys, _places(scope), time.time()
-    return [
-        (keys.tenant, *row, said_by.get(pair[1], scope.user_id or ""), at, _encode((FORMAT, *pair)))
-        for pair in values
-        for place in places
-        if (row := (place, owner, keys.digest(place, pair[0] + "".join(pair[2:])))) not in stored
-    ]
+    keys, places, at, rows = scope.keys, memory.places(scope), time.time(), []
+    for pair in values:
+        name, user_id = pair[0] + "".join(pair[2:]), said_by.get(pair[1], scope.user_id or "")
+        for place in places:
+            if (owner, name) not in place.saved:
+                row = keys.tenant, place.name, owner, keys.digest(place.name, name)
+                rows.append((*row, user_id, at, _encode((FORMAT, *pair))))
+    return rows

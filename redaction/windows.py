@@ -7,6 +7,7 @@ from typing import Any
 from sluiceway.redaction.prefilter import Cursor
 from sluiceway.redaction.rules.rule import Rule
 from sluiceway.redaction.spans import Span
+from sluiceway.redaction.threads import pace
 
 SHORTEST_STRIDE = 16
 LONGEST_STRIDE = 2048
@@ -56,5 +57,6 @@ def load(rule: Rule) -> Callable[[str, list[str]], list[Any]]:
 
 
 def _analysed(rule: Rule, text: str, start: int, end: int) -> list[Span]:
+    pace()
     found = load(rule)(text[start:end], [rule.type])
     return [Span(start + each.start, start + each.end, rule.type) for each in found]

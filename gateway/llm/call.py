@@ -1,7 +1,7 @@
 """The model APIs' adapter: a request that a codec has read, as the pipeline sees it."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Protocol, TypeVar
 
@@ -9,23 +9,22 @@ import msgspec
 from cachetools import LRUCache
 from multidict import MultiMapping
 
-from sluiceway.conversation.messages import is_signed
-from sluiceway.conversation.values import Object, objects, string
+from sluiceway.conversation.values import Object, string
 from sluiceway.gateway.attribution.threads import thread_in
 from sluiceway.gateway.llm import thinking
 from sluiceway.gateway.llm.access import Access, Admitted
 from sluiceway.gateway.llm.balancing import affinity_of
-from sluiceway.gateway.llm.contents import Contents
 from sluiceway.gateway.llm.defaults import with_defaults
 from sluiceway.gateway.llm.destinations import Destination, Directory
 from sluiceway.gateway.llm.estimate import TokenEstimate
 from sluiceway.gateway.llm.limits import Corrections
-from sluiceway.gateway.llm.messages import signed_id
 from sluiceway.gateway.llm.pricing import Pricing
 from sluiceway.gateway.llm.quoting import Quoter
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.settings import ModelSettings
-from sluiceway.gateway.llm.slices import SliceCache
+from sluiceway.gateway.llm.signatures import signed_blocks
+from sluiceway.gateway.llm.slice_parts import settings_part, slice_part
+from sluiceway.gateway.llm.slices import SliceCache, as_body
 from sluiceway.gateway.llm.target import Metering, ModelTarget, Prepared, able_targets
 from sluiceway.gateway.llm.tools import is_run_by_provider
 from sluiceway.gateway.llm.translation.requests import Translator
@@ -39,6 +38,7 @@ from sluiceway.policy.decisions import Kind
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.history import Turns
 from sluiceway.redaction.messages import RawMessage
+from sluiceway.redaction.parts import Part
 from sluiceway.store.errors import Refusal
 from sluiceway.store.sealing import TenantKeys
 
@@ -94,8 +94,8 @@ class ModelCall(Prepared):
 
     def __init__(self, models: Models, request: ModelRequest) -> None:
         self._models = models
-        self._bodies: list[Object] = []
-        self._slot_counts: list[int] = []
+        self._parts: list[Part] = []
+        self._given: list[Part] = []
         self._with_defaults: list[tuple[ModelCall, Object]] = []
         self.codec = request
         self.factors = request.cost_factors()
@@ -177,43 +177,48 @@ class ModelCall(Prepared):
         return f"responses {self.admitted.chain or caller.run_id}" if self.codec.keeps_history else None
 
     async def slots(self, caller: Caller) -> list[Slot]:
-        self.is_masked, self._bodies = True, self.codec.decoded()
+        """One for each slice, which holds it as a `Part`."""
+        self.is_masked, codec = True, self.codec
         for variant, _ in self._with_defaults:
             variant.is_masked = True
-        contents = [Contents(body) for body in self._bodies]
-        if any(each.token_ids for each in contents):
+        if any(each.outline.token_ids for each in codec.slices):
             raise Refusal(403, "pii_blocked", UNREADABLE_TOKENS, rule="pii.upstream")
         # They must return as they were written.
-        if signed := [(signed_id(block), block) for block in _signed_blocks(self._bodies)]:
-            issued = await self._models.access.issued_to(caller, self.admitted, [id_ for id_, _ in signed])
-            for each, body in zip(contents, self._bodies, strict=True):
-                each.spare(block for block in _signed_blocks([body]) if signed_id(block) in issued)
-        self._slot_counts = [len(each.slots) for each in contents]
-        return [slot for each in contents for slot in each.slots]
+        issued: Collection[str] = ()
+        if signed := [id_ for each in codec.slices for id_ in each.outline.signed_ids]:
+            issued = await self._models.access.issued_to(caller, self.admitted, signed)
+        self._parts = [slice_part(codec.layout, each, issued) for each in codec.slices[:-1]]
+        self._parts.append(settings_part(codec.layout, codec.body))
+        self._given = self._parts.copy()
+        return [Slot(self._parts, at) for at in range(len(self._parts))]
 
     def turns(self) -> Turns | None:
         if self.conversation is None:
             return None
         replies, at = [], 0
-        prompt = zip(self.codec.slices[:-1], self._slot_counts, strict=False)
-        for is_reply, group in groupby(prompt, lambda pair: pair[0].outline.role == "assistant"):
-            start, at = at, at + sum(count for _, count in group)
+        for is_reply, group in groupby([each.outline.role == "assistant" for each in self.codec.slices[:-1]]):
+            start, at = at, at + len(list(group))
             if is_reply:
                 replies.append(range(start, at))
         return Turns(replies, at)
 
     def expect_masked_reply(self, keys: TenantKeys) -> None:
-        self.codec.withholding_keys = keys
-        self._renew_defaults()
-        if any(thinking.MARK.encode() in each.raw for each in self.codec.messages):
-            for block in _signed_blocks(bodies := self.codec.decoded()):
-                thinking.put_back(keys, block)
-            self._bodies = bodies
-            self.apply_masking()
+        codec, changed = self.codec, {}
+        codec.withholding_keys = keys
+        for at, each in enumerate(codec.slices[:-1]):
+            if thinking.MARK.encode() in each.raw:
+                for block in signed_blocks(as_body(codec.layout, each.field, value := each.decoded())):
+                    thinking.put_back(keys, block)
+                changed[at] = msgspec.json.encode(value)
+        self._replace(changed)
 
     def apply_masking(self) -> None:
-        self.codec.replace(self._bodies)
-        self._bodies = []
+        pairs = enumerate(zip(self._parts, self._given, strict=True))
+        self._replace({at: part.raw for at, (part, given) in pairs if part is not given})
+        self._parts = self._given = []
+
+    def _replace(self, slices: Mapping[int, bytes]) -> None:
+        self.codec.replace(slices)
         vars(self).pop("estimate", None)  # a placeholder is longer than most values
         self._renew_defaults()
 
@@ -224,8 +229,3 @@ class ModelCall(Prepared):
 
     def error_event(self, refusal: Refusal) -> bytes:
         return self.codec.error_event(refusal)
-
-
-def _signed_blocks(bodies: list[Object]) -> list[Object]:
-    messages = [message for body in bodies for message in objects(body.get("messages"))]
-    return [block for each in messages for block in objects(each.get("content")) if is_signed(block)]

@@ -1,14 +1,12 @@
 """The codec of Anthropic's Messages API."""
 
 import contextlib
-import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-import msgspec
 from multidict import CIMultiDict
 
-from sluiceway.conversation.messages import SIGNED_TEXT, is_signed
+from sluiceway.conversation.messages import is_signed
 from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
 from sluiceway.conversation.values import Object, count, field, objects, string
 from sluiceway.gateway.http.json import decode_object
@@ -16,6 +14,7 @@ from sluiceway.gateway.http.sse import json_event
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import SEARCH_TOKENS, Count, Fields, Limits, ModelRequest
+from sluiceway.gateway.llm.signatures import signed_id
 from sluiceway.gateway.llm.slices import Layout
 from sluiceway.gateway.llm.stored_ids import issued_by_block
 from sluiceway.gateway.llm.thinking import withheld
@@ -301,12 +300,6 @@ class MessagesDecoder(ModelDecoder):
                 block["input"] = given  # as it was written, unless it can be read
                 block["input"] = given if (read := decode_object(given.encode())) is None else read
         return block
-
-
-def signed_id(block: Object) -> str:
-    """Covers the text too, so that a true signature cannot carry other text past the masking."""
-    signed = (block["signature"], block.get(SIGNED_TEXT[block["type"]]))
-    return "signed " + hashlib.sha256(msgspec.json.encode(signed)).hexdigest()
 
 
 def _index(event: Object) -> int:

@@ -3,7 +3,7 @@
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
@@ -28,7 +28,6 @@ from sluiceway.metering.quotes import CostFactors, HostedTool
 from sluiceway.policy.decisions import Kind
 from sluiceway.policy.model import LONGEST_NAME
 from sluiceway.store.errors import Refusal, bad_request
-from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
 
 TOKENS_PER_MESSAGE = 4
@@ -179,14 +178,13 @@ class ModelRequest(ABC):
     def texts(self, of: Slice) -> list[str]:
         return list(Contents(as_body(self.layout, of.field, of.decoded())).texts())
 
-    def decoded(self) -> list[Object]:
-        """Each slice as a request of its own, to be changed and given to `replace`."""
-        return [*(as_body(self.layout, each.field, each.decoded()) for each in self.slices[:-1]), self.body]
-
-    def replace(self, bodies: list[Object]) -> None:
-        values = (_value_in(body, each.field) for each, body in zip(self.slices, bodies, strict=True))
-        pairs = zip(self.slices, values, strict=True)
-        self.slices = [self._slice(each.field, msgspec.json.encode(value)) for each, value in pairs]
+    def replace(self, changed: Mapping[int, bytes]) -> None:
+        """Takes the new JSON of some slices, by position."""
+        self.slices = self.slices.copy()
+        for at, raw in changed.items():
+            self.slices[at] = self._slice(self.slices[at].field, raw)
+            if self.slices[at].field == SETTINGS:
+                self.body = parse_object(raw)
 
     def smallest(self) -> "ModelRequest":
         """The cheapest request of this kind to the same model."""
@@ -299,10 +297,6 @@ def _known_names(api: type[ModelRequest]) -> set[str | None]:
 
 def _is_filled(raw: Raw | None) -> bool:
     return raw is not None and (len(raw) > len("null") or bytes(raw) not in (b"null", b'""', b"[]"))
-
-
-def _value_in(body: Object, name: str) -> Json:
-    return body if name == SETTINGS else body[TOOLS] if name == TOOLS else next(iter(body.values()))[0]
 
 
 def _hosted(tool: OfferedTool) -> HostedTool:

@@ -5,9 +5,11 @@ It is sealed, so that no client can alter it or pass text of its own round the m
 
 import base64
 import contextlib
+import hashlib
 
 import msgspec
 
+from sluiceway.conversation.messages import SIGNED_TEXT, is_signed
 from sluiceway.conversation.values import Object, objects, string
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import BrokenSeal, TenantKeys
@@ -56,3 +58,14 @@ def decoded(text: str) -> bytes:
 def _is_ours(part: Object) -> bool:
     signature = string(part, "signature") or string(part, "encrypted_content") or string(part, "data")
     return bool(signature and signature.startswith(PREFIX))
+
+
+def signed_id(block: Object) -> str:
+    """Covers the text too, so that a true signature cannot carry other text past the masking."""
+    signed = (block["signature"], block.get(SIGNED_TEXT[block["type"]]))
+    return "signed " + hashlib.sha256(msgspec.json.encode(signed)).hexdigest()
+
+
+def signed_blocks(body: Object) -> list[Object]:
+    blocks = (block for each in objects(body.get("messages")) for block in objects(each.get("content")))
+    return list(filter(is_signed, blocks))

@@ -10,7 +10,7 @@ from sluiceway.conversation.messages import Message, Outline, Part, Tool, is_obs
 from sluiceway.conversation.values import Object, objects, string
 from sluiceway.gateway.http.json import DEEPEST_JSON, parse
 from sluiceway.gateway.llm.contents import Contents
-from sluiceway.gateway.llm.signatures import without_translated_thinking
+from sluiceway.gateway.llm.signatures import signed_blocks, signed_id, without_translated_thinking
 from sluiceway.gateway.llm.stored_ids import Reference, presented_ids
 from sluiceway.gateway.llm.tools import OfferedTool
 from sluiceway.metering.media import Media
@@ -45,6 +45,7 @@ class Summary(Outline, kw_only=True):
     functions: tuple[Tool, ...] = ()
     media: tuple[Media, ...] = ()
     cache_lifetimes: frozenset[str | None] = frozenset()
+    signed_ids: tuple[str, ...] = ()
     token_ids: int = 0
     opaque_tokens: int = 0
     has_translated_thinking: bool = False
@@ -111,6 +112,7 @@ def _summary(layout: Layout, field: str, value: Json) -> Summary:
         tools=tuple(layout.offered_tools(body)),
         media=tuple(contents.media),
         cache_lifetimes=frozenset(contents.cache_lifetimes),
+        signed_ids=tuple(map(signed_id, signed_blocks(body))),
         token_ids=contents.token_ids,
         opaque_tokens=contents.opaque_tokens,
     )

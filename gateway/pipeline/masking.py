@@ -37,10 +37,12 @@ class Masking:
 
     async def _mask(self, state: CallState, scope: Scope) -> Outbound:
         slots = await state.request.slots(state.caller)
-        masked = await self._redactor.outbound(scope, [slot.get() for slot in slots], state.request.turns())
+        values = [slot.get() for slot in slots]
+        masked = await self._redactor.outbound(scope, values, state.request.turns())
         if masked.changed:
-            for slot, value in zip(slots, masked.values, strict=True):
-                slot.set(value)
+            for slot, value, given in zip(slots, masked.values, values, strict=True):
+                if value is not given:
+                    slot.set(value)
             state.request.apply_masking()
         return masked
 

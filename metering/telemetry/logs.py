@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
 
-from sluiceway.redaction.detector import NotLoaded
 from sluiceway.redaction.logs import mask_log
 from sluiceway.redaction.names.finder import models
+from sluiceway.redaction.threads import WouldBlock
 from sluiceway.store.errors import SluicewayError
 
 Ids = Mapping[str, str]
@@ -90,7 +90,7 @@ def _masked(record: logging.LogRecord, ids: Ids) -> logging.LogRecord:
     setattr(record, _IDS, ids)
     try:
         _fill(record, message, error, wait=not _is_on_an_event_loop())
-    except NotLoaded:  # loading takes a second, for which every stream would pause
+    except WouldBlock:  # loading takes a second, for which every stream would pause
         _late_writer.submit(_write_late, copy.copy(record), message, error)
     return record
 

@@ -12,8 +12,6 @@ import signal
 import sys
 from pathlib import Path
 
-import presidio_analyzer  # noqa: F401
-
 import sluiceway.gateway.app.gateway  # noqa: F401
 from sluiceway import embed
 from sluiceway.graph.storage.stored_journal import StoredJournal

@@ -38,7 +38,7 @@ from sluiceway.policy.identity import Caller, current_caller
 has_logged = threading.Event()
 
 def hold_up(event, arguments):
-    if event == "import" and arguments[0] == "presidio_analyzer":
+    if event == "import" and arguments[0] == "sluiceway.redaction.presidio":
         has_logged.wait(20)
 
 async def main():

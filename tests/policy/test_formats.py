@@ -66,9 +66,9 @@ def test_a_token_of_format_1_is_read():
 
 
 def test_a_vault_row_of_format_1_is_restored():
-    memory, rows = vault.RunMemory(), [(*VAULT_KEY, b64decode(VAULT_ROW), KEYS)]
-    vault.recall(SCOPE, memory, rows)
-    assert vault.restorable(SCOPE, memory, rows) == {PLACEHOLDER: "ann@example.com"}
+    place, rows = vault.Place(VAULT_KEY[0]), [(0, *VAULT_KEY[1:], b64decode(VAULT_ROW), "", 0, KEYS)]
+    place.take(rows)
+    assert vault.restorer(SCOPE, [vault.News(place, rows)], {}).text(PLACEHOLDER) == "ann@example.com"
 
 
 async def test_an_audit_chain_of_format_1_verifies_and_grows(store):
@@ -114,7 +114,8 @@ def test_a_newer_token_is_refused_and_a_forged_one_is_only_unknown(monkeypatch):
 
 def test_a_newer_vault_row_is_refused():
     with pytest.raises(SluicewayError, match=NEWER):
-        vault.recall(SCOPE, vault.RunMemory(), [(*VAULT_KEY, KEYS.seal(b"[2]", "vault", *VAULT_KEY), KEYS)])
+        sealed = KEYS.seal(b"[2]", "vault", *VAULT_KEY)
+        vault.Place(VAULT_KEY[0]).take([(0, *VAULT_KEY[1:], sealed, "", 0, KEYS)])
 
 
 async def test_a_newer_audit_chain_is_neither_judged_nor_extended(store):

@@ -265,11 +265,12 @@ async def test_a_cached_message_is_masked_by_what_its_own_run_knows(redactor, sc
         assert [each for each in ("Quill", "Vance") if each in out.values[1]] == [readable]
 
 
-async def test_a_flood_of_short_conversations_pushes_no_history_out(redactor, scope, scans):
-    history = [f"Turn {turn}" for turn in range(10)]
+async def test_a_flood_of_short_conversations_pushes_no_history_out(store, scope, scans, monkeypatch):
+    monkeypatch.setattr(masker, "SCANS_BYTES", 20_000)
+    redactor, history = Redactor(store), [f"Turn {turn}" for turn in range(10)]
     await redactor.outbound(scope(), history)
-    for number in range(masker.CACHE_BYTES // 60_000 + 1):
-        await redactor.outbound(scope(), [f"{number} {'word ' * 3000}"])
+    for number in range(100):
+        await redactor.outbound(scope(), [f"Question {number}"])
     scans.clear()
     await redactor.outbound(scope(), history)
     assert not scans

@@ -35,7 +35,7 @@ for tag in tags:
     assert loop.run_until_complete(redactor.label(keys, PiiSettings(), tag)) == tag, tag
     line = f"2026-03-14 09:26:53,589 INFO http://127.0.0.1:8080 run={tag} status=200 tokens=1234 in 12.5 ms"
     assert mask_log(line) == line, line
-    assert "presidio_analyzer" not in sys.modules, tag
+    assert "sluiceway.redaction.presidio" not in sys.modules, tag
 """
 
 
@@ -48,7 +48,7 @@ SLOW_PRESIDIO = """
 import pathlib, sys, time
 
 def hold_up(event, arguments):
-    if event == "import" and arguments[0] == "presidio_analyzer":
+    if event == "import" and arguments[0] == "sluiceway.redaction.presidio":
         pathlib.Path("importing").touch()
         while not pathlib.Path("go").exists():
             time.sleep(0.01)

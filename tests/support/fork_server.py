@@ -16,7 +16,13 @@ import socket
 import sys
 from pathlib import Path
 
-PRELOADED = ("sluiceway._public", "duckdb", "psycopg_pool", "presidio_analyzer", "genai_prices.data")
+PRELOADED = (
+    "sluiceway._public",
+    "duckdb",
+    "psycopg_pool",
+    "sluiceway.redaction.recognizers",
+    "genai_prices.data",
+)
 
 
 def preload():
