@@ -1,7 +1,5 @@
 """Passing an agent's push notifications on to the address that the caller gave."""
 
-from collections.abc import Mapping
-
 import msgspec
 from cachetools import LRUCache
 
@@ -12,7 +10,9 @@ from sluiceway.gateway.a2a.dialects import REST, Dialect, Operation
 from sluiceway.gateway.a2a.proxy import AgentProxy
 from sluiceway.gateway.a2a.request import Request
 from sluiceway.gateway.a2a.subscriptions import checked_address, credentials, opened
+from sluiceway.gateway.http.json import parse_object
 from sluiceway.gateway.http.sse import Event, EventParser, encode_event
+from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.pipeline.restoring import EventRestorer
 from sluiceway.gateway.upstreams.client import Outgoing, UpstreamFailure
 from sluiceway.policy.identity import Caller, Tags
@@ -32,7 +32,7 @@ class PushRelay:
         self._failed = LRUCache[str, tuple[bytes, list[bytes], int]](OPEN_ARTIFACT_BYTES, _weight)
         """By address, a notice that did not get through and what is left to send for it."""
 
-    async def deliver(self, agent: str, sealed: str, notice: Object, headers: Mapping[str, str]) -> None:
+    async def deliver(self, agent: str, sealed: str, http: Http) -> None:
         """Pass an agent's notice on, as a reply would be: with the caller's own ids and values."""
         core = self._core
         subscription = opened(await core.store.keyring.of(GATEWAY), agent, sealed)
@@ -42,8 +42,10 @@ class PushRelay:
         url = subscription.config["url"]
         await core.authority.require(caller, "agents", agent)
         await core.authority.require(caller, "webhooks", checked_address(url))
+        http.tenant = caller.tenant
+        notice = parse_object(await http.body())
         sent = credentials(subscription.config) | {
-            "content-type": headers.get("content-type", "application/json")
+            "content-type": http.headers.get("content-type", "application/json")
         }
         given, failed = msgspec.json.encode(notice), self._failed.get(sealed)
         if failed and failed[0] == given:  # read twice, its text would join what it had left held back

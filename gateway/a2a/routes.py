@@ -16,7 +16,6 @@ from sluiceway.gateway.a2a.push import PushRelay
 from sluiceway.gateway.a2a.request import Request, from_rest, from_rpc, parse_envelope
 from sluiceway.gateway.a2a.subscriptions import PUSH
 from sluiceway.gateway.a2a.task_lists import list_tasks
-from sluiceway.gateway.http.json import parse_object
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.pipeline.adapters import Registration
@@ -64,7 +63,7 @@ async def agent(http: Http, proxy: AgentProxy, hosted: HostedAgents, push: PushR
     binding = JSONRPC if not path and http.method == "POST" else REST
     http.error_body = lambda refusal: errors.worded(refusal, Dialect(binding, legacy=path[:1] == ["v1"]))
     if path[:1] == [PUSH] and len(path) == 2 and http.method == "POST":
-        await push.deliver(name, path[1], parse_object(await http.body()), http.headers)
+        await push.deliver(name, path[1], http)
         return await http.reply({})
     caller, address = await http.identify(key), _address(http, name, key)
     if http.method == "GET" and (not path or "/" + "/".join(path) in cards.WELL_KNOWN):

@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from sluiceway.gateway.a2a.settings import AgentSettings
+from sluiceway.gateway.http.memory import DEFAULT_LIMIT
 from sluiceway.gateway.llm.settings import GRAPH_PREFIX, ModelSettings, model_named
 from sluiceway.gateway.mcp.settings import McpSettings
 from sluiceway.gateway.sso.settings import OidcSettings
@@ -59,6 +60,10 @@ class Config(Section, frozen=True, kw_only=True):
     ] = None
     max_body: Annotated[int, about("The largest request body, in bytes.")] = 32 * 2**20
     max_upload: Annotated[int, about("The largest multipart upload, in bytes.")] = 512 * 2**20
+    max_in_flight: Annotated[
+        int,
+        about("The bytes of bodies that a process holds at once, or six times `max_body` if more."),
+    ] = DEFAULT_LIMIT
     tiktoken: Annotated[
         bool,
         about("Set to false to estimate tokens from bytes, with no download. A change needs a restart."),
@@ -76,7 +81,7 @@ class Config(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.public_url:
             check_url("public_url", self.public_url, "https://gateway.example.com")
-        for name in ("max_body", "max_upload"):
+        for name in ("max_body", "max_upload", "max_in_flight"):
             if getattr(self, name) < 1:
                 raise ValueError(f"`{name}` must be at least 1 byte. It cannot be turned off.")
 

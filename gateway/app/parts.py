@@ -44,7 +44,8 @@ class Parts:
         self.redactor = redactor = Redactor(store)
         self.authority = authority = Authority(store, redactor, policies)
         self.ownership, self.state, self.ledger = Ownership(store), State(store, authority), Ledger(store)
-        self.upstreams, self.server = Upstreams(), ServerState(authority)
+        self.server = ServerState(authority)
+        self.upstreams = Upstreams(self.server.memory)
         self.attributor = RunAttributor(store, authority, redactor)
         self.limiter = Limiter(authority, store if config.database else None)
         self.pipeline = Pipeline(
@@ -113,6 +114,7 @@ class Parts:
             config.public_url,
         )
         server.max_upload, server.metrics_token = config.max_upload, config.metrics_token
+        server.memory.limit = max(config.max_in_flight, 6 * config.max_body)  # so that the largest fits
         self.sign_on.configure(config.oidc)
         for each in self._adapters:
             each.configure(config)

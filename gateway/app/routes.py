@@ -16,6 +16,7 @@ from sluiceway.gateway.app.gateway import Gateway
 from sluiceway.gateway.app.parts import PROTOCOLS
 from sluiceway.gateway.hosting import approvals, feedback, runs, state, threads
 from sluiceway.gateway.http.errors import as_refusal, openai_error, refusal_headers, unknown_path
+from sluiceway.gateway.http.routing import with_small_body
 from sluiceway.gateway.http.server import run_server
 from sluiceway.gateway.http.wire import SERVER_STATE, Receive, Send
 from sluiceway.gateway.langgraph import routes as langgraph
@@ -46,6 +47,7 @@ ROUTES = [
 ]
 _SHORTCUTS = {path: each.opt["app"] for each in CALLS for path in each.paths}
 """Model calls skip Litestar's layers, through which each chunk of a stream would pass twice."""
+_CONSOLE_PATH = re.compile(r"\W*console\b")
 _PROVIDER_PATH = re.compile(
     r"(/v1/v1|/v2(?=/rerank))?(?=/(chat|completions|embeddings|responses|messages|models|conversations|files"
     r"|batches|images|audio|moderations|rerank)(/|$))"
@@ -56,13 +58,16 @@ _PROVIDER_PATH = re.compile(
 def serving(gateway: Gateway, listener: socket.socket) -> contextlib.AbstractAsyncContextManager[None]:
     """Serve until the block ends, and then let the work in flight finish."""
     app = litestar_app()
+    forms = with_small_body(app, console.LARGEST_FORM)
 
     async def dispatch(scope: Any, receive: Receive, send: Send) -> None:
         scope[SERVER_STATE] = gateway.server
         if scope["path"] not in _SHORTCUTS and (found := _PROVIDER_PATH.match(scope["path"])):
             scope["path"] = "/v1" + scope["path"][found.end() :]
             scope["raw_path"] = b"/v1" + scope["raw_path"][found.end() :]
-        await _SHORTCUTS.get(scope["path"], app)(scope, receive, send)
+        if (serve := _SHORTCUTS.get(scope["path"])) is None:
+            serve = forms if scope["method"] == "POST" and _CONSOLE_PATH.match(scope["path"]) else app
+        await serve(scope, receive, send)
 
     return run_server(dispatch, gateway.server, listener, lambda: gateway.runtime.is_busy)
 

@@ -39,9 +39,31 @@ def route(path: str, *methods: Method) -> Callable[[Handler], BaseRouteHandler]:
     return declare
 
 
+def with_small_body(app: ASGIApp, most: int) -> ASGIApp:
+    """For routes that Litestar serves, which would wait for a body for ever, and count it nowhere."""
+
+    async def read_first(scope: Scope, receive: Receive, send: Send) -> None:
+        http = Http(scope, receive, send)
+
+        async def receive_again() -> Any:
+            return unread.pop() if unread else await receive()
+
+        try:
+            unread = [{"type": "http.request", "body": await http.body(copies=1, most=most)}]
+        except Refusal as refusal:
+            await http.reply(http.error_body(refusal), refusal.status, refusal_headers(refusal))
+            await http.end()
+        else:
+            await app(scope, receive_again, send)
+        finally:
+            http.release()
+
+    return read_first
+
+
 async def _serve(http: Http, methods: tuple[Method, ...], handler: Handler, needs: list[type]) -> None:
     """Whatever the handler raises is worded in the caller's protocol."""
-    server = http.server
+    server, will_retry = http.server, False
     current_caller.set(None)  # a connection's next request may inherit the last one's context
     try:
         if http.method not in methods:
@@ -59,6 +81,11 @@ async def _serve(http: Http, methods: tuple[Method, ...], handler: Handler, need
         if http.has_started:
             return  # an unfinished reply makes the server drop the connection, which clients notice
         await http.reply(http.error_body(refusal), refusal.status, refusal_headers(refusal))
+        will_retry = refusal.retry_after is not None and not server.is_draining
+    finally:
+        http.release()
+    if will_retry and "expect" not in http.headers:
+        await http.discard_body()
     if not http.has_started:  # the caller has gone
         await http.start(499, {})
     await http.end()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import io
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from multidict import CIMultiDict, MultiMapping
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.errors import openai_error, shutting_down
+from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Reservation
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, Tags, current_caller
 from sluiceway.policy.tokens import TOKEN_PREFIX
@@ -23,6 +26,7 @@ SERVER_STATE = "sluiceway"
 LARGEST_HEADERS = 64 * 1024
 BODY_SECONDS = 120
 UPLOAD_SECONDS = 1800
+GRACE_SECONDS = 5
 MOST_BRACKETS = 500_000
 
 Scope = Mapping[str, Any]
@@ -39,6 +43,7 @@ class ServerState:
     authority: Authority
     parts: dict[type, Any] = field(default_factory=dict)
     """What the routes' handlers are given, by type."""
+    memory: BodyMemory = field(default_factory=BodyMemory)
     max_body: int = 0
     max_upload: int = 0
     admin_token: str | None = None
@@ -67,11 +72,14 @@ class Http:
         """How a refusal is worded. A route sets it as soon as it knows the protocol."""
         self.reply_headers: dict[str, str] = {}
         self.caller: Caller | None = None
+        self.tenant: str | None = None
+        """Whose share of the memory the body takes."""
         self.has_started = False
         self.scope = scope
         self._connection = scope["extensions"]["connection"]
         self._receive = receive
         self._send = send
+        self._reserved: Reservation | None = None
 
     def segments(self) -> list[str]:
         """The path's parts, as the router counts them. It decodes before it splits, and so loses a %2F."""
@@ -93,6 +101,7 @@ class Http:
         if self.server.is_draining and not (credential or "").startswith(TOKEN_PREFIX):
             raise shutting_down()
         self.caller = await self.server.authority.identify(credential, tags_in(headers))
+        self.tenant = self.caller.tenant
         current_caller.set(self.caller)
         return self.caller
 
@@ -101,38 +110,72 @@ class Http:
         base = server.public_url or (f"{self.scope['scheme']}://{host}" if host else server.local_url or "")
         return base.rstrip("/")
 
-    async def body(self) -> bytes:
-        chunks: list[bytes] = []
-        await self._read(chunks.append, self.server.max_body, "max_body", BODY_SECONDS)
-        body = b"".join(chunks)
+    async def body(self, *, copies: int = DECODED_COPIES, most: int | None = None) -> bytes:
+        """It counts `copies` times against the memory until the reply has ended."""
+        limit, buffer = most or self.server.max_body, io.BytesIO()
+        stated = int(self.headers.get("content-length") or limit)
+
+        async def take(piece: bytes) -> None:
+            # A large body takes all that it may need at once, so that no two wait for each other half read.
+            size = buffer.tell() + len(piece)
+            await self.reserve(copies * (max(size, stated) if size > PIECE else size))
+            buffer.write(piece)
+
+        await self._read(take, limit, "" if most else " (`max_body`)", BODY_SECONDS)
+        body = buffer.getvalue()
+        await self.reserve(copies * len(body))
         # Decoded, each three-byte `{},` takes about a hundred bytes, and all other calls wait meanwhile.
         if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
             raise Refusal(413, "too_large", f"The body holds more than {MOST_BRACKETS} of `{{` and `[`.")
         return body
 
-    async def upload(self, take: Callable[[bytes], object]) -> None:
+    async def upload(self, take: Callable[[bytes], Awaitable[None]]) -> None:
         """Hand over a large body piece by piece."""
-        await self._read(take, self.server.max_upload, "max_upload", UPLOAD_SECONDS)
+        await self._read(take, self.server.max_upload, " (`max_upload`)", UPLOAD_SECONDS)
 
-    async def _read(self, take: Callable[[bytes], object], limit: int, setting: str, seconds: float) -> None:
+    async def reserve(self, size: int) -> None:
+        """Count this many bytes for the request from now on. It may wait for them, or be refused."""
+        self._reserved = self._reserved or Reservation(self.server.memory, self.tenant)
+        await self._reserved.resize(size)
+
+    def release(self) -> None:
+        if self._reserved:
+            self._reserved.release()
+
+    async def discard_body(self) -> None:
+        """Most clients read no reply until they have sent everything, and would see only a reset."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BODY_SECONDS) as deadline:
+                end = deadline.when() or 0
+                while not (self._connection["has_body"] or self._connection["lost"].done()):
+                    deadline.reschedule(min(end, asyncio.get_running_loop().time() + GRACE_SECONDS))
+                    await self._receive()
+
+    async def _read(
+        self, take: Callable[[bytes], Awaitable[None]], limit: int, setting: str, seconds: float
+    ) -> None:
         if self.headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "invalid_request", "Compressed request bodies are not supported.")
         size = int(self.headers.get("content-length") or 0)
-        received, more = 0, True
-        try:
-            async with asyncio.timeout(None if self._connection["has_body"] else seconds):
-                while more and max(size, received) <= limit:
+        received, more, waited = 0, True, 0.0
+        while more and max(size, received) <= limit:
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(None if self._connection["has_body"] else 1):
                     message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise bad_request("The connection closed before the body had arrived.")
-                    take(message["body"])
-                    received, more = received + len(message["body"]), message.get("more_body", False)
-        except TimeoutError:
-            raise Refusal(408, "timeout", f"The body did not arrive within {seconds} s.") from None
+            except TimeoutError:
+                message = {"type": "http.request", "body": b"", "more_body": True}
+            waited += time.monotonic() - began
+            # A slow sender keeps its memory only for as long as nobody else needs it.
+            is_behind = waited > GRACE_SECONDS + seconds * received / (size or limit)
+            if waited > seconds or (is_behind and received > PIECE and self.server.memory.is_wanted):
+                raise Refusal(408, "timeout", f"The body came too slowly to arrive within {seconds} s.")
+            if message["type"] == "http.disconnect":
+                raise bad_request("The connection closed before the body had arrived.")
+            received, more = received + len(message["body"]), message.get("more_body", False)
+            await take(message["body"])
         if max(size, received) > limit:
-            raise Refusal(
-                413, "too_large", f"The body is larger than the limit of {limit} bytes (`{setting}`)."
-            )
+            raise Refusal(413, "too_large", f"The body is larger than the limit of {limit} bytes{setting}.")
 
     @contextlib.contextmanager
     def until_disconnect(self) -> Iterator[None]:
@@ -165,6 +208,10 @@ class Http:
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def send(self, data: bytes) -> None:
+        if len(data) > PIECE:  # or it would wait in the server's buffer, where nothing counts it
+            for start in range(0, len(data), PIECE):
+                await self.send(data[start : start + PIECE])
+            return
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def reply(self, value: object, status: int = 200, headers: dict[str, str] | None = None) -> None:

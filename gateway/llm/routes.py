@@ -36,7 +36,7 @@ async def read_request(
     http.error_body = api.error_body
     caller = await http.identify()
     await limiter.check(caller)  # before a flood's bodies are read and parsed
-    request = await models.parse(api, caller, await http.body(), http.headers)
+    request = await models.parse(api, caller, await http.body(copies=1), http.headers)
     return await models.core.authority.with_body_user(caller, request.user), request
 
 

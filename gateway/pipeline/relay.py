@@ -49,7 +49,9 @@ class Sender:
             request = await target.encode(call, attempt.hold)
             call.overhead_ms = milliseconds_since(attempt.state.began if call.attempt == 1 else attempt.began)
             attempt.was_sent = attempt.may_be_billed = True
-            async with target.send(self._upstreams, request) as reply:
+            sending = target.send(self._upstreams, request)
+            del request  # so that its body is freed once it is sent
+            async with sending as reply:
                 return await relay.receive(reply)
         except (Refusal, StoreUnavailable) as error:
             return await relay.refuse(as_refusal(error))

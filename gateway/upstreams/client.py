@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import io
 import os
 import time
 import urllib.request
@@ -16,9 +17,11 @@ from yarl import URL
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.json import decode_object
+from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Reservation
 from sluiceway.gateway.http.sse import EventTooLarge
 from sluiceway.gateway.upstreams.connector import new_connector
 from sluiceway.metering.books import LONGEST_CALL_SECONDS
+from sluiceway.policy.identity import current_caller
 from sluiceway.store.errors import Refusal
 
 CONNECT_SECONDS = 10
@@ -58,7 +61,12 @@ class Reply:
     """
 
     def __init__(
-        self, response: aiohttp.ClientResponse, name: str, timeout: float, deadline: asyncio.Timeout
+        self,
+        response: aiohttp.ClientResponse,
+        name: str,
+        timeout: float,
+        deadline: asyncio.Timeout,
+        memory: BodyMemory,
     ) -> None:
         self.status = response.status
         self.headers = response.headers
@@ -73,6 +81,8 @@ class Reply:
         self._name = name
         self._timeout = timeout
         self._deadline = deadline
+        self._memory = memory
+        self._reserved: Reservation | None = None
         self._waiting_since: float | None = None
         self._watch: asyncio.TimerHandle | None = None
         self._peeked = b""
@@ -126,19 +136,29 @@ class Reply:
             yield chunk
 
     async def whole(self) -> bytes:
-        chunks, size = [], 0
+        buffer = io.BytesIO()
         while chunk := await self.read():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > LARGEST_REPLY:
+            buffer.write(chunk)
+            await self._reserve(buffer.tell())
+            if buffer.tell() > LARGEST_REPLY:
                 raise UpstreamFailure(
                     502, "upstream_broken", f"The reply is larger than {LARGEST_REPLY} bytes."
                 )
         if not self._deadline.expired():  # what is done with a whole reply is not the upstream's time
             self._deadline.reschedule(None)
-        return b"".join(chunks)
+        return buffer.getvalue()
+
+    async def _reserve(self, size: int) -> None:
+        """Count what has been read of a whole reply, as bytes and decoded. Waiting slows the upstream."""
+        if size > PIECE:
+            if self._reserved is None:
+                tenant = caller.tenant if (caller := current_caller.get()) else None
+                self._reserved = Reservation(self._memory, tenant, is_reply=True)
+            await self._reserved.resize(DECODED_COPIES * size)
 
     def close(self) -> None:
+        if self._reserved:
+            self._reserved.release()
         if self._watch:
             self._watch.cancel()
 
@@ -162,7 +182,8 @@ class Reply:
 
 
 class Upstreams:
-    def __init__(self) -> None:
+    def __init__(self, memory: BodyMemory | None = None) -> None:
+        self._memory = memory or BodyMemory()
         self._session = aiohttp.ClientSession(
             connector=new_connector(),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -174,6 +195,10 @@ class Upstreams:
         """Leaving the block closes the connection, unless the reply was read to its end."""
         url, proxy = _address(request.url)
         timeout, reply = min(timeout, LONGEST_CALL_SECONDS), None
+        if isinstance(request.body, bytes) and len(request.body) > PIECE:
+            headers = CIMultiDict(request.headers)
+            headers["content-length"] = str(len(request.body))
+            request = request._replace(headers=headers, body=_in_pieces(request.body))
         try:
             async with (
                 asyncio.timeout(timeout) as deadline,
@@ -187,7 +212,8 @@ class Upstreams:
                     proxy=proxy,
                 ) as response,
             ):
-                yield (reply := Reply(response, name, timeout, deadline))
+                del request  # a stream may last for minutes
+                yield (reply := Reply(response, name, timeout, deadline, self._memory))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             message = (
                 f"`{name}` could not be reached{' through the proxy' if proxy else ''}: {_cause(error)}."
@@ -211,6 +237,12 @@ class Upstreams:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
+    """So that no buffer takes a copy, and the body is freed once it is sent, long before the answer."""
+    for start in range(0, len(body), PIECE):
+        yield body[start : start + PIECE]
 
 
 def _cause(error: OSError) -> str:

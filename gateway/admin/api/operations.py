@@ -14,12 +14,13 @@ from sluiceway.gateway.admin.access import admin_name
 from sluiceway.gateway.admin.parts import AdminParts
 from sluiceway.gateway.http.errors import unknown_path
 from sluiceway.gateway.http.json import parse_object
+from sluiceway.gateway.http.memory import ADMINS
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.policy.tenant_changes import TenantEditor
 from sluiceway.policy.tenants import Tenants
 from sluiceway.policy.yaml_files import suggestion
-from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.errors import bad_request
 from sluiceway.store.store import Store
 
 LARGEST_BODY = 256 * 1024
@@ -50,9 +51,7 @@ class AdminRequest:
 
     async def body(self) -> tuple[str, dict[str, Any]]:
         """As text, and as an object."""
-        raw = await self.http.body()
-        if len(raw) > LARGEST_BODY:
-            raise Refusal(413, "too_large", f"The body is larger than the limit of {LARGEST_BODY} bytes.")
+        raw = await self.http.body(most=LARGEST_BODY)
         fields = parse_object(raw)
         return raw.decode().strip(), fields
 
@@ -75,7 +74,7 @@ class Operation(NamedTuple):
     def route(self) -> BaseRouteHandler:
         async def serve(http: Http, parts: AdminParts) -> None:
             http.reply_headers["cache-control"] = "no-store"
-            admin = await admin_name(http)
+            admin, http.tenant = await admin_name(http), ADMINS
             if (tenants := http.server.parts.get(Tenants)) is None:  # a sidecar
                 raise unknown_path()
             path, query = self._names(http), self._query(http)

@@ -62,6 +62,8 @@ async def _serve(
     caller = await models.core.authority.with_body_user(caller, named_user(row.name, asked.body))
     digest_identifiers(row.name, asked.body, await models.core.store.keyring.of(caller.tenant))
     is_batch_file = row.of == "file" and asked.fields.purpose == "batch"
+    if is_batch_file:  # it is read a line at a time
+        await http.reserve(min(sum(each.content.size for each in asked.files), http.server.max_body))
 
     def new_call() -> EndpointCall:
         kind = BatchCall if row.of == "batch" else BatchFile if is_batch_file else EndpointCall

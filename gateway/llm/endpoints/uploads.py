@@ -12,6 +12,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from sluiceway.conversation.values import Object
+from sluiceway.gateway.http.memory import DECODED_COPIES
 from sluiceway.gateway.http.wire import Http
 from sluiceway.store.errors import Refusal, bad_request
 
@@ -59,7 +60,8 @@ class _FormReader:
         self.fields: Object = {}
         self.files: list[Upload] = []
         self.is_complete = False
-        self._cleanup, self._room, self._parts = cleanup, most_text, 0
+        self.text_bytes = 0
+        self._cleanup, self._most_text, self._parts = cleanup, most_text, 0
         self._header = bytearray()
 
     def on_part_begin(self) -> None:
@@ -69,9 +71,11 @@ class _FormReader:
             raise Refusal(413, "too_large", f"A form can have {MOST_FIELDS} fields and {MOST_FILES} files.")
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._count(end - start)
         self._header += data[start:end]
 
     def on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._count(end - start)
         name = self._header.decode("latin-1").lower()
         self._headers[name] = self._headers.get(name, "") + data[start:end].decode("latin-1")
 
@@ -91,9 +95,7 @@ class _FormReader:
             self._spool.write(data[start:end])
             return
         self._text += data[start:end]
-        self._room -= end - start
-        if self._room < 0:
-            raise Refusal(413, "too_large", "The form's text fields are larger than `max_body`.")
+        self._count(end - start)
 
     def on_part_end(self) -> None:
         if not self._spool:
@@ -102,6 +104,11 @@ class _FormReader:
 
     def on_end(self) -> None:
         self.is_complete = True
+
+    def _count(self, size: int) -> None:
+        self.text_bytes += size
+        if self.text_bytes > self._most_text:
+            raise Refusal(413, "too_large", "The form's text fields are larger than `max_body`.")
 
 
 def is_form(headers: Mapping[str, str]) -> bool:
@@ -116,7 +123,14 @@ async def read_form(http: Http, cleanup: contextlib.ExitStack) -> tuple[Object, 
         if not boundary:
             raise bad_request("The body must be multipart/form-data, with a boundary.")
         callbacks = {name: getattr(form, name) for name in dir(form) if name.startswith("on_")}
-        await http.upload(MultipartParser(boundary, callbacks).write)  # type: ignore[arg-type]
+        parser = MultipartParser(boundary, callbacks)  # type: ignore[arg-type]
+
+        async def take(piece: bytes) -> None:
+            parser.write(piece)
+            spooled = sum(min(each.content.size, CHUNK_BYTES) for each in form.files)
+            await http.reserve(DECODED_COPIES * form.text_bytes + spooled)
+
+        await http.upload(take)
     except (FormParserError, UnicodeError):
         raise bad_request("The body is not a valid multipart form with UTF-8 fields.") from None
     if not form.is_complete:

@@ -1,0 +1,102 @@
+"""The bound on the bytes of bodies in memory, for the process and for each tenant."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from sluiceway.store.errors import Refusal
+
+DEFAULT_LIMIT = 384 * 2**20
+LARGE = 2**20
+LITTLE = 2 * 2**20
+"""The last eighth of the memory is for tenants that hold no more than this."""
+PIECE = 256 * 1024
+DECODED_COPIES = 3
+"""Of a body that is kept as it came, decoded, and encoded again."""
+WAIT_SECONDS = 10
+MOST_WAITING = 256
+"""For each tenant, since the server has read up to a piece of each waiting body."""
+
+# How many times the free bytes a tenant may hold. The more tenants are busy, the less each gets, and some
+# is always left: for another tenant, and for a tenant's own small calls beside its large ones.
+SMALL_SHARE, LARGE_SHARE, ANONYMOUS_SHARE = 3, 1.5, 0.1
+
+ADMINS = ""
+"""In place of a tenant. None stands for everyone who has not been identified."""
+
+
+class BodyMemory:
+    def __init__(self) -> None:
+        self.limit = DEFAULT_LIMIT
+        self.total = 0
+        self.held = Counter[str | None]()
+        self._waiting: dict[asyncio.Future[None], tuple[Reservation, int]] = {}
+        self._waiters = Counter[str | None]()
+        self._overdrawn: Reservation | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._waiting)
+
+    def resize(self, reservation: "Reservation", size: int) -> bool:
+        """False if it does not fit now."""
+        tenant, growth = reservation.tenant, size - reservation.size
+        if reservation is self._overdrawn:
+            if size:
+                return True
+            self._overdrawn = None
+        elif growth > 0 and not self._fits(tenant, growth, size > LARGE and not reservation.is_reply):
+            # Calls that fill the memory end only by their replies, so one at a time may pass the limit.
+            if reservation.is_reply and self._overdrawn is None:
+                self._overdrawn = reservation
+            return reservation is self._overdrawn
+        self.total += growth
+        self.held[tenant] += growth
+        reservation.size = size
+        if growth <= 0:
+            for turn, wanted in self._waiting.items():
+                if not turn.done() and self.resize(*wanted):
+                    turn.set_result(None)
+        return True
+
+    def _fits(self, tenant: str | None, growth: int, is_large: bool) -> bool:
+        held, free = self.held[tenant] + growth, self.limit - self.total - growth
+        if held <= LITTLE and tenant is not None:
+            return free >= 0
+        share = ANONYMOUS_SHARE if tenant is None else LARGE_SHARE if is_large else SMALL_SHARE
+        return held <= share * (free - self.limit // 8)
+
+    async def wait_for(self, reservation: "Reservation", size: int) -> None:
+        """A reply has been paid for, so it waits for as long as its upstream's timeout allows."""
+        tenant, turn = reservation.tenant, asyncio.get_running_loop().create_future()
+        if reservation.is_reply or self._waiters[tenant] < MOST_WAITING:
+            self._waiting[turn] = reservation, size
+            self._waiters[tenant] += 1
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if reservation.is_reply else WAIT_SECONDS):
+                        return await turn
+            finally:
+                del self._waiting[turn]
+                self._waiters[tenant] -= 1
+        message = (
+            "The gateway has no memory free for this request's body (`max_in_flight`)."
+            " Try again shortly, or send fewer large requests at once."
+        )
+        raise Refusal(429, "rate_limit_exceeded", message, retry_after=2)
+
+
+class Reservation:
+    """The bytes of one request, or of one whole reply. Whoever makes it calls `release`."""
+
+    __slots__ = ("_memory", "is_reply", "size", "tenant")
+
+    def __init__(self, memory: BodyMemory, tenant: str | None, *, is_reply: bool = False) -> None:
+        self._memory, self.tenant, self.is_reply, self.size = memory, tenant, is_reply, 0
+
+    async def resize(self, size: int) -> None:
+        if size != self.size and not self._memory.resize(self, size):
+            await self._memory.wait_for(self, size)
+
+    def release(self) -> None:
+        self._memory.resize(self, 0)

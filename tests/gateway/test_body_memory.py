@@ -1,0 +1,192 @@
+import asyncio
+import json
+import tracemalloc
+import urllib.error
+import urllib.request
+
+import pytest
+
+from sluiceway.gateway.http import memory, wire
+from sluiceway.gateway.http.memory import BodyMemory, Reservation
+from tests.support.site import eventually
+from tests.support.upstream import DONE, Raw, Say, chunk
+
+MB = 2**20
+PHOTO = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 5 * MB}}]
+LARGE = json.dumps({"model": "fast", "messages": [{"role": "user", "content": PHOTO}]}).encode()
+
+
+@pytest.fixture
+async def small(site, monkeypatch):
+    """A tenant's large requests have 36 MB, and nobody waits for long."""
+    monkeypatch.setattr(memory, "WAIT_SECONDS", 0.05)
+    site.configure(max_body=10 * MB, max_in_flight=69 * MB)
+    for tenant in "acme", "globex":
+        site.policy(tenant, pii={"capture": "none"})
+    return await site.start()
+
+
+async def filled(site, tenant="acme", size=35 * MB):
+    await (taken := Reservation(site.gateway.server.memory, tenant)).resize(size)
+    return taken
+
+
+async def begin(site, path, sent, length, key="acme-key"):
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(site.url.rpartition(":")[2]))
+    head = (
+        f"POST {path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\ncontent-length: {length}\r\n\r\n"
+    )
+    writer.write(head.encode() + sent)
+    return reader, writer
+
+
+async def test_large_requests_leave_room_for_small_ones_and_for_other_tenants(small):
+    answer = asyncio.Event()
+
+    async def slowly(received):
+        await answer.wait()
+        return Say("Seen.")
+
+    small.upstream.script(*[slowly] * 7)
+    held = [asyncio.create_task(small.chat(PHOTO)) for _ in range(7)]
+    await eventually(lambda: small.upstream.open_requests == 7)
+
+    refused = await small.chat(PHOTO)
+    assert (refused.status, refused.headers["retry-after"]) == (429, "2")
+    assert "max_in_flight" in refused.json["error"]["message"]
+    assert (await small.chat()).status == (await small.chat(PHOTO, key="globex-key")).status == 200
+    answer.set()
+    assert {each.status for each in await asyncio.gather(*held)} == {200}
+    assert small.upstream.requests[0].body["messages"][0]["content"] == PHOTO
+    await eventually(lambda: small.gateway.server.memory.total == 0)
+
+
+async def test_a_request_waits_for_memory(small, monkeypatch):
+    monkeypatch.setattr(memory, "WAIT_SECONDS", 30)
+    taken, call = await filled(small), asyncio.create_task(small.chat(PHOTO))
+    await eventually(lambda: small.gateway.server.memory.is_wanted)
+    taken.release()
+    assert (await call).status == 200
+
+
+@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+async def test_the_sdks_hear_the_refusal_and_retry_it(small, sdk):
+    taken, heard = await filled(small), []
+    client = getattr(small, sdk)().with_options(max_retries=1)
+
+    async def note(response):
+        heard.append(response.status_code)
+        response.headers["retry-after-ms"] = "1"
+        taken.release()
+
+    client._client.event_hooks["response"].append(note)
+    create = (client.chat.completions if sdk == "openai" else client.messages).create
+    await create(model="fast", max_tokens=9, messages=[{"role": "user", "content": "Hi" + " " * 5 * MB}])
+    assert heard == [429, 200]
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "POST /v1/chat/completions",
+        "POST /v1/images/generations",
+        "POST /a2a/any",
+        "POST /mcp/any",
+        "PUT /v1/state/a/b",
+        "POST /v1/langgraph/put",
+        "POST /v1/runs",
+        "POST /v1/feedback",
+    ],
+)
+async def test_a_client_that_sends_all_and_then_closes_hears_the_refusal(small, address, is_chunked):
+    await filled(small)
+    method, path = address.split()
+    data = iter([LARGE]) if is_chunked else LARGE
+    request = urllib.request.Request(small.url + path, data, small.headers(), method=method)
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        await asyncio.to_thread(urllib.request.urlopen, request)
+    with refused.value as reply:
+        assert b"max_in_flight" in reply.read()
+    assert small.gateway.server.memory.total == 35 * MB
+
+
+@pytest.mark.slow
+async def test_a_stalled_sender_gives_way_to_one_that_waits(small, monkeypatch):
+    monkeypatch.setattr(memory, "WAIT_SECONDS", 30)
+    monkeypatch.setattr(wire, "GRACE_SECONDS", 0)
+    await filled(small, size=25 * MB)
+    reader, writer = await begin(small, "/v1/chat/completions", b" " * 263_000, 10 * MB)
+    await eventually(lambda: small.gateway.server.memory.total == 35 * MB)
+    waiting = asyncio.create_task(small.chat(PHOTO))
+    await eventually(lambda: small.gateway.server.memory.is_wanted)
+    assert b" 408 " in await reader.readline()
+    assert (await waiting).status == 200
+    writer.close()
+
+
+async def test_those_without_a_key_get_little_and_only_for_what_they_have_sent(small):
+    held = small.gateway.server.memory.held
+    _, form = await begin(small, "/console/sign-in", b"x" * 1000, 200_000, key="")
+    await eventually(lambda: held[None] == 1000)
+    assert (await small.request("POST", "/a2a/any/push/made-up", LARGE, key=None)).status == 404
+    await filled(small, None, 5 * MB + 400_000)
+    assert (await small.request("POST", "/console/sign-in", b"x" * 200_000, key=None)).status == 429
+    assert (await small.chat(PHOTO)).status == 200
+    form.close()
+
+
+async def test_large_replies_take_turns_and_none_is_lost(small):
+    small.upstream.answer = lambda received: Say("x" * 6 * MB)
+    await filled(small)
+    replies = await asyncio.gather(*(small.chat() for _ in range(4)))
+    assert [len(each.json["choices"][0]["message"]["content"]) for each in replies] == [6 * MB] * 4
+    await eventually(lambda: small.gateway.server.memory.total == 35 * MB)
+
+
+async def test_a_reply_counts_until_its_caller_has_read_it(small):
+    small.upstream.answer = lambda received: Say("x" * 10 * MB)
+    body = json.dumps({"model": "fast", "messages": [{"role": "user", "content": "Hi"}]}).encode()
+    reader, writer = await begin(small, "/v1/chat/completions", body, len(body))
+    assert b" 200 " in await reader.readline()
+    assert small.gateway.server.memory.held["acme"] > 30 * MB
+    writer.close()
+    await eventually(lambda: small.gateway.server.memory.total == 0)
+
+
+async def test_an_open_stream_keeps_one_copy_of_its_request(small):
+    ending = asyncio.Event()
+
+    def stream(received):
+        received.raw = b""
+        return Raw([chunk({"content": "a"}), ending.wait(), chunk(finish="stop"), DONE])
+
+    small.upstream.answer = stream
+    body = LARGE.replace(b'"fast"', b'"fast", "stream": true')
+    tracemalloc.start()
+    try:
+        reader, writer = await begin(small, "/v1/chat/completions", body, len(body))
+        await reader.readuntil(b"data:")
+        traces = tracemalloc.take_snapshot().traces
+    finally:
+        tracemalloc.stop()
+        ending.set()
+    writer.close()
+    own = [each for each in traces if "/gateway/" in each.traceback[0].filename and each.size > MB]
+    assert len([each for each in own if "/tests/" not in each.traceback[0].filename]) == 1
+
+
+def test_by_default_one_tenant_has_room_for_2000_agent_turns():
+    shared = BodyMemory()
+    assert all(shared.resize(Reservation(shared, "acme"), 110_000) for _ in range(2000))
+    assert shared.resize(Reservation(shared, "globex"), 32 * MB)
+
+
+def test_greedy_tenants_never_take_it_all():
+    shared = BodyMemory()
+    for tenant in range(20):
+        for size in 30 * MB, MB, 10**5:
+            while shared.resize(Reservation(shared, str(tenant)), size):
+                pass
+    assert shared.limit * 0.9 < shared.total < shared.limit
+    assert shared.resize(Reservation(shared, "newcomer"), MB)
