@@ -1,4 +1,4 @@
-"""A tenant's traffic over all replicas: one row, changed under its lock by the rules that one process uses.
+"""A tenant's traffic over all processes: one row, changed under its lock by the rules that one process uses.
 
 Whatever this process asks while a transaction is under way goes into the next, so a tenant takes one
 connection at most. After a refusal, the row as it was read refuses for a moment more.
@@ -26,12 +26,13 @@ RETRY_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
 
-# All replicas share the database's clock.
+# Replicas share PostgreSQL's clock. SQLite's is this machine's.
 _LOCK_AND_READ = (
     "INSERT INTO traffic VALUES (?, '[]') ON CONFLICT (tenant) DO UPDATE SET tenant = excluded.tenant"
     " RETURNING counts, extract(epoch FROM clock_timestamp())::float8"
 )
-_WRITE = "UPDATE traffic SET counts = ? WHERE tenant = ?"
+_READ_ON_SQLITE = "SELECT coalesce((SELECT counts FROM traffic WHERE tenant = ?), '[]'), unixepoch('subsec')"
+_WRITE = "INSERT INTO traffic VALUES (?, ?) ON CONFLICT (tenant) DO UPDATE SET counts = excluded.counts"
 _WRITE_UNSYNCED = f"{_WRITE} RETURNING set_config('synchronous_commit', 'off', true)"
 
 Verdict = tuple[Refusal | None, Reservation | None]
@@ -171,7 +172,8 @@ class SharedTraffic:
                     each.answer.set_result(verdict)
 
     def _apply(self, changes: list[Change], tx: Tx) -> tuple[Counts, float, list[Verdict]]:
-        ((stored, now),) = tx.all(_LOCK_AND_READ, self._tenant)
+        is_sqlite = self._store.db.has_one_writer
+        ((stored, now),) = tx.all(_READ_ON_SQLITE if is_sqlite else _LOCK_AND_READ, self._tenant)
         counts, process = msgspec.json.decode(stored, type=Counts), self._store.process
         others = {owner: calls for owner, calls in counts.in_flight.items() if owner != process.id}
         most = sum(others.values()) + self._in_flight_here + len(changes)
@@ -184,6 +186,6 @@ class SharedTraffic:
         here = counts.traffic.in_flight - elsewhere
         counts.in_flight = others | ({process.id: here} if here else {})
         # Only a process's last call leaving is worth a wait for the disk, since no later write repeats it.
-        sql = _WRITE if self._in_flight_here and not here else _WRITE_UNSYNCED
-        tx.run(sql, msgspec.json.encode(counts), self._tenant)
+        sql = _WRITE if is_sqlite or (self._in_flight_here and not here) else _WRITE_UNSYNCED
+        tx.run(sql, self._tenant, msgspec.json.encode(counts))
         return counts, now, verdicts

@@ -123,6 +123,9 @@ LEFT_OUT = {
         ("audit_head", "ended_tokens", "installation", "metrics_position", "processes"),
         "The gateway's own bookkeeping.",
     ),
+    **dict.fromkeys(
+        ("broadcasts", "failed_sign_ins", "ended_sessions"), "Short-lived notes, which name no end user."
+    ),
     **dict.fromkeys(("graph_changes", "graph_scores"), "Graphs' versions, and their scores."),
 }
 """Every other table, with the reason why an export does without it."""

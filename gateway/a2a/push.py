@@ -1,5 +1,7 @@
 """Passing an agent's push notifications on to the address that the caller gave."""
 
+from collections.abc import AsyncGenerator
+
 import msgspec
 from cachetools import LRUCache
 
@@ -31,6 +33,7 @@ class PushRelay:
         """By address, the tasks under way, whose artifacts may split a placeholder between deliveries."""
         self._failed = LRUCache[str, tuple[bytes, list[bytes], int]](OPEN_ARTIFACT_BYTES, _weight)
         """By address, a notice that did not get through and what is left to send for it."""
+        self._core.peers.handlers["push"] = self._pass_on
 
     async def deliver(self, agent: str, sealed: str, http: Http) -> None:
         """Pass an agent's notice on, as a reply would be: with the caller's own ids and values."""
@@ -47,6 +50,15 @@ class PushRelay:
         sent = credentials(subscription.config) | {
             "content-type": http.headers.get("content-type", "application/json")
         }
+        # One worker takes all that comes to an address, since it keeps what is held back.
+        await core.peers.call(core.peers.home_of(sealed), "push", caller, agent, sealed, notice, sent)
+
+    async def _pass_on(
+        self, caller: Caller, agent: str, sealed: str, notice: Object, sent: dict[str, str]
+    ) -> AsyncGenerator[None, None]:
+        subscription = opened(await self._core.store.keyring.of(GATEWAY), agent, sealed)
+        assert subscription
+        url = subscription.config["url"]
         given, failed = msgspec.json.encode(notice), self._failed.get(sealed)
         if failed and failed[0] == given:  # read twice, its text would join what it had left held back
             bodies = failed[1]
@@ -59,6 +71,7 @@ class PushRelay:
             except UpstreamFailure:
                 self._failed[sealed] = given, bodies[at:], sum(map(len, (given, *bodies)))
                 raise
+        yield
 
     async def _post(self, request: Outgoing) -> None:
         async with self._core.upstreams.send(request, "the webhook", DELIVERY_SECONDS) as response:

@@ -10,6 +10,7 @@ from sluiceway.gateway.app.config import Config, load_config
 from sluiceway.gateway.app.jobs import BackgroundJobs
 from sluiceway.gateway.app.parts import Parts
 from sluiceway.gateway.app.telemetry import Telemetry
+from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.policy.registry import Policies, PolicyFolder
 from sluiceway.policy.tenants import Tenants
 from sluiceway.store.store import Store, open_store
@@ -19,14 +20,19 @@ RUN_GRACE_SECONDS = 5
 
 class Gateway(Parts):
     def __init__(
-        self, config: Config, config_path: Path | None, store: Store, policies: PolicyFolder | Policies
+        self,
+        config: Config,
+        config_path: Path | None,
+        store: Store,
+        policies: PolicyFolder | Policies,
+        peers: Peers | None = None,
     ) -> None:
         self.tenants: Tenants | None = None
         """A sidecar has its one policy and no more."""
         if isinstance(policies, PolicyFolder):
             self.tenants = Tenants(policies, store.db, store.keyring)
             policies = self.tenants.policies
-        super().__init__(config, config_path, store, policies)
+        super().__init__(config, config_path, store, policies, peers or Peers())
         if self.tenants:
             self.authority.catch_up = self.tenants.catch_up
             self.provide(self.tenants)
@@ -37,27 +43,38 @@ class Gateway(Parts):
 
 
 @contextlib.asynccontextmanager
-async def open_gateway(config_path: Path, *, resume_runs: bool = True) -> AsyncIterator[Gateway]:
+async def open_gateway(
+    config_path: Path, *, resume_runs: bool = True, peers: Peers | None = None
+) -> AsyncIterator[Gateway]:
     """With `resume_runs`, this process also takes over the unfinished runs of dead ones."""
     config = load_config(config_path)
     policies = PolicyFolder(Path(config.policies))
     policies.load()
-    async with open_configured(config, config_path, policies, resume_runs=resume_runs) as gateway:
+    async with open_configured(
+        config, config_path, policies, resume_runs=resume_runs, peers=peers
+    ) as gateway:
         yield gateway
 
 
 @contextlib.asynccontextmanager
 async def open_configured(
-    config: Config, config_path: Path | None, policies: PolicyFolder | Policies, *, resume_runs: bool = True
+    config: Config,
+    config_path: Path | None,
+    policies: PolicyFolder | Policies,
+    *,
+    resume_runs: bool = True,
+    peers: Peers | None = None,
 ) -> AsyncIterator[Gateway]:
     replicas.check_settings(config)
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(Path(config.data), config.database))
         await replicas.check_folder(config, store)
-        gateway = Gateway(config, config_path, store, policies)
+        gateway = Gateway(config, config_path, store, policies, peers)
         stack.push_async_callback(gateway.ledger.close)
         await gateway.authority.refresh(None)
         stack.push_async_callback(gateway.limiter.close)
+        if gateway.broadcasts:
+            stack.push_async_callback(gateway.broadcasts.close)
         stack.push_async_callback(gateway.upstreams.close)
         await stack.enter_async_context(gateway.telemetry.running())
         await gateway.redactor.start()

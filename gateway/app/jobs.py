@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from datetime import timedelta
 
 from sluiceway.gateway.app.alerts import AlertSender
@@ -12,11 +13,12 @@ from sluiceway.gateway.app.reloading import ConfigReloader, PolicyReloader
 from sluiceway.gateway.approvals.notices import HeldCallNotices
 from sluiceway.gateway.attribution.evidence import drop_old_evidence
 from sluiceway.gateway.llm.endpoints.batch_results import settle_batches
+from sluiceway.gateway.upstreams.peers import FIRST
 from sluiceway.policy import erasure
 from sluiceway.policy.flow import Flow
 from sluiceway.policy.tenants import Tenants
 from sluiceway.store.deleting import purges_after
-from sluiceway.store.errors import SluicewayError
+from sluiceway.store.errors import Refusal, SluicewayError
 from sluiceway.store.format_1 import seal_clear_content
 from sluiceway.store.records.base import now
 
@@ -29,6 +31,9 @@ TEMPORAL_SECONDS = 2
 BATCH_SECONDS = 60
 EVIDENCE_SECONDS = 60
 RETENTION_SECONDS = 3600
+BROADCAST_SECONDS = 0.2
+FIRST_WORKERS = ("duckdb", "batches", "evidence", "retention", "old broadcasts")
+"""The jobs that one worker does for all."""
 
 
 class BackgroundJobs:
@@ -42,6 +47,7 @@ class BackgroundJobs:
         self._notices = HeldCallNotices(gateway.store, gateway.authority, gateway.redactor, gateway.upstreams)
         self._alerts = AlertSender(gateway)
         self._last_purge = 0
+        gateway.peers.handlers["problems"] = self._own_problems
 
     @contextlib.asynccontextmanager
     async def running(
@@ -62,6 +68,13 @@ class BackgroundJobs:
             await self._policies.audit()
             jobs["policies"] = (RELOAD_SECONDS, self._policies.reload)
             jobs["alerts"] = (1, self._alerts.send_due)
+        if broadcasts := self._gateway.broadcasts:
+            await broadcasts.receive()
+            jobs["broadcasts"] = (BROADCAST_SECONDS, broadcasts.receive)
+            jobs["old broadcasts"] = (EVIDENCE_SECONDS, broadcasts.drop_old)
+        if not self._gateway.peers.is_first:
+            jobs = {name: job for name, job in jobs.items() if name not in FIRST_WORKERS}
+            jobs["workers"] = (1, self._copy_problems)
         if resume_runs:
             jobs["runs"] = (1, self._gateway.runtime.housekeep)
         if temporal:
@@ -99,7 +112,20 @@ class BackgroundJobs:
         await asyncio.sleep(0 if name in ("runs", "retention") else seconds)
         while True:
             await self._attempt(name, job)
-            await asyncio.sleep(seconds)
+            # Workers look at the files at the same moments, so that an edit holds on all of them at once.
+            await asyncio.sleep(seconds - (time.time() % seconds if name in ("config", "policies") else 0))
+
+    async def _own_problems(self) -> AsyncGenerator[dict[str, str], None]:
+        yield self.problems
+
+    async def _copy_problems(self) -> None:
+        """So that /readyz says the same at every worker."""
+        with contextlib.suppress(Refusal):  # it is being replaced
+            problems = await self._gateway.peers.call(FIRST, "problems")
+            for name in FIRST_WORKERS:
+                self.problems.pop(name, None)
+                if name in problems:
+                    self.problems[name] = problems[name]
 
     async def _attempt(self, name: str, job: Callable[[], Awaitable[object]]) -> None:
         """A problem is logged when it appears and when it clears, not on every round."""

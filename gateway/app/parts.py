@@ -24,6 +24,7 @@ from sluiceway.gateway.pipeline.limiting import Limiter
 from sluiceway.gateway.pipeline.pipeline import Pipeline
 from sluiceway.gateway.sso.sign_on import SignOn
 from sluiceway.gateway.upstreams.client import Upstreams
+from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.graph.runtime import Runtime
 from sluiceway.metering.ledger import Ledger
 from sluiceway.policy.authority import Authority
@@ -31,14 +32,19 @@ from sluiceway.policy.ownership import Ownership
 from sluiceway.policy.registry import Policies
 from sluiceway.policy.state import State
 from sluiceway.redaction.redactor import Redactor
+from sluiceway.store.broadcasts import Broadcasts
 from sluiceway.store.store import Store
 
 PROTOCOLS = (MODELS, AGENTS, SERVERS)
 
 
 class Parts:
-    def __init__(self, config: Config, config_path: Path | None, store: Store, policies: Policies) -> None:
-        self.config, self.config_path, self.store = config, config_path, store
+    def __init__(
+        self, config: Config, config_path: Path | None, store: Store, policies: Policies, peers: Peers
+    ) -> None:
+        self.config, self.config_path, self.store, self.peers = config, config_path, store, peers
+        is_one_of_many = bool(config.database or peers.others)
+        self.broadcasts = Broadcasts(store) if is_one_of_many else None
         self.problems: dict[str, str] = {}
         """What is going wrong now, by background job."""
         self.redactor = redactor = Redactor(store)
@@ -47,7 +53,7 @@ class Parts:
         self.server = ServerState(authority)
         self.upstreams = Upstreams(self.server.memory)
         self.attributor = RunAttributor(store, authority, redactor)
-        self.limiter = Limiter(authority, store if config.database else None)
+        self.limiter = Limiter(authority, store if is_one_of_many else None)
         self.pipeline = Pipeline(
             store, authority, redactor, self.ledger, self.upstreams, self.limiter, self.attributor
         )
@@ -60,20 +66,23 @@ class Parts:
             self.upstreams,
             self.pipeline,
             self.server,
+            peers,
         )
         self._adapters = [protocol.adapter(core) for protocol in PROTOCOLS]
         self.provide(*self._adapters, store, authority, self.state, self.limiter)
         self.models: Models = self.server.parts[Models]
+        if self.broadcasts:
+            self.models.access.balancer.share_through(self.broadcasts)
         agents: AgentProxy = self.server.parts[AgentProxy]
         self.model_calls = PipelineModels(self.models)
         calls = self.model_calls, PipelineAgents(agents), PipelineTools(self.server.parts[McpProxy])
         self.runtime = runtime = Runtime(store, authority, redactor, *calls, self.upstreams)
         self.provide(runtime, PushRelay(agents), Persistence(store, authority, redactor, self.state))
         self.inbox = Inbox(store, authority, redactor, runtime)
-        self.sign_on = SignOn(authority, self.upstreams)
+        self.sign_on = SignOn(store, authority, self.upstreams)
         self.provide(self.inbox, self.sign_on)
         self.pipeline.guards.held.is_stopping = lambda: self.server.is_draining
-        self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership)
+        self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership, peers)
         self.server.parts[HostedAgents] = GraphAgents(runtime, store, authority, self.limiter)
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 
-from sluiceway.gateway.app.config import load_config
+from sluiceway.gateway.app.config import Config, load_config
 from sluiceway.gateway.app.parts import Parts
 from sluiceway.policy.audit import chain
 from sluiceway.policy.registry import Policies
@@ -17,6 +17,12 @@ from sluiceway.store.sealing import GATEWAY, TenantKeys
 
 MOST_NAMED = 100
 NEEDS_RESTART = ("data", "database", "temporal", "policies", "tiktoken")
+
+
+def check_no_restart(running: Config, edited: Config) -> None:
+    for key in NEEDS_RESTART:
+        if getattr(edited, key) != getattr(running, key):
+            raise SluicewayError(f"A change to `{key}` needs a restart.")
 
 
 class ConfigReloader:
@@ -32,9 +38,7 @@ class ConfigReloader:
             return
         try:
             config = load_config(gateway.config_path)
-            for key in NEEDS_RESTART:
-                if getattr(config, key) != getattr(gateway.config, key):
-                    raise SluicewayError(f"A change to `{key}` needs a restart.")
+            check_no_restart(gateway.config, config)
             gateway.configure(config)
         except SluicewayError as error:
             raise SluicewayError(f"{error} The last good config stays in force.") from error

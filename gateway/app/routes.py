@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-import socket
+from collections.abc import Callable
 from typing import Any
 
 from litestar import Litestar, Request, Response
@@ -17,7 +17,7 @@ from sluiceway.gateway.app.parts import PROTOCOLS
 from sluiceway.gateway.hosting import approvals, feedback, runs, state, threads
 from sluiceway.gateway.http.errors import as_refusal, openai_error, refusal_headers, unknown_path
 from sluiceway.gateway.http.routing import with_small_body
-from sluiceway.gateway.http.server import run_server
+from sluiceway.gateway.http.server import Adopt, Listener, run_server
 from sluiceway.gateway.http.wire import SERVER_STATE, Receive, Send
 from sluiceway.gateway.langgraph import routes as langgraph
 from sluiceway.gateway.llm.endpoints import routes as endpoints
@@ -55,7 +55,9 @@ _PROVIDER_PATH = re.compile(
 """A base URL may lack /v1, or have it where the Anthropic SDK adds its own. Cohere's SDK adds /v2."""
 
 
-def serving(gateway: Gateway, listener: socket.socket) -> contextlib.AbstractAsyncContextManager[None]:
+def serving(
+    gateway: Gateway, listener: Listener, is_needed: Callable[[], bool] = lambda: False
+) -> contextlib.AbstractAsyncContextManager[Adopt]:
     """Serve until the block ends, and then let the work in flight finish."""
     app = litestar_app()
     forms = with_small_body(app, console.LARGEST_FORM)
@@ -69,7 +71,7 @@ def serving(gateway: Gateway, listener: socket.socket) -> contextlib.AbstractAsy
             serve = forms if scope["method"] == "POST" and _CONSOLE_PATH.match(scope["path"]) else app
         await serve(scope, receive, send)
 
-    return run_server(dispatch, gateway.server, listener, lambda: gateway.runtime.is_busy)
+    return run_server(dispatch, gateway.server, listener, lambda: gateway.runtime.is_busy or is_needed())
 
 
 @functools.cache

@@ -1,16 +1,24 @@
-"""Metrics, spans and logs for a running gateway."""
+"""Metrics, spans and logs for a running gateway.
+
+The first worker answers every scrape and keeps the totals. The others hand it what they have counted since
+the last one, so no counter falls when one of them is replaced.
+"""
 
 import asyncio
 import calendar
 import contextlib
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import NamedTuple
 
 from sluiceway.gateway.app.parts import Parts
+from sluiceway.gateway.upstreams.peers import FIRST
 from sluiceway.metering.periods import LENGTHS, period_at
 from sluiceway.metering.telemetry import logs
 from sluiceway.metering.telemetry.exposition import Scrapers, pieces
 from sluiceway.metering.telemetry.ledger_tail import LedgerTail
 from sluiceway.metering.telemetry.metrics import Metrics
+from sluiceway.metering.telemetry.series import Family, Labels, Series
 from sluiceway.metering.telemetry.tracing import Tracing, start_tracing
 from sluiceway.metering.telemetry.waste_tail import WasteTail
 from sluiceway.policy.identity import Caller, current_caller
@@ -20,7 +28,17 @@ from sluiceway.store.records.base import now
 JOBS = ("policies", "config", "ledger", "duckdb", "batches", "retention", "runs", "temporal", "metrics")
 DATABASE_SECONDS = 5
 """Prometheus gives a scrape ten seconds."""
+WORKER_SECONDS = 2
 UNSCRAPED_SECONDS = 60
+
+
+class Gauges(NamedTuple):
+    """One worker's."""
+
+    in_flight: dict[str, int]
+    queued_bytes: int
+    is_cooling: list[tuple[Labels, bool]]
+    failing: set[str]
 
 
 def configure_logging() -> None:
@@ -43,6 +61,10 @@ class Telemetry:
         self._ledger = LedgerTail(gateway.store.db, self.metrics.charge)
         self._waste = WasteTail(gateway.store, self.metrics.waste)
         self._tracing: Tracing | None = None
+        self._read = Counter[tuple[Family, Labels]]()
+        """How far each count that is kept elsewhere has been added to its metric."""
+        self._asking: dict[int, asyncio.Task[Gauges | None]] = {}
+        gateway.peers.handlers |= {"scrape": self._scrape, "metrics": self._hand_over}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -56,14 +78,17 @@ class Telemetry:
             try:
                 yield
             finally:
-                keeping_up.cancel()
-                await asyncio.wait([keeping_up])
+                for task in (tasks := [keeping_up, *self._asking.values()]):
+                    task.cancel()
+                await asyncio.wait(tasks)
                 await self._waste.close()
 
-    async def scrape(self, prometheus: str | None = None) -> AsyncIterator[bytes]:
+    def scrape(self, prometheus: str | None = None) -> AsyncIterator[bytes]:
         """The metrics as text. `prometheus` names the server that asks, if it is one."""
-        self._read_process()
-        failing = set(self._gateway.problems)
+        return self._gateway.peers.stream(FIRST, "scrape", prometheus)
+
+    async def _scrape(self, prometheus: str | None) -> AsyncGenerator[bytes, None]:
+        failing = await self._read_workers()
         try:
             async with asyncio.timeout(DATABASE_SECONDS):
                 await self._read_database()
@@ -85,7 +110,7 @@ class Telemetry:
     async def _keep_up(self) -> None:
         """Count the costs that no scrape has come for, so that a late one has little to catch up on."""
         mark = 0
-        while True:
+        while self._gateway.peers.is_first:
             await asyncio.sleep(UNSCRAPED_SECONDS)
             if self._gateway.local_url and self._gateway.config.admin_token:  # it can be scraped
                 with contextlib.suppress(StoreUnavailable):
@@ -103,20 +128,60 @@ class Telemetry:
     def _refused(self, caller: Caller | None, refusal: Refusal) -> None:
         self.metrics.refused(caller.tenant if caller else "", refusal)
 
-    def _read_process(self) -> None:
-        gateway, metrics = self._gateway, self.metrics
-        for labels, count in gateway.redactor.hits.items():
-            metrics.pii_hits.set(labels, count)
-        for tenant, count in gateway.redactor.shed.items():
-            metrics.shed.set((tenant,), count)
-        for tenant, traffic in gateway.limiter.traffic.items():
-            metrics.in_flight.set((tenant,), traffic.in_flight)
+    async def _read_workers(self) -> set[str]:
+        """Returns the jobs that are failing."""
+        metrics, asking = self.metrics, self._asking
+        for number in self._gateway.peers.others:
+            if number not in asking or asking[number].done():
+                asking[number] = asyncio.create_task(self._ask(number))
+        if asking:  # an answer that comes late is counted then
+            await asyncio.wait(asking.values(), timeout=WORKER_SECONDS)
+        answers = [
+            self._read_process(),
+            *(task.result() if task.done() else None for task in asking.values()),
+        ]
+        workers = list(filter(None, answers))
+        in_flight = Counter({tenant: 0 for (tenant,) in metrics.in_flight.series})
+        for each in workers:
+            in_flight.update(each.in_flight)
+        for tenant, count in in_flight.items():
+            metrics.in_flight.set((tenant,), count)
         metrics.healthy.clear()
+        states = (state for each in workers for state in each.is_cooling)
+        for where, is_cooling in sorted(states, key=lambda state: state[1]):  # the worse one stands
+            metrics.healthy.set(metrics.healthy.admit(where), int(not is_cooling))
+        metrics.queued.set((), sum(each.queued_bytes for each in workers))
+        return {job for each in answers for job in (each.failing if each else ["metrics"])}
+
+    async def _ask(self, number: int) -> Gauges | None:
+        try:
+            gauges, counted = await self._gateway.peers.call(number, "metrics")
+        except Refusal:
+            return None
+        for family, series in zip(self.metrics.families, counted, strict=True):
+            family.merge(series)
+        return Gauges(*gauges)
+
+    async def _hand_over(self) -> AsyncGenerator[tuple[Gauges, list[dict[Labels, Series]]], None]:
+        yield self._read_process(), [family.take() for family in self.metrics.families]
+
+    def _read_process(self) -> Gauges:
+        gateway, metrics = self._gateway, self.metrics
+        counts: dict[tuple[Family, Labels], int] = {
+            **{(metrics.pii_hits, labels): count for labels, count in gateway.redactor.hits.items()},
+            **{(metrics.shed, (tenant,)): count for tenant, count in gateway.redactor.shed.items()},
+            (metrics.spans_lost, ()): self._tracing.lost if self._tracing else 0,
+        }
+        for (family, labels), count in counts.items():
+            family.add(labels, count - self._read[family, labels])
+            self._read[family, labels] = count
         states = gateway.models.access.balancer.states(gateway.models.directory.upstreams)
-        for where, health in sorted(states, key=lambda each: each[1].is_cooling):  # the worse one stands
-            metrics.healthy.set(metrics.healthy.admit(where), int(not health.is_cooling))
-        metrics.queued.set((), gateway.redactor.queued_bytes)
-        metrics.spans_lost.set((), self._tracing.lost if self._tracing else 0)
+        return Gauges(
+            {tenant: traffic.in_flight for tenant, traffic in gateway.limiter.traffic.items()},
+            gateway.redactor.queued_bytes,
+            [(where, health.is_cooling) for where, health in states],
+            set(gateway.problems),
+        )
 
     async def _read_database(self) -> None:
         gateway, metrics, moment = self._gateway, self.metrics, now()

@@ -4,16 +4,15 @@ A model API has no field for any of that, so the gateway keeps notes: which ques
 which conversation, and what it took each message for. They are sealed rows of the ownership table.
 """
 
-import asyncio
 import dataclasses
 import time
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import msgspec
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.hosting.turns import Turn, thread_named
+from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.graph.codec import fingerprint
 from sluiceway.graph.execution.history import with_photo_marks
 from sluiceway.graph.language import waiting_runs_in
@@ -31,8 +30,6 @@ RESPONSES = "graph responses"
 REMEMBERED_MESSAGES = 100
 IDENTICAL_CONVERSATIONS = 100
 WAITING_RUNS = 5
-
-_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 class Repeat(NamedTuple):
@@ -61,11 +58,12 @@ def open_question(view: RunView) -> Approval | None:
 
 class Conversation:
     def __init__(
-        self, runtime: Runtime, ownership: Ownership, caller: Caller, turn: Turn, repeat: Repeat
+        self, runtime: Runtime, ownership: Ownership, peers: Peers, caller: Caller, turn: Turn, repeat: Repeat
     ) -> None:
         self.tokens_before = (0, 0)
         self._runtime = runtime
         self._ownership = ownership
+        self._peers = peers
         self._caller = caller
         self._turn = turn
         self._repeat = repeat
@@ -74,7 +72,7 @@ class Conversation:
         thread = await thread_named(self._runtime, self._caller, self._turn.graph, self._turn.thread)
         self._turn = dataclasses.replace(self._turn, thread=thread)
         await self._recall_previous_response()
-        async with _lock(self._receipt_name()):
+        async with self._peers.lock(self._receipt_name()):
             receipt = await self._receipt() or await self._keep_receipt(await self._open_question())
         if receipt.answers:
             try:
@@ -97,7 +95,7 @@ class Conversation:
             await self._write(response_id, note | {"photos": [] if turn.thread else turn.photos}, RESPONSES)
         if (question := _question(view)) and not turn.thread:
             name = self._transcript_name(said)
-            async with _lock(name):
+            async with self._peers.lock(name):
                 others = [each for each in await self._asked(name) if each != question]
                 await self._write(name, [*others, question][-IDENTICAL_CONVERSATIONS:])
 
@@ -153,13 +151,13 @@ class Conversation:
         if question is None and self._caller.user_in_body:  # the conversation may have begun without a name
             nobody = msgspec.structs.replace(self._caller, user=None, user_id=None, user_in_body=False)
             return await Conversation(
-                self._runtime, self._ownership, nobody, turn, self._repeat
+                self._runtime, self._ownership, self._peers, nobody, turn, self._repeat
             )._open_question()
         return question
 
     async def _take_question(self, name: str) -> Question | None:
         """Runs whose conversations are the same word for word are alike, so each answer takes one of them."""
-        async with _lock(name):
+        async with self._peers.lock(name):
             asked = await self._asked(name)
             while asked:
                 question = asked.pop()
@@ -219,10 +217,6 @@ class Conversation:
 
     async def _write(self, name: str, note: object, space: str = NOTES) -> None:
         await self._ownership.claim(self._caller, space, [name], [FORMAT, note])
-
-
-def _lock(name: str) -> asyncio.Lock:
-    return _locks.setdefault(name, asyncio.Lock())
 
 
 def _question(view: RunView) -> Question | None:

@@ -9,7 +9,7 @@ import socket
 import stat
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,10 @@ KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
 UNSENT_BYTES = 128 * 1024
 TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25  # conda-forge's Python does not name it
+
+Listener = socket.socket | tuple[str, int]
+"""A socket, or the address of one whose connections another process accepts."""
+Adopt = Callable[[socket.socket], Coroutine[None, None, None]]
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -59,12 +63,13 @@ def listen_on_path(path: Path) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def run_server(
-    app: Callable[..., Any], state: ServerState, listener: socket.socket, is_busy: Callable[[], bool]
-) -> AsyncIterator[None]:
+    app: Callable[..., Any], state: ServerState, listener: Listener, is_busy: Callable[[], bool]
+) -> AsyncIterator[Adopt]:
     """Serve until the block ends, and then let the work in flight finish."""
-    if listener.family != socket.AF_UNIX:
-        host, port = listener.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    sockets = [listener] if isinstance(listener, socket.socket) else []
+    if isinstance(address := sockets[0].getsockname() if sockets else listener, tuple):
+        bound, port = address[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, str(bound))
         state.local_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     config = uvicorn.Config(
         app,
@@ -79,13 +84,13 @@ async def run_server(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(server.serve(sockets))
     while not (server.started or task.done()):
         await asyncio.sleep(0.002)
     try:
         if task.done():
             task.result()
-        yield
+        yield server.adopt
     finally:
         # The port stays open meanwhile, because agents in mid-task call back with their run tokens.
         state.is_draining, deadline = True, time.monotonic() + DRAIN_SECONDS
@@ -104,6 +109,12 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.stopping = asyncio.Event()
+
+    async def adopt(self, accepted: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # the caller has left
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: Connection(self.config, self.server_state, {}), accepted
+            )
 
     async def main_loop(self) -> None:
         while not self.stopping.is_set():

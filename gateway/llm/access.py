@@ -218,6 +218,8 @@ class Access:
         settings = own[0].settings
         others = dict.fromkeys((*settings.fallbacks, *settings.context_fallbacks))
         groups = [own, *(self.usable(caller, [name]) for name in others if name != model)]
+        if own[1:] or others:
+            await self.balancer.catch_up()
         ordered = (
             self.balancer.order(caller.tenant, each, affinity) if each[1:] else each for each in groups
         )

@@ -1,5 +1,6 @@
 """Which of a model's upstreams a call tries first, and how each of them has fared."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,12 +12,15 @@ from sluiceway.gateway.attribution.threads import HEADERS, thread_in
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.upstreams.health import Health
-from sluiceway.policy.identity import Caller
+from sluiceway.policy.identity import Caller, key_digest
+from sluiceway.store.broadcasts import Broadcasts
 
 CACHE_SECONDS = 3600
 """About the longest that providers keep a prompt by default."""
 STORAGE = ""
 """Stands for the model in the health of an upstream's uploads, which says nothing of its models'."""
+
+HealthKey = tuple[str, str, str, str]
 
 
 class Affinity(NamedTuple):
@@ -49,13 +53,22 @@ def affinity_of(caller: Caller, request: ModelRequest | None) -> Affinity:
 
 class Balancer:
     def __init__(self) -> None:
-        self._served: TTLCache[Hashable, str] = TTLCache(100_000, CACHE_SECONDS)
-        """By hashes, since a caller chooses a thread's name."""
-        self._health = LRUCache[tuple[str, str, str, str], tuple[str, Health]](10_000)
+        self._served: TTLCache[int, str] = TTLCache(100_000, CACHE_SECONDS)
+        self._health = LRUCache[HealthKey, tuple[str, Health]](10_000)
+        self._broadcasts: Broadcasts | None = None
+
+    def share_through(self, broadcasts: Broadcasts) -> None:
+        """Tell the other workers and replicas what is learnt here, and learn from them."""
+        self._broadcasts = broadcasts
+        broadcasts.listeners |= {"served": self._hear_served, "health": self._hear_health}
+
+    async def catch_up(self) -> None:
+        if self._broadcasts:
+            await self._broadcasts.receive_if_cheap()
 
     def order(self, tenant: str, group: Sequence[Destination], affinity: Affinity) -> list[Destination]:
         """One model's upstreams. Rendezvous hashing gives a session the same order in every process."""
-        marks = (self._served.get((tenant, group[0].alias, hash(each))) for each in affinity[:2])
+        marks = (self._served.get(_mark(tenant, group[0].alias, each)) for each in affinity[:2])
         last = next(filter(None, marks), None)
 
         def rank(to: Destination) -> tuple[bool, bool, float]:
@@ -66,14 +79,15 @@ class Balancer:
         return sorted(group, key=rank)
 
     def note_served(self, tenant: str, alias: str, upstream: str, affinity: Affinity) -> None:
-        for mark in filter(None, (affinity.session, affinity.own)):
-            self._served[tenant, alias, hash(mark)] = upstream
+        for each in filter(None, (affinity.session, affinity.own)):
+            self._served[mark := _mark(tenant, alias, each)] = upstream
+            self._tell("served", mark, upstream)
 
     def health(self, tenant: str, to: Destination, model: str) -> Health:
         """`model` is its name as it may be shown. An edit of the address or the key starts afresh."""
-        if (known := self._health.get(key := _health_key(tenant, to, model))) is None:
-            known = self._health[key] = tenant if tenant in to.upstream.tenant_keys else "", Health()
-        return known[1]
+        return self._health_at(
+            _health_key(tenant, to, model), tenant if tenant in to.upstream.tenant_keys else ""
+        )
 
     def paused_last(self, tenant: str, group: Sequence[Destination]) -> list[Destination]:
         """For something to be stored: an upstream comes last while its storage or a model here cools down."""
@@ -87,10 +101,35 @@ class Balancer:
 
     def states(self, upstreams: dict[str, Destination]) -> Iterator[tuple[tuple[str, str, str], Health]]:
         """By upstream, model and the tenant whose own key it is, for the config as it now stands."""
-        for (name, model, url, key), (tenant, health) in list(self._health.items()):
-            if (to := upstreams.get(name)) and (to.upstream.base_url, to.api_key(tenant)) == (url, key):
+        for key, (tenant, health) in list(self._health.items()):
+            name, model, *_ = key
+            if (to := upstreams.get(name)) and _health_key(tenant, to, model) == key:
                 yield (name, model, tenant), health
 
+    def _health_at(self, key: HealthKey, key_of: str) -> Health:
+        if (known := self._health.get(key)) is None:
+            known = self._health[key] = key_of, Health(functools.partial(self._tell, "health", key, key_of))
+        return known[1]
 
-def _health_key(tenant: str, to: Destination, model: str) -> tuple[str, str, str, str]:
-    return to.upstream_name, model, to.upstream.base_url, to.api_key(tenant)
+    def _tell(self, topic: str, *fields: object) -> None:
+        if self._broadcasts:
+            self._broadcasts.send(topic, *fields)
+
+    def _hear_served(self, age: float, mark: int, upstream: str) -> None:
+        self._served[mark] = upstream
+
+    def _hear_health(self, age: float, key: HealthKey, key_of: str, event: str, asked: float) -> None:
+        name, model, url, credential = key
+        self._health_at((name, model, url, credential), key_of).apply(event, asked, age)
+
+
+def _mark(*about: Hashable) -> int:
+    """Short, although a caller chooses a thread's name, and the same in every process."""
+    return int.from_bytes(hashlib.blake2b(ascii(about).encode(), digest_size=7).digest())
+
+
+_digest = functools.lru_cache(10_000)(key_digest)
+
+
+def _health_key(tenant: str, to: Destination, model: str) -> HealthKey:
+    return to.upstream_name, model, to.upstream.base_url, _digest(to.api_key(tenant))

@@ -7,6 +7,7 @@ from multidict import MultiMapping
 
 from sluiceway.gateway.mcp import messages
 from sluiceway.gateway.mcp.call import McpCall
+from sluiceway.gateway.mcp.forwarding import ForwardedStdio
 from sluiceway.gateway.mcp.messages import INITIALIZE, SESSION_HEADER, Message
 from sluiceway.gateway.mcp.pins import Pins
 from sluiceway.gateway.mcp.remote import EVENT_ID, Remote
@@ -31,6 +32,7 @@ class McpProxy(Adapter):
         super().__init__(core)
         self.servers: Mapping[str, McpSettings] = {}
         self._remote, self._stdio, self._pins = Remote(core.upstreams), Stdio(), Pins(core.store)
+        self._forwarded = ForwardedStdio(core, self._stdio, self._settings)
 
     def configure(self, config: Settings) -> None:
         self.servers = config.mcp
@@ -53,7 +55,7 @@ class McpProxy(Adapter):
             _resume(exchange, sealed)
         if message.verb == "DELETE" and exchange.session:
             await owned.end(exchange.session)
-        transport = self._remote if settings.url else self._stdio
+        transport = self._remote if settings.url else self._forwarded.transport_for(caller, name)
         await core.pipeline.call(
             caller, McpCall(exchange, headers, transport, core.authority, self._pins), sink
         )

@@ -34,7 +34,7 @@ class Owned:
     """One caller's sessions, tasks and sealed values at one server."""
 
     def __init__(self, ownership: Ownership, keys: TenantKeys, caller: Caller, server: str) -> None:
-        self._ownership, self._keys, self._caller, self._server = ownership, keys, caller, server
+        self._ownership, self._keys, self.caller, self._server = ownership, keys, caller, server
         self._sessions, self._tasks = f"mcp session {server}", f"mcp task {server}"
 
     async def begin(self, params: Object, upstream_id: str | None) -> Session:
@@ -42,37 +42,37 @@ class Owned:
         return session
 
     async def session(self, id_: str) -> Session:
-        found = (await self._ownership.look_up(self._caller, self._sessions, [id_])).own.get(id_)
+        found = (await self._ownership.look_up(self.caller, self._sessions, [id_])).own.get(id_)
         if found is None:
             raise Refusal(404, "session_not_found", "No such session. Initialize a new one.")
         return msgspec.convert(found, Session)
 
     async def save(self, session: Session) -> None:
-        await self._ownership.claim(self._caller, self._sessions, [session.id], session)
+        await self._ownership.claim(self.caller, self._sessions, [session.id], session)
 
     async def end(self, session: Session) -> None:
-        await self._ownership.claim(self._caller, self._sessions, [session.id], None)
+        await self._ownership.claim(self.caller, self._sessions, [session.id], None)
 
     async def leave_answer(self, session: Session, answer: Object) -> None:
         """For a question that another worker's process asked."""
-        await self._ownership.claim(self._caller, f"mcp answer {session.id}", [str(answer["id"])], answer)
+        await self._ownership.claim(self.caller, f"mcp answer {session.id}", [str(answer["id"])], answer)
 
     async def take_answers(self, session: Session, ids: list[str]) -> list[Object]:
         space = f"mcp answer {session.id}"
-        if found := (await self._ownership.look_up(self._caller, space, ids)).own:
-            await self._ownership.claim(self._caller, space, list(found), None)
+        if found := (await self._ownership.look_up(self.caller, space, ids)).own:
+            await self._ownership.claim(self.caller, space, list(found), None)
         return list(filter(None, found.values()))
 
     async def claim_task(self, id_: str, task: Task) -> None:
-        await self._ownership.claim(self._caller, self._tasks, [id_], task)
+        await self._ownership.claim(self.caller, self._tasks, [id_], task)
 
     async def tasks(self, ids: list[str]) -> dict[str, Task]:
         """A task that a server gave to two tenants is open to neither."""
-        claims = await self._ownership.look_up(self._caller, self._tasks, ids)
+        claims = await self._ownership.look_up(self.caller, self._tasks, ids)
         return {id_: msgspec.convert(it, Task) for id_, it in claims.own.items() if id_ not in claims.shared}
 
     def seal(self, value: Json, *purpose: str) -> str:
-        sealed = self._keys.seal(msgspec.json.encode((self._caller.user_id, value)), self._server, *purpose)
+        sealed = self._keys.seal(msgspec.json.encode((self.caller.user_id, value)), self._server, *purpose)
         return base64.urlsafe_b64encode(sealed).decode()
 
     def unseal(self, text: str, *purpose: str) -> Json:
@@ -82,4 +82,4 @@ class Owned:
             user_id, value = msgspec.json.decode(self._keys.unseal(sealed, self._server, *purpose))
         except (BrokenSeal, ValueError):
             return None
-        return value if self._caller.may_see(user_id) else None
+        return value if self.caller.may_see(user_id) else None

@@ -55,18 +55,18 @@ class ServerReply:
         self.headers = CIMultiDict({"content-type": "application/json"} if content else {})
         self.review: Review | None = None
         """It may change a result in place, before anything else reads it."""
-        self._content = content
+        self.content = content
 
     async def is_stream(self, was_asked_for: bool) -> bool:
         return self.is_streaming
 
     async def whole(self) -> bytes:
-        assert isinstance(self._content, bytes)
-        return await self._reviewed(self._content)
+        assert isinstance(self.content, bytes)
+        return await self._reviewed(self.content)
 
     async def read(self) -> bytes:
-        assert not isinstance(self._content, bytes)
-        if (event := await anext(self._content, None)) is None:
+        assert not isinstance(self.content, bytes)
+        if (event := await anext(self.content, None)) is None:
             return b""
         return event.with_data(await self._reviewed(event.data)) if self.review and event.data else event.raw
 

@@ -9,6 +9,7 @@ from litestar.handlers import BaseRouteHandler
 from sluiceway.gateway.http.wire import ServerState
 from sluiceway.gateway.pipeline.pipeline import Pipeline
 from sluiceway.gateway.upstreams.client import Upstreams
+from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.metering.ledger import Ledger
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.ownership import Ownership
@@ -25,6 +26,7 @@ class Core(NamedTuple):
     upstreams: Upstreams
     pipeline: Pipeline
     server: ServerState
+    peers: Peers
 
 
 class Adapter(ABC):

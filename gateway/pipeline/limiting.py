@@ -1,4 +1,4 @@
-"""The stages that apply a tenant's rate limits: in memory, or over all the replicas on one PostgreSQL."""
+"""The stages that apply a tenant's rate limits: in memory, or in the database for workers and replicas."""
 
 import asyncio
 import time

@@ -1,35 +1,39 @@
-"""The rate limit on failed sign-ins."""
+"""The rate limit on failed sign-ins, over all workers and replicas."""
 
+import asyncio
 import time
 
-from cachetools import TTLCache
-
 from sluiceway.gateway.http.wire import Scope
+from sluiceway.store.database import Tx
 from sluiceway.store.errors import Refusal
+from sluiceway.store.sealing import GATEWAY
+from sluiceway.store.store import Store
 
 MOST_FAILURES = 20
 WINDOW_SECONDS = 60
-MOST_ADDRESSES = 10_000
 
 
 class Failures:
-    """Counts by the peer's address, in this process. A forwarding header is the sender's to invent."""
+    """Counts by the peer's address. A forwarding header is the sender's to invent."""
 
-    def __init__(self) -> None:
-        self._times: TTLCache[str, list[float]] = TTLCache(MOST_ADDRESSES, WINDOW_SECONDS)
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._one_at_a_time = asyncio.Lock()  # so that a flood takes one connection to the database
 
-    def check(self, scope: Scope) -> None:
-        times = self._times.get(_address(scope), [])
-        if len(times) == MOST_FAILURES and (wait := times[0] + WINDOW_SECONDS - time.monotonic()) > 0:
-            message = "Too many sign-ins from this address have failed. Wait a minute."
-            raise Refusal(429, "too_many_sign_ins", message, retry_after=wait)
-
-    def count(self, scope: Scope) -> None:
+    async def count(self, scope: Scope) -> None:
         """Count a failure, or refuse it if it is past the limit."""
-        self.check(scope)
-        address = _address(scope)
-        self._times[address] = [*self._times.get(address, []), time.monotonic()][-MOST_FAILURES:]
+        host = str(scope["client"][0]) if scope.get("client") else ""
+        address = (await self._store.keyring.of(GATEWAY)).digest("failed sign-in", host.encode())
 
+        def count(tx: Tx) -> None:
+            tx.lock("failed_sign_ins")
+            tx.run("DELETE FROM failed_sign_ins WHERE at <= ?", (now := time.time()) - WINDOW_SECONDS)
+            sql = "SELECT count(*), min(at) FROM failed_sign_ins WHERE address = ?"
+            [(failures, first)] = tx.all(sql, address)
+            if failures >= MOST_FAILURES:
+                message = "Too many sign-ins from this address have failed. Wait a minute."
+                raise Refusal(429, "too_many_sign_ins", message, retry_after=first + WINDOW_SECONDS - now)
+            tx.run("INSERT INTO failed_sign_ins VALUES (?, ?)", address, now)
 
-def _address(scope: Scope) -> str:
-    return str(scope["client"][0]) if scope.get("client") else ""
+        async with self._one_at_a_time:
+            await self._store.db.write(count)

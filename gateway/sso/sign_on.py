@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from urllib.parse import parse_qsl
 
 from sluiceway.gateway.http.wire import Http, Scope, credential_in
@@ -14,16 +14,15 @@ from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, Tags, current_caller, key_digest
 from sluiceway.policy.people import Person, Rights, rights_of
 from sluiceway.store.errors import Refusal, bad_request
+from sluiceway.store.store import Store
 
 _JWT = re.compile(r"ey[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 
 
 class SignOn:
-    def __init__(self, authority: Authority, upstreams: Upstreams) -> None:
+    def __init__(self, store: Store, authority: Authority, upstreams: Upstreams) -> None:
         self.provider: Provider | None = None
-        self.guesses = Failures()
-        """Of keys and the admin token, at the console's sign-in."""
-        self._failures = Failures()
+        self.guesses = Failures(store)
         self._authority = authority
         self._upstreams = upstreams
 
@@ -31,21 +30,21 @@ class SignOn:
         if settings != (self.provider.settings if self.provider else None):
             self.provider = Provider(settings, self._upstreams) if settings else None
 
-    @contextlib.contextmanager
-    def limited(self, scope: Scope) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def limited(self, scope: Scope) -> AsyncIterator[None]:
         """A signature cannot be guessed, so a good one always passes, and nobody can lock others out."""
         try:
             yield
         except Refusal as refusal:
             if refusal.status == 401:
-                self._failures.count(scope)
+                await self.guesses.count(scope)
             raise
 
     async def bearer(self, scope: Scope, credential: str | None) -> Person | None:
         """Whose token this is. None if it is some other kind of credential."""
         if not (self.provider and credential and _JWT.fullmatch(credential)):
             return None
-        with self.limited(scope):
+        async with self.limited(scope):
             return await self.provider.holder_of(credential)
 
     def is_admin(self, person: Person) -> bool:

@@ -164,7 +164,7 @@ class Metrics:
         )
         self.elapsed = _gauge("period_elapsed_ratio", "How much of this UTC day or month is over.", "period")
         self.waiting = _gauge("approvals_waiting", "Approvals and questions that await a person.", "tenant")
-        self.in_flight = _gauge("calls_in_flight", "Calls that this process is serving.", "tenant")
+        self.in_flight = _gauge("calls_in_flight", "Calls that are being served.", "tenant")
         self.healthy = _gauge(
             "upstream_healthy",
             "0 from when a model's upstream is cooled down until it next answers, and otherwise 1."

@@ -78,6 +78,20 @@ class Family:
         """For a value that is kept elsewhere, and read at each scrape."""
         (self.series.get(labels) or self._start(labels)).total = value
 
+    def take(self) -> dict[Labels, Series]:
+        """What has been counted since the last time, for another process to `merge`."""
+        taken = self.series
+        self.clear()
+        if not self.labels:
+            self._start(())
+        return taken
+
+    def merge(self, counted: dict[Labels, Series]) -> None:
+        for labels, more in counted.items():
+            series = self.series[self.admit(labels)]
+            series.total += more.total
+            series.buckets = [sum(both) for both in zip(series.buckets, more.buckets, strict=True)]
+
     def clear(self) -> None:
         self.series = {}
         self._sizes.clear()

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 import resource
 from collections import Counter
 from decimal import Decimal
+from pathlib import Path
 
 import aiohttp
-import psutil
 
 from sluiceway.metering.budgets import dollars
 from sluiceway.store.store import open_store
@@ -97,18 +98,20 @@ class FaultSite(Site):
         return await asyncio.open_connection(host, int(port))
 
     def limit_files(self, size=resource.RLIM_INFINITY):
-        """To the gateway's process alone, the disk is full past `size` bytes of any file."""
-        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        """To the gateway's processes alone, the disk is full past `size` bytes of any file."""
+        for each in self.serving_processes():
+            resource.prlimit(each.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def megabytes(self):
-        return psutil.Process(self.process.pid).memory_info().rss / 2**20
+        return sum(each.memory_info().rss for each in self.serving_processes()) / 2**20
 
     def peak_megabytes(self):
-        with open(f"/proc/{self.process.pid}/status") as status:  # noqa: PTH123
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+        """Of the largest process."""
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self.serving_processes())
+        return max(int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in statuses) / 1024
 
     def descriptors(self):
-        return psutil.Process(self.process.pid).num_fds()
+        return sum(each.num_fds() for each in self.serving_processes())
 
     def rows(self, query):
         with contextlib.closing(connect_sqlite(self.data / "sluiceway.sqlite")) as database:

@@ -75,6 +75,12 @@ async def eventually(check, seconds=20):
         pause = min(2 * pause, 0.03)
 
 
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Site:
     """Starts with the tenants acme and globex, who may do everything.
 
@@ -89,6 +95,8 @@ class Site:
         self.data = folder / ".sluiceway"
         self.log_path = folder / "serve.log"
         self.gateway = self.process = self.url = None
+        self.workers = 1
+        """For `spawn`."""
         self._running = contextlib.AsyncExitStack()
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         (folder / "policies").mkdir(parents=True)
@@ -134,7 +142,9 @@ class Site:
     async def spawn(self, **environment):
         """Serve from a process of its own, by the real command. Its output goes to `self.log_path`."""
         with self.log_path.open("ab") as log:
-            self.process = await self._command("serve", "--port", "0", environment=environment, output=log)
+            self.process = await self._command(
+                "serve", "--port", "0", "--workers", str(self.workers), environment=environment, output=log
+            )
         self._running.push_async_callback(self._end, self.process)
 
         async def is_ready():
@@ -150,8 +160,14 @@ class Site:
         return self
 
     async def kill(self):
+        workers = psutil.Process(self.process.pid).children() if self.workers > 1 else []
         self.process.kill()
         await self.process.wait()
+        await eventually(lambda: not any(map(is_running, workers)))
+
+    def serving_processes(self):
+        parent = psutil.Process(self.process.pid)
+        return parent.children() if self.workers > 1 else [parent]
 
     async def stop(self):
         await self._running.aclose()

@@ -48,7 +48,7 @@ async def sign_in_by_link(request: AnyRequest) -> Response[str]:
     gateway = gateway_of(request)
     viewer = await holder_of(gateway, key_digest(token))
     if viewer is None or viewer.tenant is not None:
-        gateway.sign_on.guesses.count(request.scope)
+        await gateway.sign_on.guesses.count(request.scope)
         return redirect(link("/login", refused=1))
     return await _admit(request, new_session(key_digest(token)), ROOT)
 
@@ -60,7 +60,7 @@ async def sign_in(request: AnyRequest) -> Response[str]:
     gateway, page = gateway_of(request), own_page(asked)
     viewer = await holder_of(gateway, digest)
     if viewer is None:
-        gateway.sign_on.guesses.count(request.scope)
+        await gateway.sign_on.guesses.count(request.scope)
         return sign_in_page(request, page, "That is neither the admin token nor a key with console rights.")
     return await _admit(request, new_session(digest), page)
 
@@ -84,7 +84,7 @@ async def go_to_provider(request: AnyRequest) -> Response[str]:
 async def return_from_provider(request: AnyRequest) -> Response[str]:
     gateway, provider, query = gateway_of(request), _provider(request), request.query_params
     name = _attempt_cookie(state := query.get("state", ""))
-    with gateway.sign_on.limited(request.scope):
+    async with gateway.sign_on.limited(request.scope):
         if not (code := query.get("code")):
             raise Refusal(401, "sign_in_failed", "The identity provider did not sign you in.")
         attempt = await opened(gateway, request.cookies.get(name, ""), Attempt)

@@ -1,6 +1,7 @@
 """`serve`."""
 
 import asyncio
+import functools
 import gc
 import os
 import resource
@@ -16,7 +17,10 @@ from sluiceway.cli.keys import show_key
 from sluiceway.cli.options import DEFAULT_CONFIG, DEFAULT_PORT, config_option
 from sluiceway.cli.output import printable
 from sluiceway.cli.setup import FIRST_TENANT, upstream_in_environment, write_config
-from sluiceway.gateway.app.gateway import open_gateway
+from sluiceway.cli.workers import STOP_SIGNALS, Supervisor, Worker
+from sluiceway.gateway.app.config import Config, load_config
+from sluiceway.gateway.app.gateway import Gateway, open_gateway
+from sluiceway.gateway.app.reloading import check_no_restart
 from sluiceway.gateway.app.routes import serving
 from sluiceway.gateway.app.telemetry import configure_logging
 from sluiceway.gateway.http.server import listen
@@ -36,35 +40,65 @@ OPEN_FILES = 65_536
     show_default=True,
     help="0 takes any that is free.",
 )
-def serve(config: Path, host: str, port: int) -> None:
+@click.option(
+    "--workers",
+    default=1,
+    type=click.IntRange(1, 256),
+    metavar="N",
+    show_default=True,
+    help="Processes that serve calls. Each uses about one core.",
+)
+def serve(config: Path, host: str, port: int, workers: int) -> None:
     """Run the gateway. With no config file but OPENAI_API_KEY set, it writes one and makes a tenant."""
     with listen(host, port) as listener:
         if config == DEFAULT_CONFIG and not config.exists() and os.environ.get("OPENAI_API_KEY"):
             policies = write_config(config, upstream_in_environment(port))
             show_key(FIRST_TENANT, *add_key(policies, FIRST_TENANT))
         configure_logging()
-        uvloop.run(_serve(config, listener))
+        if workers == 1:
+            uvloop.run(_serve(config, listener))
+        else:
+            work = functools.partial(_serve_as_worker, config, load_config(config), listener.getsockname())
+            gc.freeze()  # or each worker's first collection would copy the memory that they share
+            Supervisor(listener, workers, work).run()
 
 
 async def _serve(config: Path, listener: socket.socket) -> None:
     stop = stop_signal()
     async with open_gateway(config) as gateway, serving(gateway, listener):
-        tune_process()
-        policies = [each.policy for each in gateway.authority.policies.by_tenant.values()]
-        if any(each.pii.upstream != "allow" or each.pii.reply != "allow" for each in policies):
-            gateway.redactor.warm_up()
-        tenants = len(policies)
-        click.echo(
-            f"Serving {tenants} tenant{'s' * (tenants != 1)}. OPENAI_BASE_URL={gateway.local_url}/v1",
-            err=True,
-        )
-        for tenant, problem in gateway.authority.policies.closed.items():
-            click.echo(printable(f"The tenant `{tenant}` is closed. {problem}"), err=True)
-        if not gateway.config.admin_token:
-            oidc = gateway.config.oidc
-            also = "" if oidc and oidc.admins else " and the console has no admin"
-            click.echo(f"No `admin_token` is set, so /metrics is closed{also}.", err=True)
+        click.echo(_prepare(gateway), err=True)
         await stop.wait()
+
+
+async def _serve_as_worker(config: Path, at_start: Config, address: tuple[str, int], worker: Worker) -> None:
+    stop = worker.stop_signal()
+    configure_logging()
+    check_no_restart(at_start, load_config(config))  # or a replacement might open another database
+    async with open_gateway(config, peers=worker.peers) as gateway:
+        async with serving(gateway, address, worker.is_needed) as adopt:
+            worker.report("ready", _prepare(gateway))
+            worker.take_connections(adopt)
+            await stop.wait()
+            worker.report("draining")
+        worker.leave_connections()
+
+
+def _prepare(gateway: Gateway) -> str:
+    """Get ready for calls. Returns what the operator should be told."""
+    tune_process()
+    policies = [each.policy for each in gateway.authority.policies.by_tenant.values()]
+    if any(each.pii.upstream != "allow" or each.pii.reply != "allow" for each in policies):
+        gateway.redactor.warm_up()
+    tenants, others = len(policies), len(gateway.peers.others)
+    how = f" with {others + 1} workers" if others else ""
+    lines = [f"Serving {tenants} tenant{'s' * (tenants != 1)}{how}. OPENAI_BASE_URL={gateway.local_url}/v1"]
+    for tenant, problem in gateway.authority.policies.closed.items():
+        lines.append(printable(f"The tenant `{tenant}` is closed. {problem}"))
+    if not gateway.config.admin_token:
+        oidc = gateway.config.oidc
+        also = "" if oidc and oidc.admins else " and the console has no admin"
+        lines.append(f"No `admin_token` is set, so /metrics is closed{also}.")
+    return "\n".join(lines)
 
 
 def stop_signal() -> asyncio.Event:
@@ -76,7 +110,7 @@ def stop_signal() -> asyncio.Event:
             os._exit(128 + number)
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     return stop
 
