@@ -161,9 +161,10 @@ class ApprovalService:
         keys = await self._store.keyring.of(run.tenant, run.user_id)
         view, scope = row.view(keys), await self._authority.scope(run.open_start(keys).caller)
         said = await self._store.db.read(lambda tx: said_since(tx, keys, run))
+        corrections = answer.arguments if (answer := row.open_answer(keys)) else None
         texts = [
             view.prompt,
-            view.details,
+            view.details | corrections if corrections and isinstance(view.details, dict) else view.details,
             [each.text for each in view.reasons],
             *(each.content for each in said),
         ]

@@ -112,7 +112,10 @@ def stacked(
         columns.append(
             Column(place * width, title, total, start.date() if axis.step == DAY else None, pieces)
         )
-    levels = [(100 - 100 * line / lines, f"{gap * line:,f}" if line else "0") for line in range(lines + 1)]
+    style = ",.2f" if gap.adjusted() == -1 else ",f"  # $0.50, never $0.5
+    levels = [
+        (100 - 100 * line / lines, format(gap * line, style) if line else "0") for line in range(lines + 1)
+    ]
     every = math.ceil(axis.columns / TIME_LABELS)
     times = [
         ((place + 0.5) * width, _time(axis.start + place * axis.step, axis.step))

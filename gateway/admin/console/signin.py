@@ -27,6 +27,7 @@ from sluiceway.gateway.admin.console.visits import (
     own_form,
     own_page,
     public_address,
+    session_cookie,
 )
 from sluiceway.gateway.sso.provider import Attempt, Provider
 from sluiceway.policy.identity import key_digest
@@ -123,7 +124,7 @@ async def _admit(request: AnyRequest, session: Session, page: str) -> Response[s
 
 
 async def _session(request: AnyRequest) -> Session | None:
-    return await opened(gateway_of(request), request.cookies.get(COOKIE, ""), Session)
+    return await opened(gateway_of(request), session_cookie(request), Session)
 
 
 async def _keep(

@@ -30,6 +30,7 @@ PASSING = ("before", "page", "done", "decided", "of", "reveal")
 TAGS = ("agent", "route", "model")
 UNTAGGED = "(none)"
 LONGEST_PAGE = 2000
+_COOKIE = re.compile(rf"(?:^|; ?){COOKIE}=([^;]*)")
 _OWN_PAGE = re.compile(rf"{ROOT}(/[a-z][a-z.-]*)*(\?[!-~]*)?")
 
 
@@ -116,7 +117,7 @@ class Visit:
 async def visit_of(request: AnyRequest) -> Visit:
     gateway, viewer = gateway_of(request), None
     asked = request.query_params.get("tenant")
-    if cookie := request.cookies.get(COOKIE):
+    if cookie := session_cookie(request):
         viewer = await session_holder(gateway, cookie, asked)
     if viewer is None and (credential := credential_in(request.headers)):
         viewer = await holder_of(gateway, key_digest(credential))
@@ -128,6 +129,12 @@ async def visit_of(request: AnyRequest) -> Visit:
     if viewer is None:
         raise SignedOut(_page_of(await form_of(request)) if request.method == "POST" else None)
     return Visit(request, viewer)
+
+
+def session_cookie(request: AnyRequest) -> str:
+    """The first of its name, which is ours. A stale one for a wider path comes later, and would win."""
+    found = _COOKIE.search("; ".join(request.headers.getall("cookie", [])))
+    return found[1] if found else ""
 
 
 async def own_form(request: AnyRequest, csrf: str | None) -> FormMultiDict:

@@ -93,7 +93,7 @@ async def test_a_decision_sent_after_the_sign_in_ended_says_so_and_comes_back_as
     await expect(page.get_by_label("amount")).to_have_value("50")
     assert (await desk.sql(DECIDED), await page.evaluate("sessionStorage.length")) == ([], 0)
     await page.get_by_role("button", name="Approve").click()
-    await expect(page.get_by_role("status")).to_contain_text("Approved")
+    await expect(page.get_by_role("status")).to_contain_text("amount 50")
     assert (await desk.request("GET", f"/v1/runs/{run['id']}?wait=true")).json["output"] == "A1: 50.0"
 
 
@@ -129,3 +129,33 @@ async def test_signing_out_ends_the_session_for_a_copy_of_its_cookie_and_for_no_
     await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     assert [(await each.reload()).status for each in (copy, other)] == [401, 200]
     await expect(copy.get_by_role("alert")).to_have_text("Your sign-in has ended.")
+
+
+async def test_an_answer_is_typed_in_chinese_after_signing_in_over_a_stale_cookie(desk, browse):
+    run = await desk.run("hello", graph="asking")
+    page = await browse()
+    await page.context.add_cookies([{"name": "sluiceway_console", "value": "stale", "url": f"{desk.url}/"}])
+    await page.goto("/console/approvals")
+    await sign_in(page, "acme-lead")
+    await page.get_by_label("Answer").focus()
+    tools = await page.context.new_cdp_session(page)
+    await tools.send("Input.imeSetComposition", {"text": "yi", "selectionStart": 2, "selectionEnd": 2})
+    await tools.send(
+        "Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229}
+    )
+    await tools.send("Input.insertText", {"text": "一〇四二"})
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("status")).to_contain_text("Answered: Which order?")
+    assert (await desk.request("GET", f"/v1/runs/{run['id']}?wait=true")).json["output"] == "Order 一〇四二"
+
+
+async def test_a_refused_correction_leads_back_to_the_form_as_typed(desk, browse):
+    await desk.run("A1", graph="refunding")
+    page = await browse("/console/approvals", credential="acme-lead")
+    await page.get_by_text("Correct the arguments").click()
+    await page.get_by_label("amount").fill("half")
+    await page.get_by_role("button", name="Approve").click()
+    await expect(page.get_by_role("alert")).to_contain_text("amount")
+    await page.get_by_role("button", name="Back to the form").click()
+    await expect(page.get_by_label("amount")).to_have_value("half")
+    await expect(page.get_by_label("amount")).to_be_visible()

@@ -2,7 +2,7 @@ import csv
 import io
 import json
 import shlex
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -170,3 +170,19 @@ async def test_a_denial_says_why_and_leads_on_even_on_a_phone(desk, browse):
     await follow(page, "models:big-begun")
     await follow(page, "See the run")
     await expect(page.get_by_role("heading", level=1)).to_contain_text("begun")
+
+
+async def test_single_days_sum_to_their_range_in_a_zone_of_half_hours_whatever_the_browsers_zone(
+    desk, browse
+):
+    desk.console_policy("acme", billing={"timezone": "Asia/Kolkata"})
+    await eventually(lambda: desk.gateway.authority.policy("acme").billing)
+    midnight = datetime(2026, 5, 10, 18, 30, tzinfo=UTC)
+    moments = {"1": midnight - timedelta(minutes=1), "2": midnight, "4": midnight + timedelta(hours=23.9)}
+    await record_costs(
+        desk, *((cost, {"started_at": at, "utc_offset_minutes": 330}) for cost, at in moments.items())
+    )
+    page = await browse(credential="acme-viewer", timezone_id="America/Los_Angeles")
+    for first, last, total in (10, 10, 1), (11, 11, 6), (10, 11, 7):
+        await page.goto(f"/console?from=2026-05-{first}&to=2026-05-{last}")
+        assert await shown_amounts(page) == ([total], total)

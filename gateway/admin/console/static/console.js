@@ -61,7 +61,7 @@ document.addEventListener("click", (event) => {
   if (event.detail > 1 && event.target.closest("button")?.form?.matches("[method=post]")) event.preventDefault();
 });
 
-// What was typed into a form is kept until the next page, in case the sign-in has ended.
+// What was typed into a form is kept until the next page, in case it is refused or the sign-in has ended.
 const typedIn = (form) => all(":is(input:not([type=hidden]), select, textarea)[name]", form);
 const identity = (form) =>
   JSON.stringify([form.getAttribute("action"), all("[type=hidden]:not([name=csrf])", form).map((each) => each.value)]);
@@ -83,7 +83,7 @@ function restore({ form: wanted, typed }) {
     if (state.value) box.closest("details")?.setAttribute("open", "");
   });
   const card = form.closest(".card") ?? form;
-  card.before(document.querySelector("[data-unsent]"));
+  card.before(...all("[data-unsent]"));
   card.scrollIntoView({ block: "center" });
 }
 
@@ -96,7 +96,8 @@ document.querySelector(".hops")?.addEventListener("input", (event) => {
 });
 
 if (sessionStorage.unsent && document.querySelector(".side")) {
-  if (document.querySelector("[data-unsent]")) restore(JSON.parse(sessionStorage.unsent));
+  const cameBack = performance.getEntriesByType("navigation")[0].type === "back_forward";
+  if (cameBack || document.querySelector("[data-unsent]")) restore(JSON.parse(sessionStorage.unsent));
   sessionStorage.removeItem("unsent");
 }
 
