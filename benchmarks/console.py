@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.console_records import CALLS_EACH, TENANTS, USERS, bring_up_to_date, write_records
+from benchmarks.console_records import CALLS_EACH, CUSTOMER, TENANTS, USERS, bring_up_to_date, write_records
 from sluiceway.store.records.base import now
 from tests.support.site import ADMIN_TOKEN, Site
 from tests.support.upstream import Say, Upstream
@@ -50,6 +50,16 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "runs, still running": ("/runs?status=running", "No runs match"),
         "runs, no match": ("/runs?agent=member_1&route=member_2", "No runs match"),
         "runs, by id": (f"/runs?id={run}", "Where is order"),
+        "runs, by end user": (f"/runs?tenant={BUSIEST}&user={CUSTOMER}", "Where is order"),
+        "runs, by low score": (f"/runs?tenant={QUIETEST}&score=low", "/console/run?"),
+        "runs, waiting": ("/runs?status=waiting", "Refund order"),
+        "runs, by common words": (f"/runs?tenant={BUSIEST}&words=周一+物流", "<em>周一</em>"),
+        "runs, by absent words": ("/runs?words=nowhere", "Look further back"),
+        "runs, by words and end user": (f"/runs?user={CUSTOMER}&words=carrier", "<em>carrier</em>"),
+        "end users": (f"/users?tenant={QUIETEST}", "customer-"),
+        "end user's threads": (f"/users?user={CUSTOMER}", "Where is order"),
+        "scores, by route": ("/scores", "Where is order"),
+        "scores, by agent, rare": (f"/scores?tenant={QUIETEST}&by=agent&name=member_7", "/console/run?"),
         "one run, two weeks old": (f"/run?{address}", "is on its way"),
         f"approvals, {WAITING} waiting": ("/approvals", "Refund order 0"),
         "routing, latest labels": ("/routing", "Confusion matrix"),
@@ -133,6 +143,8 @@ async def main(kept: Path | None, calls: int, only: str, scratch: Path) -> None:
     async with Upstream() as upstream:
         site = Site(scratch / "site", upstream)
         site.configure(data=str(data.absolute()), graphs={"support": {"supervisor": SUPERVISOR}})
+        for number in range(TENANTS):
+            site.policy(f"tenant-{number}")
         upstream.answer = lambda received: Say(
             tools=[("refunds", {"task": "Pay."})] * ("tools" in received.body)
         )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Rows = list[dict[str, Any]]
 
-TABLES = ("ledger", "run_updates", "step_attempts", "snapshots", "captures")
+TABLES = ("ledger", "run_updates", "step_attempts", "snapshots", "captures", "score_updates")
 PARTS = ("request", "reply")
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from sluiceway.store.database import Row
 from sluiceway.store.records.kinds import duckdb_table
 from sluiceway.store.schema import numbered_files
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 SUMMARIES = ("ledger_hours", "run_places", "message_places", "waste_marks")
 END = 2**62
+PART_BITS = 18
+"""As in the macro `part_of`."""
 MOST_STRETCHES = 48
 
 
@@ -42,6 +45,27 @@ def hourly_ledger(duck: "DuckDBPyConnection") -> str:
 def whole(duck: "DuckDBPyConnection", summary: str) -> str:
     """A subquery for a summary, with the records that it does not hold yet."""
     return f"(FROM {summary} UNION ALL FROM {summary}_of({summarised_before(duck):d}, {END}))"
+
+
+def latest_first(
+    duck: "DuckDBPyConnection",
+    records: str,
+    values: Sequence[object],
+    before: int | None,
+    most: int,
+    most_parts: int | None = None,
+) -> list[Row]:
+    """The last rows of a query, whose third column is `seq`. It reads no more of the file than they lie in.
+
+    It also stops once they lie in more than `most_parts` parts.
+    """
+    [(end,)] = duck.execute("SELECT seq + 1 FROM loading").fetchall()
+    end, window, rows = min(end, before or end), 1 << PART_BITS, list[Row]()
+    while end > 0 and len(rows) < most and len({row[2] >> PART_BITS for row in rows}) <= (most_parts or END):
+        within = f"seq >= {end - window} AND seq < {end} ORDER BY seq DESC LIMIT {most - len(rows)}"
+        rows += duck.execute(f"FROM ({records}) WHERE {within}", values).fetchall()
+        end, window = end - window, window * 4
+    return rows
 
 
 def narrow_to_runs(

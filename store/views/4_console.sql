@@ -30,6 +30,7 @@ FROM (
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM step_attempts
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM sealed_snapshots
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM sealed_captures
+        UNION ALL BY NAME SELECT tenant, run_id, seq FROM score_updates
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM audit WHERE run_id IS NOT NULL
     ) WHERE seq >= low AND seq < high
 )

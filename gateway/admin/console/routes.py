@@ -11,7 +11,9 @@ from sluiceway.gateway.admin.console import (
     routing,
     run,
     runs,
+    scores,
     signin,
+    users,
     waste,
 )
 from sluiceway.gateway.admin.console.pages import HEADERS, asset, error_page
@@ -39,6 +41,8 @@ ROUTES = [
             costs.export_costs,
             runs.list_runs,
             run.show_run,
+            users.show_users,
+            scores.show_scores,
             labels.label_run,
             approvals.show_inbox,
             approvals.decide,

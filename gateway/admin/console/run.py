@@ -7,11 +7,13 @@ from litestar import Response, get
 from litestar.di import NamedDependency
 
 from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
+from sluiceway.evals.transcript import transcript
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
 from sluiceway.gateway.admin.console.approvals import pending
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.labels import members
 from sluiceway.gateway.admin.console.pages import page
+from sluiceway.gateway.admin.console.run_rows import add_names
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.gateway.admin.console.waterfall import waterfall
 from sluiceway.store.errors import not_found
@@ -21,12 +23,14 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 HOPS_READ = 1000
+ENTRIES_SHOWN = 400
 
 
 class Found(NamedTuple):
     trajectory: Trajectory
     label: dict[str, Any] | None
     """A person's, or failing that a model's."""
+    score: dict[str, Any] | None
 
 
 @get("/run")
@@ -39,12 +43,15 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
     run = found.trajectory.run
     amounts = ("charge", run["currency"]) if own_billing(visit) else ("cost_usd", "USD")
     waiting = await pending(visit, tenant, run_id)
+    await add_names(visit, [run])
     return await page(
         visit,
         "run.html",
         found=found,
         run=run,
         earlier=await _earlier(visit, tenant, run_id) if run["context_digest"] else [],
+        entries=await asyncio.to_thread(transcript, found.trajectory),
+        most_entries=ENTRIES_SHOWN,
         fall=await asyncio.to_thread(waterfall, found.trajectory.hops, *amounts),
         approvals=waiting,
         members=await members(visit, run),
@@ -67,4 +74,5 @@ def _read(duck: "DuckDBPyConnection", tenant: str, run_id: str) -> Found:
     labels = as_dicts(
         duck.execute("FROM labels WHERE tenant = ? AND run_id = ? ORDER BY by_model", [tenant, run_id])
     )
-    return Found(found, labels[0] if labels else None)
+    scores = as_dicts(duck.execute("FROM scores WHERE tenant = ? AND run_id = ?", [tenant, run_id]))
+    return Found(found, labels[0] if labels else None, scores[0] if scores else None)

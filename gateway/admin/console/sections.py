@@ -14,6 +14,10 @@ class Section(NamedTuple):
 SECTIONS = {
     "Costs": Section("", "c", "M3 17h14M5.5 14v-4M10 14V4M14.5 14V7.5"),
     "Runs": Section("/runs", "r", "M3 5h7M6 10h8M10 15h7"),
+    "End users": Section(
+        "/users", "u", "M13 6.5a3 3 0 1 1-6 0 3 3 0 0 1 6 0M4 17c0-3 2.5-4.8 6-4.8s6 1.8 6 4.8"
+    ),
+    "Scores": Section("/scores", "s", "M10 2.8l2.2 4.6 5 .7-3.6 3.5.9 5L10 14.2l-4.5 2.4.9-5L2.8 8.1l5-.7z"),
     "Waste": Section(
         "/waste",
         "w",

@@ -125,7 +125,7 @@ async def test_a_billed_tenants_people_see_charges_everywhere_and_the_cost_nowhe
     upstream.script(Say(tools=[("shipping", {"task": "Look"})], tokens=(100, 950)))
     upstream.answer = Say("Done.", tokens=(100, 950))
     asked = {"graph": "support", "input": "Where is it?", "thread": "t1"}
-    run = (await desk.request("POST", "/v1/runs", asked)).json
+    run = (await desk.request("POST", "/v1/runs", asked, user="ada")).json
     charge = float(len(upstream.requests) * Decimal("0.01704"))
     await desk.request(
         "POST", "/v1/feedback", {"run": run["run_id"], "expected": ["refunds"]}, key="acme-ops"
@@ -136,9 +136,11 @@ async def test_a_billed_tenants_people_see_charges_everywhere_and_the_cost_nowhe
 
     viewer = await desk.signed_in("acme-viewer")
     await viewer.post(f"/console/run?id={run['run_id']}", expected="refunds")
-    for path in "", "?by=tenant", "?period=24h", "/runs", f"/run?id={run['run_id']}", "/routing":
+    for path in "", "?by=tenant", "?period=24h", f"/run?id={run['run_id']}", "/routing", "/users?user=ada":
         page = await viewer.get(f"/console{path}")
         assert f"{charge:.3g} CNY" in page.text and "$" not in page.html, path
+    page = await viewer.get("/console/runs")
+    assert f"{charge}CNY" in page.text.replace(" ", "") and "$" not in page.html
     [row] = csv.DictReader(io.StringIO((await viewer.get("/console/costs.csv?by=tenant")).html))
     assert (float(row["charge"]), row["currency"], "cost_usd" in row) == (charge, "CNY", False)
     page = await desk.admin.get("/console?tenant=acme")

@@ -254,7 +254,7 @@ async def test_a_follow_up_is_shown_after_its_own_conversation(desk):
 
     page = await desk.admin.get(f"/console/run?tenant=acme&id={run.json['id']}")
 
-    assert f"earlier My invoice {MARKUP} reply Shall I? input 是的" in page.text
+    assert f"Earlier request My invoice {MARKUP} Reply Shall I? The end user asked 是的" in page.text
     assert "Another matter" not in page.text
 
 

@@ -1,0 +1,235 @@
+"""A run as a conversation: who was asked what, whom they handed it to, what they did, and what they said."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+
+from sluiceway.conversation.messages import Part, content_text, parts_of, role_of, text_of
+from sluiceway.conversation.values import field as member
+from sluiceway.evals.trajectory import Hop, Trajectory
+from sluiceway.evals.turns import to_be_answered
+from sluiceway.store.records.base import Json
+
+Kind = Literal["request", "said", "answer", "handoff", "handback", "tool", "held", "refused", "failed"]
+VERDICTS = ("approved", "rejected", "answered", "expired", "approval_withdrawn")
+
+
+@dataclass
+class Entry:
+    kind: Kind
+    agent: str | None = None
+    """Who acted, or for a request who was asked."""
+    name: str | None = None
+    """The tool, the agent that was handed the work, or what was held, refused or failed."""
+    text: Json = None
+    result: Json = None
+    """A tool's, or who decided on what was held."""
+    status: str | None = None
+    """An error, or the verdict on what was held."""
+    rule: str | None = None
+    hop: Hop | None = None
+    seen_as: set[str] = field(default_factory=set)
+    """One action can show in a model's reply, as a step and as a call. These are the kinds that it has."""
+
+
+def transcript(story: Trajectory) -> list[Entry]:
+    writer = _Writer(story)
+    for _, write in sorted(writer.events(), key=lambda each: each[0]):
+        write()
+    entries = writer.entries
+    if story.input is not None and not any(each.kind == "request" for each in entries):
+        entries.insert(0, Entry("request", text=story.input))
+    said = [each for each in entries if each.kind == "said"]
+    if story.output is None:
+        if story.run["status"] == "done" and said and said[-1] is entries[-1]:
+            said[-1].kind = "answer"
+    elif said and said[-1] is entries[-1] and said[-1].text == story.output:
+        said[-1].kind = "answer"
+    else:
+        entries.append(Entry("answer", text=story.output))
+    return entries
+
+
+def unpacked(value: Json) -> Json:
+    """An object or an array that was sent as text, as itself."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(value)
+    return value
+
+
+def _flattened(hops: list[Hop]) -> Iterator[Hop]:
+    for hop in hops:
+        yield hop
+        yield from _flattened(hop.children)
+
+
+def _plain(name: str | None) -> str:
+    """Frameworks spell an agent's name in their own ways when they make a tool of it."""
+    return re.sub(r"[\W_]", "", name or "").casefold()
+
+
+class _Writer:
+    def __init__(self, story: Trajectory) -> None:
+        self.entries: list[Entry] = []
+        self._story = story
+        self._hops = list(_flattened(story.hops))
+        self._is_graph = story.run["graph"] is not None
+        self._goes_by_tags = not any(hop.kind in ("decision", "a2a") for hop in self._hops)
+        self._agent: str | None = None
+        self._asked: dict[str, str | None] = {}
+        """Who was first sent each text that is not answered yet. Others may be passed it too."""
+        self._by_id: dict[str, list[Entry]] = {}
+        self._results: set[tuple[str, str]] = set()
+
+    def events(self) -> Iterator[tuple[datetime, Callable[[], None]]]:
+        at_start = {"llm": self._model_call, "a2a": self._agent_call, "mcp": self._tool, "tool": self._tool}
+        at_end = {"a2a": self._agent_reply, "decision": self._decision, "handback": self._handback}
+        for hop in self._hops:
+            ended = hop.started_at + timedelta(milliseconds=hop.duration_ms)
+            if hop.kind in at_start:
+                yield hop.started_at, partial(at_start[hop.kind], hop)
+            if hop.kind in at_end:
+                yield ended, partial(at_end[hop.kind], hop)
+            if hop.details["error"] and hop.kind not in ("mcp", "tool"):
+                yield ended, partial(self._failure, hop)
+        for row in self._story.audit:
+            yield row["happened_at"], partial(self._audited, row)
+
+    def _model_call(self, hop: Hop) -> None:
+        agent = hop.details["agent"]
+        if self._goes_by_tags and agent and self._agent not in (None, agent):
+            self._hand_off(hop, self._agent, agent, None)
+        self._agent = agent or self._agent
+        for message in to_be_answered(reversed(self._story.requests.get(hop.id, []))):
+            parts = list(parts_of(message))
+            for part in parts:
+                if part.kind == "tool_result":
+                    self._result(part, hop)
+            if not self._is_graph:  # a graph's input and its tasks are on record as such
+                self._request(text_of(parts), hop)
+        reply = [part for each in _reply(hop) if role_of(each) != "error" for part in parts_of(each)]
+        if text := "\n".join(part.value for part in reply if part.kind in ("text", "refusal")).strip():
+            self.entries.append(Entry("said", agent, text=text, hop=hop))
+        calls = [part for part in reply if part.kind == "tool_call"]
+        for call in calls:
+            self.entries.append(entry := Entry("tool", agent, call.name, unpacked(call.value), hop=hop))
+            self._by_id.setdefault(call.id, []).append(entry)
+        if text and not calls:
+            self._asked = {asked: of for asked, of in self._asked.items() if of != agent}
+
+    def _request(self, text: str, hop: Hop) -> None:
+        last = self.entries[-1].text if self.entries and self.entries[-1].kind != "said" else None
+        is_task = text in (last.values() if isinstance(last, dict) else [last])
+        if text and text not in self._asked and not is_task:
+            self.entries.append(Entry("request", hop.details["agent"], text=text, hop=hop))
+        self._asked.setdefault(text, hop.details["agent"])
+
+    def _result(self, part: Part, hop: Hop) -> None:
+        """Some providers give every call the same id, so results go to calls in turn."""
+        result, waiting = content_text(part.value) or part.value, self._by_id.get(part.id)
+        if waiting:
+            entry = waiting.pop(0)
+            entry.seen_as |= {"mcp", "tool", "a2a"}  # it is over, so a later call is another
+            if entry.kind == "tool" and entry.result is None:
+                entry.result = unpacked(result)
+        elif (part.id, str(result)) not in self._results:  # an earlier run made the call
+            self.entries.append(Entry("tool", hop.details["agent"], result=unpacked(result), hop=hop))
+        self._results.add((part.id, str(result)))
+
+    def _tool(self, hop: Hop) -> None:
+        if hop.kind == "mcp":
+            arguments = member(next(iter(self._story.requests.get(hop.id, [])), None), "content", "arguments")
+            result = _said(_reply(hop)) or None
+        else:
+            arguments = member(hop.content, "arguments")
+            result = member(hop.content, "error" if hop.details["error"] else "result")
+        called = [each for each in self._unseen(hop) if _plain(each.name).endswith(_plain(hop.name))]
+        entry = next((each for each in called if each.text == arguments), called[0] if called else None)
+        if entry is None:
+            self.entries.append(entry := Entry("tool", _actor(hop), hop.name, arguments))
+        entry.seen_as.add(hop.kind)
+        entry.result, entry.status, entry.hop = unpacked(result), hop.details["error"], hop
+
+    def _decision(self, hop: Hop) -> None:
+        if hop.details["choice"]:
+            self._hand_off(hop, hop.name, hop.details["choice"], member(hop.content, "task"))
+
+    def _agent_call(self, hop: Hop) -> None:
+        if task := _said(self._story.requests.get(hop.id, [])):
+            if self.entries or self._is_graph:
+                self._hand_off(hop, hop.details["agent"], hop.details["alias"], task)
+            else:
+                self.entries.append(Entry("request", hop.details["alias"], text=task, hop=hop))
+            self._asked.setdefault(task, hop.id)
+
+    def _agent_reply(self, hop: Hop) -> None:
+        text, last = _said(_reply(hop)), self.entries[-1] if self.entries else None
+        if text and not hop.details["error"] and not (last and (last.kind, last.text) == ("said", text)):
+            self.entries.append(Entry("said", hop.details["alias"], text=text, hop=hop))
+        self._asked = {asked: of for asked, of in self._asked.items() if of != hop.id}
+
+    def _hand_off(self, hop: Hop, by: str | None, to: str, task: Json) -> None:
+        """The model's call that chose the agent becomes the hand-off, if there was one."""
+
+        def names_it(entry: Entry) -> bool:
+            values = entry.text.values() if isinstance(entry.text, dict) else ()
+            return _plain(to) in _plain(entry.name) or to in values
+
+        if (entry := next(filter(names_it, self._unseen(hop)[::-1]), None)) is None:
+            self.entries.append(entry := Entry("handoff", by))
+        entry.seen_as.add(hop.kind)
+        entry.kind, entry.agent, entry.name, entry.hop = "handoff", entry.agent or by, to, entry.hop or hop
+        entry.text, entry.result = task or entry.text or None, None
+
+    def _unseen(self, hop: Hop) -> list[Entry]:
+        kinds = ("tool", "handoff") if hop.kind == "a2a" else ("tool",)
+        return [each for each in self.entries if each.kind in kinds and hop.kind not in each.seen_as]
+
+    def _handback(self, hop: Hop) -> None:
+        self._add_once(Entry("handback", hop.name, text=member(hop.content, "reason"), hop=hop))
+
+    def _failure(self, hop: Hop) -> None:
+        text = _said(_reply(hop)) if "call_id" in hop.details else member(hop.content, "error")
+        self._add_once(Entry("failed", _actor(hop), hop.name, unpacked(text), status=hop.status, hop=hop))
+
+    def _add_once(self, entry: Entry) -> None:
+        """Each step around the one that raised records the same."""
+        last = self.entries[-1] if self.entries else None
+        if not (last and entry.text and (last.kind, last.text) == (entry.kind, entry.text)):
+            self.entries.append(entry)
+
+    def _audited(self, row: dict[str, Any]) -> None:
+        action, subject, rule = row["action"], row["subject"], row["rule"]
+        if action == "denied":
+            self.entries.append(Entry("refused", row["agent"], subject, rule=rule))
+        elif action == "approval_requested":
+            name = rule.partition(".")[2].rpartition(".")[0] if rule else self._paused_at(row["happened_at"])
+            self.entries.append(entry := Entry("held", row["agent"], name, status="waiting", rule=rule))
+            self._by_id[subject] = [entry]
+        elif action in VERDICTS:
+            for entry in self._by_id.get(subject, ()):
+                entry.status, entry.result = action.removeprefix("approval_"), row["key"]
+
+    def _paused_at(self, moment: datetime) -> str | None:
+        """The node that asked. Its approval has a step only once it is decided."""
+        steps = [hop for hop in self._hops if hop.kind == "approval" or hop.status == "waiting"]
+        return next((hop.name for hop in sorted(steps, key=lambda hop: abs(hop.started_at - moment))), None)
+
+
+def _actor(hop: Hop) -> str | None:
+    return hop.details.get("agent") or next(reversed(hop.details.get("path") or []), None)
+
+
+def _reply(hop: Hop) -> list[Json]:
+    return list(member(hop.content, "reply") or [])
+
+
+def _said(messages: list[Json]) -> str:
+    return text_of(part for each in messages for part in parts_of(each))

@@ -1,0 +1,114 @@
+"""End users, and each one's threads with their cost."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from litestar import Response, get
+from litestar.di import NamedDependency
+
+from sluiceway.gateway.admin.console.pages import page
+from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, user_ids
+from sluiceway.gateway.admin.console.visits import Visit
+from sluiceway.policy.thread_names import thread_names
+from sluiceway.store.summaries import PART_BITS, latest_first, narrow_to_runs
+from sluiceway.store.warehouse import as_dicts, where
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+USERS_SHOWN = 50
+RECENT_CALLS = 5000
+RUNS_GROUPED = 5000
+THREADS_SHOWN = 20
+TURNS_SHOWN = 20
+REFUSALS_SHOWN = 5
+
+
+class Threads(NamedTuple):
+    threads: list[dict[str, Any]]
+    older: int | None
+    is_cut: bool
+    """There are more runs than are grouped into threads."""
+    refusals: list[dict[str, Any]]
+    """Requests that were refused before any call went out, and so made no run."""
+
+
+@get("/users")
+async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
+    warehouse, ids = visit.gateway.store.warehouse, await user_ids(visit)
+    whose: dict[str, object] = {
+        "tenant = ?": visit.tenant,
+        "list_contains(?, user_id)": ids,
+        "thread = ?": visit.query.get("thread"),
+    }
+    if ids is None and "thread" not in visit.query:
+        recent = await warehouse.query(lambda duck: _recent(duck, visit))
+        await add_names(visit, recent)
+        return await page(visit, "users.html", recent=recent, found=None)
+    found = await warehouse.query(lambda duck: _threads(duck, whose, visit.number("before")))
+    await describe(visit, [run for thread in found.threads for run in thread["turns"][-TURNS_SHOWN:]])
+    await add_names(visit, found.threads, "thread", "name", thread_names)
+    return await page(visit, "users.html", found=found, turns_shown=TURNS_SHOWN, runs_grouped=RUNS_GROUPED)
+
+
+def _recent(duck: "DuckDBPyConnection", visit: Visit) -> list[dict[str, Any]]:
+    filters, values = where({"tenant = ?": visit.tenant})
+    calls = f"SELECT tenant, user_id, seq, started_at FROM ledger WHERE user_id IS NOT NULL AND {filters}"
+    seen: dict[tuple[str, str], dict[str, Any]] = {}
+    for tenant, user_id, _, started_at in latest_first(duck, calls, values, None, RECENT_CALLS):
+        seen.setdefault((tenant, user_id), {"tenant": tenant, "user_id": user_id, "seen_at": started_at})
+    return list(seen.values())[:USERS_SHOWN]
+
+
+def _threads(duck: "DuckDBPyConnection", whose: dict[str, object], before: int | None) -> Threads:
+    """A page has whole threads, so that each cost is whole."""
+    filters, values = where(whose)
+    runs = duck.execute(
+        f"""SELECT tenant, run_id, min(thread), min(context_digest),
+            min(turn_digest(context_digest, input_digest)), max(seq) AS place
+        FROM (
+            SELECT tenant, run_id, thread, seq FROM ledger WHERE {filters} UNION ALL BY NAME
+            SELECT tenant, run_id, thread, seq, context_digest, input_digest FROM run_updates WHERE {filters}
+        ) GROUP BY ALL ORDER BY place DESC LIMIT {RUNS_GROUPED}""",
+        values * 2,
+    ).fetchall()
+    filters, values = where(whose | {"thread = ?": None})
+    refused = f"FROM run_stops WHERE refusal IS NOT NULL AND {filters} ORDER BY seq DESC LIMIT 100"
+    ran = {run[:2] for run in runs}
+    refusals = [] if whose["thread = ?"] or before else as_dicts(duck.execute(refused, values))
+    refusals = [each for each in refusals if (each["tenant"], each["run_id"]) not in ran][:REFUSALS_SHOWN]
+
+    left = [each for each in _grouped(runs) if before is None or each[-1][2] < before]
+    shown, parts = list[list[tuple[str, str, int]]](), set[int]()
+    for turns in left[:THREADS_SHOWN]:
+        parts |= {seq >> PART_BITS for *_, seq in turns}
+        if shown and len(parts) > PARTS_READ:
+            break
+        shown.append(turns)
+    narrow_to_runs(duck, {run_id for turns in shown for _, run_id, _ in turns}, TABLES)
+    rows = {(row["tenant"], row["run_id"]): row for row in as_dicts(duck.execute(f"FROM {RUNS}"))}
+    threads = [_summed([rows[each[:2]] for each in turns]) for turns in shown]
+    older = shown[-1][-1][2] if len(shown) < len(left) else None
+    return Threads(threads, older, len(runs) == RUNS_GROUPED, refusals)
+
+
+def _grouped(latest: list[tuple[Any, ...]]) -> list[list[tuple[str, str, int]]]:
+    """Threads, latest first. Where the client keeps the history, a run joins the one that it continues."""
+    threads: dict[tuple[str, str], list[tuple[str, str, int]]] = {}
+    by_turn: dict[tuple[str, str | None], str] = {}
+    for tenant, run_id, thread, context, turn, seq in reversed(latest):
+        name = by_turn[tenant, turn] = thread or (context and by_turn.get((tenant, context))) or run_id
+        threads.setdefault((tenant, name), []).append((tenant, run_id, seq))
+    return sorted(threads.values(), key=lambda turns: -turns[-1][2])
+
+
+def _summed(turns: list[dict[str, Any]]) -> dict[str, Any]:
+    """With the columns of `runs` that hold money."""
+    currencies = {each["currency"] for each in turns if each["calls"]}
+    thread = {"tenant": turns[0]["tenant"], "thread": turns[-1]["thread"]}
+    for name in "cost_usd", "charge":
+        known = [each[name] for each in turns if each[name] is not None]
+        thread[name] = sum(known) if known and (name == "cost_usd" or len(currencies) < 2) else None
+    return thread | {
+        "currency": next(iter(currencies), None),
+        "turns": sorted(turns, key=lambda each: each["started_at"]),
+    }
