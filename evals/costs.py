@@ -11,7 +11,7 @@ from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.store import Store
-from sluiceway.store.summaries import hourly_ledger
+from sluiceway.store.summaries import by_the_hour
 from sluiceway.store.warehouse import as_dicts, where
 
 if TYPE_CHECKING:
@@ -94,11 +94,7 @@ async def cost_rows(
     order = [f'"{group}"' for group in by if group in ("tenant", "day", "month")]
 
     def read(duck: "DuckDBPyConnection") -> list[dict[str, Any]]:
-        source = (
-            f"(SELECT hour AS started_at, local_hour AS local_started_at, * FROM {hourly_ledger(duck)})"
-            if hourly
-            else "calls"
-        )
+        source = by_the_hour(duck, "ledger_hours") if hourly else "calls"
         source = THREADED_CALLS if "thread" in by else source
         return as_dicts(
             duck.execute(

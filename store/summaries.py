@@ -14,7 +14,7 @@ from sluiceway.store.schema import numbered_files
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-SUMMARIES = ("ledger_hours", "run_places", "message_places", "waste_marks")
+SUMMARIES = ("ledger_hours", "run_places", "message_places", "waste_marks", "graph_hours", "app_hours")
 END = 2**62
 PART_BITS = 18
 """As in the macro `part_of`."""
@@ -40,6 +40,11 @@ def summarised_before(duck: "DuckDBPyConnection") -> int:
 def hourly_ledger(duck: "DuckDBPyConnection") -> str:
     """A subquery for the whole ledger, added up by hour, tenant, agent, route and model."""
     return whole(duck, "ledger_hours")
+
+
+def by_the_hour(duck: "DuckDBPyConnection", summary: str) -> str:
+    """The `whole` of an hourly summary, with the names by which `calls` tells the time."""
+    return f"(SELECT hour AS started_at, local_hour AS local_started_at, * FROM {whole(duck, summary)})"
 
 
 def whole(duck: "DuckDBPyConnection", summary: str) -> str:

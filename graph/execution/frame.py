@@ -351,6 +351,7 @@ class StepRecorder:
             step_id=new_id("step"),
             kind=self._kind,
             graph=run.row.graph,
+            graph_version=run.row.version,
             node=self._node,
             path=list(frame.path),
             stage=frame.stage,

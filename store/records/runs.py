@@ -59,6 +59,7 @@ class Step(Record, kw_only=True):
     kind: str
     """`node`, `decision`, `handback`, `approval`, `tool` or `skill`."""
     graph: str | None = None
+    graph_version: str | None = None
     node: str
     path: list[str] = []
     """The members and subgraphs that the node sits in, outermost first."""

@@ -105,6 +105,6 @@ LEFT JOIN tagged_routes ON tagged_routes.tenant = totals.tenant AND tagged_route
 
 CREATE OR REPLACE VIEW steps AS
 SELECT
-    run_id, tenant, step_id, step_attempts.* EXCLUDE (run_id, tenant, step_id, recorded_at),
+    run_id, tenant, step_id, step_attempts.* EXCLUDE (run_id, tenant, step_id, recorded_at, graph_version),
     unsealed(tenant, sealed_snapshots.seq) AS snapshot
 FROM step_attempts LEFT JOIN sealed_snapshots USING (tenant, run_id, step_id);

@@ -4,7 +4,7 @@ CREATE OR REPLACE MACRO waste_marks_of(low, high) AS TABLE
 WITH seen AS MATERIALIZED (
     SELECT
         seq, request_digest, exchange_digest, opening_digest, hands_off, kind = 'llm' AS is_model,
-        hash(tenant, run_id) AS run, hash(agent) AS agent, hash(tenant, user_id, key) AS sender,
+        hash(tenant, run_id) AS run, hash(agent) AS agent, graph_name IS NOT NULL AS in_graph, hash(tenant, user_id, key) AS sender,
         hash(tenant, user_id, thread, agent, model, opening_digest) AS conversation,
         user_id IS NOT NULL AND NOT starts_with(run_id, 'eval.') AS is_personal,
         status < 400 AND coalesce(error, 'tool_error') = 'tool_error' AS is_answered, cost_usd > 0 AS is_paid,
@@ -19,7 +19,9 @@ WITH seen AS MATERIALIZED (
 ), retries AS (
     SELECT seq AS call, min(seq) OVER later AS again FROM resent
     WINDOW later AS (
-        PARTITION BY sender, request_digest ORDER BY began RANGE BETWEEN CURRENT ROW AND 900 FOLLOWING EXCLUDE GROUP
+        -- An app that names no run begins a new one with each try.
+        PARTITION BY CASE WHEN in_graph THEN run ELSE sender END, request_digest
+        ORDER BY began RANGE BETWEEN CURRENT ROW AND ended - began + 60 FOLLOWING EXCLUDE GROUP
     )
     QUALIFY NOT is_answered AND again IS NOT NULL
 ), repeats AS (

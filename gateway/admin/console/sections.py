@@ -23,6 +23,9 @@ SECTIONS = {
         "w",
         "M10 2.8c3 3.6 5 6.3 5 9.2a5 5 0 0 1-10 0c0-2.9 2-5.6 5-9.2zM7.8 12.3a2.3 2.3 0 0 0 2 2",
     ),
+    "Graphs": Section(
+        "/graphs", "h", "M2.5 8h4v4h-4zM13.5 3h4v4h-4zM13.5 13h4v4h-4zM6.5 10H10M13.5 5H10v10h3.5"
+    ),
     "Approvals": Section("/approvals", "a", "M17 10a7 7 0 1 1-14 0 7 7 0 0 1 14 0M7 10.2l2.2 2.2L13.2 8"),
     "Routing": Section(
         "/routing", "m", "M2.5 10H7c3 0 3-5 6-5h4M7 10c3 0 3 5 6 5h4M15 3l2 2-2 2M15 13l2 2-2 2"

@@ -10,7 +10,7 @@ from sluiceway.gateway.admin.console.bills import Amounts, amounts_for
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.visits import UNTAGGED, Visit, tag_conditions
 from sluiceway.store.errors import bad_request
-from sluiceway.store.summaries import hourly_ledger, whole
+from sluiceway.store.summaries import by_the_hour, whole
 from sluiceway.store.warehouse import as_dicts, where
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _ranked(duck: "DuckDBPyConnection", visit: Visit, amounts: Amounts, by: str)
         FROM {whole(duck, "waste_marks")} WHERE {filters}""",
         values,
     )
-    hours = f"(SELECT hour AS started_at, local_hour AS local_started_at, * FROM {hourly_ledger(duck)})"
+    hours = by_the_hour(duck, "ledger_hours")
     name = f"coalesce({by}, '{UNTAGGED}')"
     spent = dict(
         duck.execute(

@@ -1,0 +1,196 @@
+"""Placing a directed graph in layers, by Sugiyama's method. Every other layer holds the edges' labels."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from statistics import fmean
+from typing import NamedTuple
+
+Pair = tuple[float, float]
+
+MARGIN = 12
+GAP = 14
+"""Between neighbours in a layer."""
+LAYER_GAP, FAN_GAP = 22, 56
+ASIDE, ARROW = 10, 8
+RAILS, RAIL_GAP = 3, 7
+FAN = 8
+"""A box with more edges than this stays beside the first, where reading begins."""
+SWEEPS = 4
+
+
+class Link(NamedTuple):
+    source: int
+    target: int
+    label: Pair
+    """The room that it needs."""
+
+
+class Layout(NamedTuple):
+    size: Pair
+    boxes: list[Pair]
+    """Centres, like `labels`."""
+    labels: list[Pair]
+    paths: list[str]
+
+
+@dataclass(eq=False)
+class _Spot:
+    """A box, or where an edge crosses a layer. Lengths run along the flow, and breadths across it."""
+
+    layer: int
+    length: float = 0
+    breadth: float = 0
+    along: float = 0
+    across: float = 0
+    span: Pair = (0, 0)
+    """Where its layer begins and ends."""
+    before: list["_Spot"] = field(default_factory=list)
+    after: list["_Spot"] = field(default_factory=list)
+
+
+def lay_out(sizes: Sequence[Pair], links: Sequence[Link], downward: bool) -> Layout:
+    """The flow begins at the first box."""
+
+    def turned(first: float, second: float) -> Pair:
+        return (second, first) if downward else (first, second)
+
+    ranks = _ranks(len(sizes), links)
+    boxes = [_Spot(2 * rank, *turned(*size)) for rank, size in zip(ranks, sizes, strict=True)]
+    chains, labels = [], []
+    for source, target, label in links:
+        first, last = sorted((boxes[source], boxes[target]), key=lambda each: each.layer)
+        between = [_Spot(layer) for layer in range(first.layer + 1, max(last.layer, first.layer + 2))]
+        labels.append(between[-1])
+        between[-1].length, between[-1].breadth = turned(*label)
+        chain = [first, *between, last]
+        for one, other in itertools.pairwise(chain[: -1 if source == target else None]):
+            one.after.append(other)
+            other.before.append(one)
+        chains.append(chain if first is boxes[source] else chain[::-1])
+    size = turned(*_place(_ordered(boxes)))
+    paths = [
+        " ".join(
+            command + " ".join("{:.0f},{:.0f}".format(*turned(*point)) for point in points)
+            for command, points in _curve(chain)
+        )
+        for chain in chains
+    ]
+    centres = ([turned(each.along, each.across) for each in spots] for spots in (boxes, labels))
+    return Layout(size, next(centres), next(centres), paths)
+
+
+def as_list(sizes: Sequence[Pair], links: Sequence[Link]) -> Layout:
+    """For a window too narrow for layers: a box on each row, with the labels of its edges to its left."""
+    ranks, boxes, labels = _ranks(len(sizes), links), list[Pair](), dict[int, Pair]()
+    rail, widest = RAILS * RAIL_GAP + GAP, max((link.label[0] for link in links), default=0)
+    left, top, floors = rail + widest + LAYER_GAP, float(MARGIN), list[float]()
+    for box, (width, height) in enumerate(sizes):
+        arriving = {at: link.label[1] + RAIL_GAP for at, link in enumerate(links) if link.target == box}
+        row = max(height, sum(arriving.values()))
+        reached = top + (row - sum(arriving.values())) / 2
+        for at, room in arriving.items():
+            labels[at], reached = (rail + widest / 2, reached + room / 2), reached + room
+        boxes.append((left + width / 2, top + row / 2))
+        floors.append(top + row + GAP / 2 + 2)
+        top += row + GAP + 4
+    paths = [
+        f"M{left + GAP:.0f},{boxes[source][1] + sizes[source][1] / 2:.0f} V{floors[source]:.0f}"
+        f" H{RAIL_GAP * (1 + ranks[source] % RAILS)} V{labels[at][1]:.0f} H{rail + widest:.0f}"
+        f" L{left - ARROW:.0f},{boxes[target][1]:.0f} H{left:.0f}"
+        for at, (source, target, _) in enumerate(links)
+    ]
+    size = left + max(width for width, _ in sizes) + MARGIN, top
+    return Layout(size, boxes, [labels[at] for at in range(len(links))], paths)
+
+
+def _ranks(count: int, links: Sequence[Link]) -> list[int]:
+    """The longest way to each box, with the edges that close a cycle turned round."""
+    onward, finished = defaultdict[int, list[int]](list), dict[int, int]()
+    for link in links:
+        onward[link.source].append(link.target)
+    stack, seen = [(-1, iter(range(count)))], set[int]()
+    while stack:
+        if (box := next((each for each in stack[-1][1] if each not in seen), None)) is None:
+            finished[stack.pop()[0]] = len(finished)
+        else:
+            seen.add(box)
+            stack.append((box, iter(onward[box])))
+    earlier: dict[int, set[int]] = {box: set() for box in range(count)}
+    for link in links:
+        if link.source != link.target:
+            last, first = sorted(link[:2], key=finished.__getitem__)
+            earlier[last].add(first)
+    ranks = [0] * count
+    for box in TopologicalSorter(earlier).static_order():
+        ranks[box] = max((ranks[each] + 1 for each in earlier[box]), default=0)
+    return ranks
+
+
+def _ordered(boxes: list[_Spot]) -> list[list[_Spot]]:
+    """The layers, each sorted by where its neighbours are, so that few edges cross."""
+    layers = [[each for each in boxes if not each.layer]]
+    while following := list(dict.fromkeys(each for spot in layers[-1] for each in spot.after)):
+        layers.append(following)
+    order = {spot: at for layer in layers for at, spot in enumerate(layer)}
+    for sweep in range(SWEEPS + 1):
+        for layer in layers[::-1] if sweep % 2 else layers:
+            near = {spot: spot.after if sweep % 2 else spot.before for spot in layer}
+            free = iter(sorted(filter(near.get, layer), key=lambda spot: fmean(order[n] for n in near[spot])))
+            layer[:] = [next(free) if near[spot] else spot for spot in layer]
+            order |= {spot: at for at, spot in enumerate(layer)}
+    return layers
+
+
+def _place(layers: list[list[_Spot]]) -> Pair:
+    """Returns the length and the breadth of the whole."""
+    for sweep in range(2 * SWEEPS):
+        for layer in layers[::-1] if sweep % 2 else layers:
+            near = [(spot.after or spot.before) if sweep % 2 else spot.before for spot in layer]
+            places = [[each.across for each in spots] or [0] for spots in near]
+            _spread(layer, [min(each) if len(each) > FAN else fmean(each) for each in places])
+    spots = [spot for layer in layers for spot in layer]
+    shift, reached = MARGIN - min(spot.across - spot.breadth / 2 for spot in spots), float(MARGIN)
+    for layer in layers:
+        length = max(spot.length for spot in layer)
+        for spot in layer:
+            spot.along = reached + (length if spot.layer % 2 else spot.length) / 2
+            spot.across, spot.span = spot.across + shift, (reached, reached + length)
+        slant = max(
+            (abs(each.across - spot.across + shift) for spot in layer for each in spot.after), default=0
+        )
+        reached += length + LAYER_GAP + min(slant / 4, FAN_GAP)
+    return reached - LAYER_GAP + MARGIN, max(spot.across + spot.breadth / 2 for spot in spots) + MARGIN
+
+
+def _spread(layer: list[_Spot], wanted: list[float]) -> None:
+    """As near to `wanted` as they can be, in order and apart. Those that would overlap move as one."""
+    steps = ((one.breadth + other.breadth) / 2 + GAP for one, other in itertools.pairwise(layer))
+    offsets, blocks = [0, *itertools.accumulate(steps)], list[list[float]]()
+    for place, offset in zip(wanted, offsets, strict=True):
+        blocks.append([place - offset])
+        while len(blocks) > 1 and fmean(blocks[-2]) > fmean(blocks[-1]):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+    starts = [start for block in blocks for start in [fmean(block)] * len(block)]
+    for spot, start, offset in zip(layer, starts, offsets, strict=True):
+        spot.across = start + offset
+
+
+def _curve(chain: list[_Spot]) -> list[tuple[str, list[Pair]]]:
+    """It bends only between layers. One that runs backward keeps clear of the edge that it answers."""
+    commands: list[tuple[str, list[Pair]]] = []
+    for one, other in itertools.pairwise(chain):
+        way = 1 if other.layer > one.layer else -1
+        start, end = (
+            each.across + ASIDE * (way < 0 and each in (chain[0], chain[-1])) for each in (one, other)
+        )
+        leaves, arrives = one.span[way > 0], other.span[way < 0] - way * ARROW * (other is chain[-1])
+        middle = (leaves + arrives) / 2
+        commands += [
+            ("L" if commands else "M", [(one.along + way * one.length / 2, start), (leaves, start)]),
+            ("C", [(middle, start), (middle, end), (arrives, end)]),
+            ("L", [(other.along - way * other.length / 2, end)]),
+        ]
+    return commands

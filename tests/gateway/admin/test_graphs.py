@@ -1,0 +1,177 @@
+"""Graphs and apps as they are drawn, and the figures on their edges."""
+
+import itertools
+import random
+import re
+from decimal import Decimal
+from functools import partial
+
+import pytest
+
+from sluiceway.gateway.admin.console.layers import Link, as_list, lay_out
+from tests.support import frameworks
+from tests.support.site import eventually
+from tests.support.upstream import Say, json_reply
+
+SHAPES = """
+from sluiceway import END, Agent, Context, Graph, Supervisor, Text, branch, flow, node, parallel
+
+
+@node(writes="output")
+async def 起草(input: str, output: str, context: Context) -> str:
+    await context.chat("fast", input + output)
+    return output + "x"
+
+
+def 审核(input: str):
+    if input == "boom":
+        raise ValueError
+
+
+def is_enough(input: str, output: str) -> bool:
+    return len(output) >= len(input)
+
+
+def apologise(): ...
+def left(): ...
+def right(): ...
+
+
+class Draft(Text):
+    output: str = ""
+
+
+review = Graph(
+    Draft,
+    flow(
+        {
+            起草: 审核,
+            审核: branch(is_enough, {True: END, False: 起草}, on_error={ValueError: apologise}),
+            apologise: END,
+        },
+        limits={起草: 5},
+    ),
+)
+fork = Graph(Draft, 起草, parallel(left, right))
+teams = Supervisor("fast", {team: Supervisor("fast", {"clerk": Agent("fast")}) for team in ("east", "west")})
+"""
+
+
+@pytest.fixture(autouse=True)
+def shapes(site):
+    (site.folder / "drawn_shapes.py").write_text(SHAPES)
+    site.configure(graphs={name: {"python": f"drawn_shapes:{name}"} for name in ("review", "fork", "teams")})
+
+
+def taken(page):
+    """The tooltip of each edge that is drawn as taken, by its ends."""
+    first = page.html.partition('class="diagram')[2].partition("</svg>")[0]
+    titles = re.findall(r'<path class="edge taken[^>]*><title>(.*?)</title>', first, re.DOTALL)
+    return {ends: " | ".join(rest) for ends, *rest in map(str.splitlines, titles)}
+
+
+def dollars(edges):
+    return sum(Decimal(each) for each in re.findall(r"\$([\d.]+)", " ".join(edges.values())))
+
+
+async def test_a_supervisors_edges_add_up_to_the_costs_page(desk, upstream):
+    for text in "Where is it?", "And this one?":
+        await desk.run(text)
+    upstream.script(Say(tools=[("shipping", {"task": "Look."})]), json_reply({"error": {}}, 500))
+    await desk.run("Is it lost?", route="a tag of the caller's")
+    await desk.run("Mine?", "globex")
+    edges = taken(await desk.admin.get("/console/graph?name=support&tenant=acme"))
+    assert edges == {
+        "start → supervisor": "6 calls, 0 failed, $0.000840",
+        "supervisor → shipping": "3 times, 1 failed | 3 calls, 1 failed, $0.000280",
+        "supervisor → end": "",
+    }
+    costs = await desk.admin.get("/console?tenant=acme")
+    assert re.search(r"supervisor \$0.00084\b.* shipping \$0.00028\b", costs.text)
+    assert dollars(taken(await desk.admin.get("/console/graph?name=support"))) == Decimal("0.00154")
+
+
+async def test_a_cycle_and_an_error_edge_each_get_their_own_share(desk):
+    await desk.run("abc", graph="review")
+    assert taken(await desk.admin.get("/console/graph?name=review")) == {
+        "start → 起草": "1 time, 0 failed | 1 call, 0 failed, $0.000140",
+        "起草 → 审核": "3 times, 0 failed",
+        "审核 → is_enough": "",
+        "is_enough → 起草": "2 times, 0 failed | 2 calls, 0 failed, $0.000280",
+        "is_enough → end": "",
+    }
+    await desk.run("boom", "globex", "review")
+    edges = taken(await desk.admin.get("/console/graph?name=review&tenant=globex"))
+    assert edges["起草 → 审核"] == "1 time, 1 failed"
+    assert edges.keys() == {"start → 起草", "起草 → 审核", "审核 → apologise", "apologise → end"}
+
+
+async def test_parallel_steps_stay_apart_and_so_do_members_of_one_name(desk, upstream):
+    await desk.run("a", graph="fork")
+    ways = ["start → 起草", "起草 → parallel", "all → end"]
+    ways += [way for name in ("left", "right") for way in (f"parallel → {name}", f"{name} → all")]
+    assert taken(await desk.admin.get("/console/graph?name=fork")).keys() == set(ways)
+    upstream.script(Say(tools=[("west", {"task": "Go."})]), Say(tools=[("clerk", {"task": "Go on."})]))
+    await desk.run("a", graph="teams")
+    edges = taken(await desk.admin.get("/console/graph?name=teams"))
+    assert edges.keys() == {"start → supervisor", "supervisor → west", "west → clerk", "supervisor → end"}
+    assert dollars(edges) == 5 * Decimal("0.00014")
+
+
+async def test_the_routes_of_an_unchanged_app(desk, upstream):
+    upstream.answer = frameworks.scripted_model()
+    app = frameworks.agents_app(desk.openai())
+    for text in "billing 1", "billing 2", "shipping":
+        await frameworks.run_agents(app, text)
+    [address] = (await desk.admin.get("/console/graphs")).links("/console/app?")
+    edges = taken(await desk.admin.get(address))
+    assert {way: figures.split(",")[0] for way, figures in edges.items()} == {
+        "start → supervisor": "3 times",
+        "supervisor → billing": "2 times",
+        "supervisor → shipping": "1 time",
+        "shipping → translator": "1 time",
+    }
+    spent = sum(each["cost_usd"] for each in await desk.calls("cost_usd"))
+    assert dollars(edges) == pytest.approx(spent, rel=Decimal("0.005"))
+
+
+async def test_a_tenant_sees_only_its_graphs_its_traffic_and_its_charges(desk):
+    await desk.run("Where is it?")
+    await desk.run("abc", graph="review")
+    await desk.chat(agent="secret-agent")
+    await desk.run("Mine?", "globex")
+    allow = {"models": ["fast"], "graphs": ["support"]}
+    desk.console_policy("globex", allow=allow, billing={"currency": "CNY", "rate": 7, "markup": 0.5})
+    await eventually(lambda: desk.gateway.authority.policy("globex").billing)
+    await desk.run("And now?", "globex")
+    await desk.chat(key="globex-key", agent="<i>own")
+    globex = await desk.signed_in("globex-viewer")
+    listed = await globex.get("/console/graphs")
+    assert listed.links("/console/graph?") == ["/console/graph?name=support"] and "acme" not in listed.text
+    drawn, app = await globex.get("/console/graph?name=support"), await globex.get("/console/app")
+    assert taken(drawn)["supervisor → shipping"] == "2 times, 0 failed | 2 calls, 0 failed, 0.00147 CNY"
+    assert "Other calls were charged in USD" in drawn.text
+    assert "start → <i>own" in app.text and "secret-agent" not in app.text
+    assert "$" not in listed.text + drawn.text + app.text
+    assert not taken(await globex.get("/console/app?key=acme-key"))
+    for asked in "name=review", "name=nothing", "name=support&tenant=acme", "name=support&version=x":
+        assert (await globex.get(f"/console/graph?{asked}")).status == 404
+
+
+@pytest.mark.parametrize(
+    "place", [partial(lay_out, downward=False), partial(lay_out, downward=True), as_list]
+)
+def test_no_box_or_label_overlaps_another(place):
+    for seed in range(30):
+        pick = random.Random(seed)
+        sizes = [(pick.randint(40, 200), pick.randint(26, 64)) for _ in range(pick.randint(1, 14))]
+        ends = [(pick.randrange(len(sizes)), pick.randrange(len(sizes))) for _ in range(pick.randint(0, 24))]
+        links = [Link(*pair, (pick.randint(0, 120), pick.randint(0, 40))) for pair in ends]
+        layout = place(sizes, links)
+        placed = zip(layout.boxes + layout.labels, sizes + [each.label for each in links], strict=True)
+        frames = [(x - w / 2, y - h / 2, x + w / 2, y + h / 2) for (x, y), (w, h) in placed]
+        assert all(
+            min(each) >= 0 and each[2] <= layout.size[0] and each[3] <= layout.size[1] for each in frames
+        )
+        for one, other in itertools.combinations(frames, 2):
+            assert one[2] <= other[0] or other[2] <= one[0] or one[3] <= other[1] or other[3] <= one[1], seed
