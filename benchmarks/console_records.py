@@ -64,9 +64,15 @@ TABLES = {
         SELECT tenant, user_id, run_id, call_id, if(hop = 0, 'supervisor', taken) AS agent, taken AS route,
             'llm' AS kind, 'model-' || tokens % 4 AS model, 'fast' AS alias, 'web' AS key, 1 AS attempt,
             if(failed AND hop = 3, 502, 200) AS status, tokens AS input_tokens, tokens // 3 AS cached_tokens,
-            0 AS cache_write_tokens, tokens // 9 AS output_tokens, 0 AS reasoning_tokens, 0 AS history_tokens,
+            0 AS cache_write_tokens, tokens // 9 AS output_tokens, 0 AS reasoning_tokens,
+            hop * 50 AS history_tokens,
             tokens / 1e6 AS cost_usd, tokens / 1e7 AS cache_savings_usd, 'reported' AS usage_source,
             thread, false AS inferred, started_at, 200 + tokens / 11 AS duration_ms, digest[:16] AS span_id,
+            if(in_graph, 'support', NULL) AS graph_name, if(in_graph, 'v1', NULL) AS graph_version,
+            if(in_graph, md5(run_id || least(hop, 1))[:16], NULL) AS parent_span_id,
+            hash(n, if(n % 25 = 1 OR failed, least(hop, 2), hop), 7) >> 32 AS request_digest,
+            hash(n, if(n % 25 = 2, least(hop, 1), hop), 8) >> 32 AS exchange_digest,
+            hash(n, 9) >> 32 AS opening_digest, hop = 0 AS hands_off, 0.9 AS cache_discount,
             base + 1 + hop AS seq, recorded_at
         FROM hops""",
     "sealed_captures": """
@@ -87,6 +93,7 @@ TABLES = {
     "step_attempts": """
         SELECT tenant, user_id, run_id, 'step_' || call_id AS step_id, 'support' AS graph, 1 AS attempt,
             if(hop = 0, 'decision', 'node') AS kind, if(hop = 0, 'supervisor', taken) AS node, [] AS path,
+            'v1' AS graph_version, md5(run_id || hop)[:16] AS span_id, if(hop = 0, taken, NULL) AS choice,
             'done' AS status, started_at, 500 AS duration_ms, base + 14 + hop AS seq, recorded_at
         FROM hops WHERE in_graph AND hop < 2""",
     "sealed_snapshots": """

@@ -61,7 +61,7 @@ def diagram(traffic: Traffic, currency: str, *, numbered: bool = False) -> Diagr
         if (
             flow and not edge.label and (edge.target, edge.source) in onward
         ):  # its label lies beside the other's
-            edge = edge._replace(label=f"to {boxes[edge.target].name}")
+            edge = edge._replace(label=f"from {boxes[edge.source].name}")
         lines = _edge_lines(edge, boxes[edge.target], flow, currency, number)
         title = f"{boxes[edge.source].name} → {boxes[edge.target].name}"
         classes = {

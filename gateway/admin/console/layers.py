@@ -1,7 +1,7 @@
 """Placing a directed graph in layers, by Sugiyama's method. Every other layer holds the edges' labels."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
@@ -15,7 +15,7 @@ GAP = 14
 """Between neighbours in a layer."""
 LAYER_GAP, FAN_GAP = 22, 56
 ASIDE, ARROW = 10, 8
-RAILS, RAIL_GAP = 3, 7
+RAIL_GAP = 8
 FAN = 8
 """A box with more edges than this stays beside the first, where reading begins."""
 SWEEPS = 4
@@ -84,26 +84,44 @@ def lay_out(sizes: Sequence[Pair], links: Sequence[Link], downward: bool) -> Lay
 
 def as_list(sizes: Sequence[Pair], links: Sequence[Link]) -> Layout:
     """For a window too narrow for layers: a box on each row, with the labels of its edges to its left."""
-    ranks, boxes, labels = _ranks(len(sizes), links), list[Pair](), dict[int, Pair]()
-    rail, widest = RAILS * RAIL_GAP + GAP, max((link.label[0] for link in links), default=0)
-    left, top, floors = rail + widest + LAYER_GAP, float(MARGIN), list[float]()
+    rails, boxes, labels = _rails(links), list[Pair](), dict[int, Pair]()
+    start, widest = (max(rails, default=0) + 2) * RAIL_GAP, max((link.label[0] for link in links), default=0)
+    left, top, floors = start + widest + LAYER_GAP, float(MARGIN), list[float]()
     for box, (width, height) in enumerate(sizes):
-        arriving = {at: link.label[1] + RAIL_GAP for at, link in enumerate(links) if link.target == box}
+        arriving = {at: each.label[1] + RAIL_GAP for at, each in enumerate(links) if each.target == box}
+        arriving = {at: room for at, room in arriving.items() if room > RAIL_GAP}
         row = max(height, sum(arriving.values()))
         reached = top + (row - sum(arriving.values())) / 2
         for at, room in arriving.items():
-            labels[at], reached = (rail + widest / 2, reached + room / 2), reached + room
+            labels[at], reached = (start + widest / 2, reached + room / 2), reached + room
         boxes.append((left + width / 2, top + row / 2))
-        floors.append(top + row + GAP / 2 + 2)
-        top += row + GAP + 4
-    paths = [
-        f"M{left + GAP:.0f},{boxes[source][1] + sizes[source][1] / 2:.0f} V{floors[source]:.0f}"
-        f" H{RAIL_GAP * (1 + ranks[source] % RAILS)} V{labels[at][1]:.0f} H{rail + widest:.0f}"
-        f" L{left - ARROW:.0f},{boxes[target][1]:.0f} H{left:.0f}"
-        for at, (source, target, _) in enumerate(links)
-    ]
-    size = left + max(width for width, _ in sizes) + MARGIN, top
-    return Layout(size, boxes, [labels[at] for at in range(len(links))], paths)
+        floors.append(top + row + LAYER_GAP / 2)
+        top += row + LAYER_GAP
+    centres, paths = [labels.get(at, (start, boxes[each.target][1])) for at, each in enumerate(links)], []
+    for (source, target, label), rail, (_, y) in zip(links, rails, centres, strict=True):
+        bottom, middle = boxes[source][1] + sizes[source][1] / 2, boxes[target][1]
+        if target == source + 1 and not label[1]:
+            paths.append(f"M{left + 2 * GAP:.0f},{bottom:.0f} V{middle - sizes[target][1] / 2:.0f}")
+        else:
+            around = f"V{floors[source]:.0f} H{start - (rail + 1) * RAIL_GAP} V{y:.0f} H{start + widest:.0f}"
+            paths.append(
+                f"M{left + GAP:.0f},{bottom:.0f} {around} L{left - ARROW:.0f},{middle:.0f} H{left:.0f}"
+            )
+    return Layout((left + max(width for width, _ in sizes) + MARGIN, top), boxes, centres, paths)
+
+
+def _rails(links: Sequence[Link]) -> list[int]:
+    """The line that each edge runs down. Edges that pass the same rows share one only if they share an end."""
+    ends = Counter(end for link in links for end in ((link.source, "from"), (link.target, "to")))
+    shared = [max((link.source, "from"), (link.target, "to"), key=ends.__getitem__) for link in links]
+    rows = defaultdict[tuple[int, str], set[int]](set)
+    for end, link in zip(shared, links, strict=True):
+        rows[end].update(range(min(link[:2]), max(link[:2]) + 1))
+    taken, rails = defaultdict[int, set[int]](set), {}
+    for end in sorted(rows, key=lambda end: len(rows[end])):
+        rails[end] = next(rail for rail in itertools.count() if taken[rail].isdisjoint(rows[end]))
+        taken[rails[end]] |= rows[end]
+    return [rails[end] for end in shared]
 
 
 def _ranks(count: int, links: Sequence[Link]) -> list[int]:
