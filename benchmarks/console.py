@@ -30,7 +30,8 @@ CALL_GAP_SECONDS = 0.02
 BASELINE_SECONDS = 10
 TARGET_MS = 500
 REFUNDS = {"description": "Money back", "model": "fast", "instruction": "Be exact.", "approval": True}
-SUPERVISOR = {"model": "fast", "members": {"refunds": REFUNDS}}
+MEMBERS = {"refunds": REFUNDS} | {f"member_{number}": {"model": "fast"} for number in range(12)}
+SUPPORT = {"versions": {"v1": {"supervisor": {"model": "fast", "members": MEMBERS}}}}
 BUSIEST, QUIETEST = "tenant-0", f"tenant-{TENANTS - 1}"
 
 
@@ -63,6 +64,11 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "one run, two weeks old": (f"/run?{address}", "is on its way"),
         f"approvals, {WAITING} waiting": ("/approvals", "Refund order 0"),
         "routing, latest labels": ("/routing", "Confusion matrix"),
+        "waste, all tenants": ("/waste", "Lost cache hit"),
+        "waste, one tenant": (f"/waste?tenant={BUSIEST}", "member_7"),
+        "graphs": ("/graphs", QUIETEST),
+        "graphs, one graph": ("/graph?name=support", "supervisor → member_7"),
+        "graphs, one app": (f"/app?tenant={BUSIEST}&key=web", "supervisor → member_7"),
         "denials": ("/denials", "allow.models"),
         "routing, whole period": ("/routing?all=1", "Confusion matrix"),
     }
@@ -142,7 +148,7 @@ async def main(kept: Path | None, calls: int, only: str, scratch: Path) -> None:
         await bring_up_to_date(data)
     async with Upstream() as upstream:
         site = Site(scratch / "site", upstream)
-        site.configure(data=str(data.absolute()), graphs={"support": {"supervisor": SUPERVISOR}})
+        site.configure(data=str(data.absolute()), graphs={"support": SUPPORT})
         for number in range(TENANTS):
             site.policy(f"tenant-{number}")
         upstream.answer = lambda received: Say(

@@ -111,7 +111,7 @@ def as_list(sizes: Sequence[Pair], links: Sequence[Link]) -> Layout:
 
 
 def _rails(links: Sequence[Link]) -> list[int]:
-    """The line that each edge runs down. Edges that pass the same rows share one only if they share an end."""
+    """The line that each edge runs down. Those that pass the same rows share it only if they meet."""
     ends = Counter(end for link in links for end in ((link.source, "from"), (link.target, "to")))
     shared = [max((link.source, "from"), (link.target, "to"), key=ends.__getitem__) for link in links]
     rows = defaultdict[tuple[int, str], set[int]](set)
