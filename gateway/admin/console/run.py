@@ -10,11 +10,13 @@ from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.evals.transcript import transcript
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
 from sluiceway.gateway.admin.console.approvals import pending
-from sluiceway.gateway.admin.console.bills import own_billing
+from sluiceway.gateway.admin.console.bills import amounts_for, own_billing
+from sluiceway.gateway.admin.console.graphs import path_of_run, traffic_of_run
 from sluiceway.gateway.admin.console.labels import members
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.run_rows import add_names
 from sluiceway.gateway.admin.console.visits import Visit
+from sluiceway.gateway.admin.console.waste import waste_of_run
 from sluiceway.gateway.admin.console.waterfall import waterfall
 from sluiceway.store.errors import not_found
 from sluiceway.store.warehouse import as_dicts
@@ -31,17 +33,20 @@ class Found(NamedTuple):
     label: dict[str, Any] | None
     """A person's, or failing that a model's."""
     score: dict[str, Any] | None
+    waste: list[dict[str, Any]]
+    traffic: list[dict[str, Any]]
 
 
 @get("/run")
 async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
     tenant, run_id = _named(visit)
     try:
-        found = await visit.gateway.store.warehouse.query(lambda duck: _read(duck, tenant, run_id), text=True)
+        found = await visit.gateway.store.warehouse.query(lambda duck: _read(duck, visit), text=True)
     except NoSuchRun:
         raise not_found("run") from None
     run = found.trajectory.run
-    amounts = ("charge", run["currency"]) if own_billing(visit) else ("cost_usd", "USD")
+    amounts = amounts_for(visit, run["currency"])
+    currency = run["currency"] if own_billing(visit) else "USD"
     waiting = await pending(visit, tenant, run_id)
     await add_names(visit, [run])
     return await page(
@@ -52,7 +57,9 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
         earlier=await _earlier(visit, tenant, run_id) if run["context_digest"] else [],
         entries=await asyncio.to_thread(transcript, found.trajectory),
         most_entries=ENTRIES_SHOWN,
-        fall=await asyncio.to_thread(waterfall, found.trajectory.hops, *amounts),
+        fall=await asyncio.to_thread(waterfall, found.trajectory.hops, amounts.column, currency),
+        path=await path_of_run(visit, run, found.traffic, amounts),
+        waste=found.waste,
         approvals=waiting,
         members=await members(visit, run),
     )
@@ -69,10 +76,13 @@ def _named(visit: Visit) -> tuple[str, str]:
     return visit.tenant, visit.query["id"]
 
 
-def _read(duck: "DuckDBPyConnection", tenant: str, run_id: str) -> Found:
+def _read(duck: "DuckDBPyConnection", visit: Visit) -> Found:
+    tenant, run_id = _named(visit)
+    waste = waste_of_run(duck, tenant, run_id, amounts_for(visit).column)
     found = read_trajectory(duck, run_id, tenant, most=HOPS_READ)
     labels = as_dicts(
         duck.execute("FROM labels WHERE tenant = ? AND run_id = ? ORDER BY by_model", [tenant, run_id])
     )
     scores = as_dicts(duck.execute("FROM scores WHERE tenant = ? AND run_id = ?", [tenant, run_id]))
-    return Found(found, labels[0] if labels else None, scores[0] if scores else None)
+    traffic = traffic_of_run(duck, found.run, amounts_for(visit, found.run["currency"]))
+    return Found(found, labels[0] if labels else None, scores[0] if scores else None, waste, traffic)

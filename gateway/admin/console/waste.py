@@ -57,10 +57,10 @@ async def show_waste(visit: NamedDependency[Visit]) -> Response[str]:
     return await page(visit, "waste.html", waste=waste, amounts=amounts, by=by, kinds=KINDS)
 
 
-def waste_of_run(duck: "DuckDBPyConnection", tenant: str, run_id: str, amounts: Amounts) -> Rows:
+def waste_of_run(duck: "DuckDBPyConnection", tenant: str, run_id: str, column: str) -> Rows:
     """A row for each kind. It has to be read before `duck` is narrowed, as a repeat can span two runs."""
-    sql = f"""SELECT kind, {amounts.sum} AS amount, list(call_id ORDER BY started_at) AS calls
-        FROM {whole(duck, "waste_marks")} WHERE tenant = ? AND run_id = ? GROUP BY kind ORDER BY 2 DESC"""
+    sql = f"""SELECT kind, currency, sum({column}) AS amount, list(call_id ORDER BY started_at) AS calls
+        FROM {whole(duck, "waste_marks")} WHERE tenant = ? AND run_id = ? GROUP BY ALL ORDER BY 3 DESC"""
     return [row | KINDS[row["kind"]]._asdict() for row in as_dicts(duck.execute(sql, [tenant, run_id]))]
 
 

@@ -166,7 +166,7 @@ def test_no_box_or_label_overlaps_another(place):
         pick = random.Random(seed)
         sizes = [(pick.randint(40, 200), pick.randint(26, 64)) for _ in range(pick.randint(1, 14))]
         ends = [(pick.randrange(len(sizes)), pick.randrange(len(sizes))) for _ in range(pick.randint(0, 24))]
-        links = [Link(*pair, (pick.randint(0, 120), pick.randint(0, 40))) for pair in ends]
+        links = [Link(*pair, pick.choice([(0, 0), (40, 18), (120, 50)])) for pair in ends]
         layout = place(sizes, links)
         placed = zip(layout.boxes + layout.labels, sizes + [each.label for each in links], strict=True)
         frames = [(x - w / 2, y - h / 2, x + w / 2, y + h / 2) for (x, y), (w, h) in placed]
