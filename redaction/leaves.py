@@ -18,6 +18,7 @@ _CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\?.")
 _OPENS = re.compile(r'\s*+(?:\{\s*+"|\[|")')
 _MAY_OPEN = '{[" \n\r\t'
 _NO_KEYS = "", ""
+_unquote = json.JSONDecoder().raw_decode
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -75,7 +76,7 @@ class Leaves:
         for token in _TOKEN.finditer(text):
             literal, colon = token.groups()
             if literal:
-                inner = json.loads(literal) if "\\" in literal else literal[1:-1]
+                inner = _unquote(literal)[0] if "\\" in literal else literal[1:-1]
                 if colon:
                     keys = inner, enclosing[-1][0]
                 elif inner[:1] in _MAY_OPEN:
@@ -120,7 +121,7 @@ def _rewritten_source(source: str, visit: Visit, key: str, parent: str) -> str:
         if written in "}]":
             key, parent = enclosing.pop()
             return written
-        text = written if not literal else json.loads(literal) if "\\" in literal else literal[1:-1]
+        text = written if not literal else _unquote(literal)[0] if "\\" in literal else literal[1:-1]
         if colon:
             key, parent = text, enclosing[-1][0]
         kept = visit(text, "", "") if colon else rewritten(text, visit, key, parent)

@@ -102,10 +102,13 @@ class Redactor:
             history = History(scope, request.digests, turns, self._recalled)
         memory = self._memories.of(scope)
 
-        def read(tx: Tx) -> tuple[list[vault.News], list[Row]]:
-            return self._memories.read(tx, scope, memory) if vault.has_past(scope) else [], history.read(tx)
+        # An inferred run restores nothing from its rows, but it should not write them again on each turn.
+        has_rows = vault.has_past(scope) or memory.has_written
 
-        news, earlier = await self._db.read(read) if history.places or vault.has_past(scope) else ([], [])
+        def read(tx: Tx) -> tuple[list[vault.News], list[Row]]:
+            return self._memories.read(tx, scope, memory) if has_rows else [], history.read(tx)
+
+        news, earlier = await self._db.read(read) if history.places or has_rows else ([], [])
 
         def mask() -> tuple[Upstream, Restorer | None, list[Row], list[Row]]:
             self._memories.recall(scope, memory, news)
@@ -122,7 +125,7 @@ class Redactor:
                 return result, vault.restorer(scope, [], supplied), [], []
             return (
                 result,
-                vault.restorer(scope, news, supplied),
+                vault.restorer(scope, news if vault.has_past(scope) else [], supplied),
                 vault.rows_to_restore(scope, memory, supplied),
                 turn,
             )
@@ -207,5 +210,8 @@ class Redactor:
         self, scope: Scope, memory: vault.RunMemory, rows: list[Row], turn: Sequence[Row] = ()
     ) -> None:
         await vault.save(self._db, scope.keys, rows, turn)
+        if rows and not memory.has_written:
+            memory.has_written = True
+            self._memories.keep(scope, memory)
         if len(rows) > vault.ROWS_AT_ONCE:  # or the run's next call, however small, would read them all
             await self._recall(scope, memory)

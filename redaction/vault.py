@@ -96,6 +96,7 @@ class RunMemory:
     Its row is theirs, whoever's call writes it."""
     noted: int = 0
     """How many known values have been through `unsaved`."""
+    has_written: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -127,16 +128,16 @@ class Memories:
         if scope.thread is not None:
             thread = memory.threads.get(scope.thread) or self._threads.get((keys.tenant, scope.thread))
             memory.join(scope.thread, thread or Place(keys.digest("vault thread", scope.thread)))
-        if not is_cached:
+        if scope.lasting and not is_cached:
             self.keep(scope, memory)  # at once, so that the run's parallel branches share it
         return memory
 
     def keep(self, scope: Scope, memory: RunMemory) -> None:
         """The largest counts as half of a cache, so that it neither empties it nor is dropped at once."""
         tenant, weight = scope.keys.tenant, memory.own.weight()
-        if scope.lasting or weight > LONE_CALL_BYTES // 2:
+        if scope.lasting or memory.own.saved or weight > LONE_CALL_BYTES // 2:
             self._runs.put((tenant, scope.run_id), memory, min(weight, MEMORY_BYTES // 2))
-        elif memory.known.weight:
+        elif memory.known.weight or memory.has_written:
             self._lone.put((tenant, scope.run_id), memory, weight)
         if scope.thread is not None:
             thread = memory.threads[scope.thread]

@@ -1,6 +1,7 @@
 """Names in text that has spaces between its words. Each likely word is scored with two neighbours a side."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, compress, count, pairwise
 from operator import itemgetter
@@ -15,6 +16,7 @@ from sluiceway.redaction.names.ordinary_words import (
     follows_a_personal_cue,
     is_language_or_tool,
 )
+from sluiceway.redaction.names.stretches import Stretches
 from sluiceway.redaction.names.words import EDGE, OFFSETS, TOKEN, Lexicon, Listed, Shape, folded, gap
 from sluiceway.redaction.spans import BREAK, MAYBE_PERSON, Span
 
@@ -69,14 +71,18 @@ class Passage:
 class EnglishModel:
     def __init__(self, weights: Weights) -> None:
         self.lexicon = Lexicon(weights)
+        self.stretches = Stretches(self.lexicon)
         self.threshold = float(weights["threshold"])
         self._network = Network(weights)
         self._brands = frozenset(weights["brands"].tobytes().decode().split("\n"))
 
     def find(self, text: str) -> Iterator[Span]:
-        passage = Passage(text, self.lexicon)
+        if not (stretches := self.stretches.of(text)):
+            return
+        passage = Passage(BREAK.join([text[start:end] for start, end in stretches]), self.lexicon)
         if not passage.candidates:
             return
+        joined = list(accumulate([end - start + 1 for start, end in stretches], initial=0))
         scores = dict(zip(passage.candidates, self._scores(passage).tolist(), strict=True))
         hits = [at for at, score in scores.items() if score >= self.threshold]
         edges, done = passage.edges() if hits else [], 0
@@ -86,7 +92,9 @@ class EnglishModel:
             first, done = self._grown(passage, scores, hit, -1), self._grown(passage, scores, hit, 1)
             if self._is_brand(passage, first, done) or not (name := self._trimmed(passage, first, done)):
                 continue
-            start, end = edges[2 * name[0]], edges[2 * name[-1] + 1]
+            within = bisect_right(joined, edges[2 * name[0]]) - 1
+            shift = stretches[within][0] - joined[within]
+            start, end = shift + edges[2 * name[0]], shift + edges[2 * name[-1] + 1]
             if not (self._is_ordinary(text, start, end) or _is_code(text, start, end)):
                 named = [scores[at] for at in name if at in scores]
                 is_sure = len(named) > 1 and min(named) >= self.threshold + SURE_MARGIN

@@ -55,6 +55,7 @@ def forget_words() -> None:
     """Drop the words that were read lately, after an erasure."""
     if are_loaded():
         lexicon().word.cache_clear()
+        models()[0].stretches.clear()
 
 
 @functools.cache

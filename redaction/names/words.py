@@ -16,7 +16,7 @@ from sluiceway.redaction.names.network import Weights
 from sluiceway.redaction.rules.cued_names import NOT_NAMES
 from sluiceway.redaction.rules.rule import HAN
 
-CACHED_WORDS = 30_000
+CACHED_WORDS = 20_000
 LONGEST_WORD = 32
 COLUMNS = ("frequency", "capitalised", "shouted", "title_cluster", "lower_cluster", "lists")
 """`frequency` is a log-probability plus 20, and the next two are log-odds against lower case, plus `EVEN`."""
@@ -27,7 +27,8 @@ _SIZES = (16, 64, 64, 64, 1024, 1024, 512, 8192, 2048, 2048, 512, 32, 512, 512)
 *OFFSETS, FEATURES = accumulate(_SIZES, initial=0)
 _pack_word, _pack_gap = Struct("12H").pack, Struct("H").pack
 
-_LETTER = "A-Za-zÀ-ÖØ-öø-ɏ\u0300-\u036fΆ-ӿḀ-ỿ"
+OTHER_LETTERS = "À-ÖØ-öø-ɏ\u0300-\u036fΆ-ӿḀ-ỿ"
+_LETTER = f"A-Za-z{OTHER_LETTERS}"
 TOKEN = re.compile(rf"([{_LETTER}0-9_]++(?:['’](?:[tT]\b|[{_LETTER}]{{3,}}+))?|[{HAN}]++)")
 _PREFIXED = re.compile(r"(?:Ma?c|De|Di|Da|Du|La|Le|Van|[ODLNd]['’])[A-Z][^\W\dA-Z_]+")
 _PINYIN = re.compile(
@@ -40,8 +41,11 @@ _CHINESE_CUES = "叫是找给和跟与系让诉问请的说先女经老在用到
 _SPACES = re.compile(r"[^\S\n]+")
 _LINE_BREAK = re.compile(r" ?\n[ >]*")
 """With the marks that quote a line of a mail."""
-_GLUES_NEXT = re.compile(r"(?:^[.@:]|[\s)\]]\.|[/\\$#&%`=]|::|->|--|\n\s*@|^<|[^\s]<|\.\./?)\Z")
-_GLUES_PREVIOUS = re.compile(r"[(\[{=/\\@`]|[.<]\Z|::|->| [-+*|:!]?=")
+_GLUE_BEFORE, _GLUE_AFTER = "/\\$#&%`=", "([{=/\\@`"
+_GLUES_NEXT = re.compile(
+    rf"(?:^[.@:]|[\s)\]]\.|[{re.escape(_GLUE_BEFORE)}]|::|->|--|\n\s*@|^<|[^\s]<|\.\./?)\Z"
+)
+_GLUES_PREVIOUS = re.compile(rf"[{re.escape(_GLUE_AFTER)}]|[.<]\Z|::|->| [-+*|:!]?=")
 
 
 class Shape:
@@ -120,6 +124,16 @@ class Lexicon:
 
     def is_listed(self, word: str, lists: int) -> bool:
         return bool(self._row(folded(word))[-1] & lists)
+
+    def may_begin(self, letters: str) -> bool:
+        """As `word` has it, for a third of the cost. The word is in ASCII."""
+        if (
+            not Shape.LOWER <= (shape := _shape(letters)) <= Shape.UPPER
+            or (lower := letters.lower()) in _NEVER
+        ):
+            return False
+        frequency, capitalised, shouted, _, _, lists = self._row(lower)
+        return _may_begin(shape, frequency, capitalised, shouted, lists)
 
     def _row(self, lower: str) -> list[int]:
         key = key_of(lower)
@@ -202,6 +216,11 @@ def _shape(text: str) -> int:
     if text.isupper():
         return Shape.UPPER
     return Shape.TITLE if text[1:].islower() or _PREFIXED.fullmatch(text) else Shape.CODE
+
+
+def is_glued(text: str, start: int, end: int) -> bool:
+    """Whether the character on either side of a word is enough to show that it is part of code."""
+    return (start > 0 and text[start - 1] in _GLUE_BEFORE) or (end < len(text) and text[end] in _GLUE_AFTER)
 
 
 @functools.lru_cache(maxsize=4096)
