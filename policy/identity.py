@@ -84,6 +84,11 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.run_named and self.run_id != self.trace_id
 
     @property
+    def paying_user(self) -> str | None:
+        """An eval that plays an end user's words is erased with them, but spends none of their budget."""
+        return None if self.cost_cap and self.user is None else self.user_id
+
+    @property
     def speaks_for_all(self) -> bool:
         """A key for users that names none speaks for all of them. A token or a graph never does."""
         return self.for_users and self.user_id is None and not self.run_proven

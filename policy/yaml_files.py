@@ -196,6 +196,8 @@ def _convert(node: Node, wanted: types.Type, path: KeyPath, needed: Callable[[Ke
                 raise _mistake(node, path, "the amount is missing. Write a number, or `null` for none.")
             if _is_null(node) and wanted.includes_none and _node_kind(options[0]) is not SequenceNode:
                 return None
+            if any(node.value in each.values for each in options if isinstance(each, types.LiteralType)):
+                return node.value
             fitting = (option for option in options if isinstance(node, _node_kind(option)))
             return _convert(node, next(fitting, options[0]), path, needed)
         case types.AnyType():

@@ -34,6 +34,8 @@ class Line(NamedTuple):
     reply: str | None = None
     number: int = 0
     """Its line in the file."""
+    user_id: str | None = None
+    """The end user who said it, so that erasing them takes the run that plays it too."""
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -102,7 +104,8 @@ async def run_batch(
         history: list[dict[str, Json]] = []
         question, before = None, trial.lines[0]
         for place, (line, context) in enumerate(zip(trial.lines, (None, *trial.digests), strict=False), 1):
-            caller = msgspec.structs.replace(await authority.admit(plan.tenant, Tags()), run_named=True)
+            caller = await authority.admit(plan.tenant, Tags())
+            caller = msgspec.structs.replace(caller, run_named=True, user_id=line.user_id)
             caller = pacer.paying(caller, trial.prefix + new_id("run"), thread)
             if question:
                 answered.setdefault(question.caller.run_id, [before.number]).append(line.number)

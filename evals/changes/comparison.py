@@ -1,7 +1,7 @@
 """Two versions, or two batches, side by side on the inputs that both have run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
@@ -100,26 +100,36 @@ async def compare(
     *,
     rules: Rules = PLAIN,
     pii: PiiRules | None = None,
+    renamed: Mapping[str, str] | None = None,
 ) -> Comparison:
-    """Each name is a batch's, or else a version's. A label on any run of an input holds for that input."""
+    """Each name is a batch's, or else a version's. A label on any run of an input holds for that input.
+
+    `renamed` has the names that the labels give to members which some runs know by another.
+    """
     if before == after:
         raise SluicewayError("Name two different versions or batches.")
     match = await matcher(store, labels, selection.tenant, pii)
 
     def work(duck: "DuckDBPyConnection") -> Comparison:
         use = match.apply(duck, selection, ["graph", "version", "reason"])
-        return _compare(duck, (before, after), use, rules)
+        return _compare(duck, (before, after), use, rules, renamed or {})
 
     return await store.warehouse.query(work, text=True)
 
 
-def _compare(duck: "DuckDBPyConnection", names: tuple[str, str], use: LabelUse, rules: Rules) -> Comparison:
+def _compare(
+    duck: "DuckDBPyConnection",
+    names: tuple[str, str],
+    use: LabelUse,
+    rules: Rules,
+    renamed: Mapping[str, str],
+) -> Comparison:
     first, second = names
     on_a_side = "version IN (?, ?) OR starts_with(run_id, ?) OR starts_with(run_id, ?)"
     unknown = leave_out_unknown(duck, on_a_side, *names, *map(batch_prefix, names))
     kinds = gather(duck, "a", first, second), gather(duck, "b", second, first)
     find_failures(duck, "judged")
-    found = pairs(duck, rules)
+    found = pairs(duck, rules, renamed)
     unlabelled = [each for each in found if each.expected is None]
     agreed = [each for each in found if each.expected is not None and not each.is_disputed]
     scored = [

@@ -1,5 +1,6 @@
 """Finding the runs in which two versions or batches met the same input, after the same earlier inputs."""
 
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -64,7 +65,7 @@ def gather(duck: "DuckDBPyConnection", table: str, name: str, other: str) -> Kin
     raise SluicewayError(f"No finished run belongs to a batch or a version `{name}`. {hint}".strip())
 
 
-def pairs(duck: "DuckDBPyConnection", rules: Rules) -> list[Pair]:
+def pairs(duck: "DuckDBPyConnection", rules: Rules, renamed: Mapping[str, str]) -> list[Pair]:
     """Of the tables `a` and `b`, given `failures`."""
     side = """(
         SELECT
@@ -84,7 +85,7 @@ def pairs(duck: "DuckDBPyConnection", rules: Rules) -> list[Pair]:
         ) AS known USING (tenant, turn) ORDER BY a.first"""
     ).fetchall()
     taken = duck.execute("SELECT taken FROM a UNION SELECT taken FROM b").fetchall()
-    routes = {text: decode_route(text) for (text,) in taken}
+    routes = {text: tuple(renamed.get(name, name) for name in decode_route(text)) for (text,) in taken}
     labels = rules.read({label for row in rows for label in row[2:4]}, routes.values())
 
     def runs(

@@ -88,6 +88,7 @@ async def open_configured(
             temporal = replicas.link_to_temporal(config.temporal, store, gateway.runtime)
             stack.push_async_callback(temporal.close)
         stack.push_async_callback(gateway.runtime.close, RUN_GRACE_SECONDS)
+        stack.push_async_callback(gateway.scorer.close)
         await stack.enter_async_context(
             gateway.jobs.running(resume_runs, temporal.keep_connected if temporal else None)
         )

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sluiceway.evals.changes.versions import Scorer
 from sluiceway.gateway.a2a.graph_calls import PipelineAgents
 from sluiceway.gateway.a2a.proxy import AgentProxy
 from sluiceway.gateway.a2a.push import PushRelay
@@ -80,7 +81,8 @@ class Parts:
         self.provide(runtime, PushRelay(agents), Persistence(store, authority, redactor, self.state))
         self.inbox = Inbox(store, authority, redactor, runtime)
         self.sign_on = SignOn(store, authority, self.upstreams)
-        self.provide(self.inbox, self.sign_on)
+        self.scorer = Scorer(store, authority, redactor, runtime, lambda: self.server.is_draining)
+        self.provide(self.inbox, self.sign_on, self.scorer)
         self.pipeline.guards.held.is_stopping = lambda: self.server.is_draining
         self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership, peers)
         self.server.parts[HostedAgents] = GraphAgents(runtime, store, authority, self.limiter)

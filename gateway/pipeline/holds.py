@@ -120,8 +120,8 @@ def _budgets(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
     for agent in caller.agents:
         if agent in policy.agents:
             budgets.append((f"agent:{agent}", f"agents.{agent}.budget", policy.agents[agent].budget))
-    if caller.user_id:
-        budgets.append((f"user:{caller.user_id}", "budget.user", policy.budget.user))
+    if caller.paying_user:
+        budgets.append((f"user:{caller.paying_user}", "budget.user", policy.budget.user))
     for scope, rule, budget in budgets:
         for length in LENGTHS:
             if (most := getattr(budget, length)) is not None:

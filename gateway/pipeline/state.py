@@ -74,7 +74,7 @@ class Attempt:
             span_id=os.urandom(8).hex() if caller.sampled else None,
             parent_span_id=caller.span_id,
         )
-        self.entry = OpenCall(self.call, counters(caller.agents, caller.user_id, self.call.started_at))
+        self.entry = OpenCall(self.call, counters(caller.agents, caller.paying_user, self.call.started_at))
         self.hold: Hold | None = None
         """Set where a budget is enforced."""
         self.evidence: Write | None = None

@@ -11,9 +11,9 @@ import yaml
 from sluiceway.graph.codec import as_text
 from sluiceway.graph.spec import GraphSpec, MemberSpec, SupervisorSpec, VersionSpec, stated
 
-MOST_WORDS = 2000
+MOST_WORDS = 4000
 """Matching takes quadratic time, so a longer text is compared line by line."""
-_WORD = re.compile(r"[A-Za-z0-9_]+ ?|.", re.DOTALL)  # Chinese has no spaces, so it goes by character
+_WORD = re.compile(r"[A-Za-z0-9_]+|.", re.DOTALL)  # Chinese has no spaces, so it goes by character
 
 Piece = tuple[Literal["same", "old", "new"], str]
 

@@ -69,6 +69,9 @@ class Versions:
     def in_file(self, graph: str) -> dict[str, Version]:
         return self._catalog.configured.get(graph, self._catalog.listing(graph)).versions
 
+    def entry(self, graph: str) -> GraphSpec:
+        return self._catalog.listing(graph).spec
+
     def edit(self, graph: str, label: str) -> Saved | None:
         """None for a version of the file's, which may have been exported under the same label."""
         return None if label in self.in_file(graph) else self.saved[graph].get(label)
@@ -90,7 +93,7 @@ class Versions:
     def problem(self, graph: str, label: str) -> str | None:
         """Why a saved version cannot run under today's config."""
         saved = self.edit(graph, label)
-        return saved and self._unconfigured(graph, saved.supervisor)
+        return self._unconfigured(graph, saved.supervisor) if saved else None
 
     def shares(self, graph: str) -> Shares:
         return _as_shares({v.label: v.weight for v in self._catalog.listing(graph).versions.values()})

@@ -15,6 +15,7 @@ from sluiceway.gateway.admin.console import (
     scores,
     signin,
     users,
+    versions,
     waste,
 )
 from sluiceway.gateway.admin.console.pages import HEADERS, asset, error_page
@@ -54,6 +55,7 @@ ROUTES = [
             graphs.list_graphs,
             graphs.show_graph,
             graphs.show_app,
+            *versions.HANDLERS,
             asset,
             unknown_page,
         ],
