@@ -10,6 +10,7 @@ from sluiceway.gateway.admin.console.bills import Amounts, amounts_for
 from sluiceway.gateway.admin.console.diagram import Diagram, diagram
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.traffic import Flow, on_app, on_graph
+from sluiceway.gateway.admin.console.versions import listed
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.graph.definition.chart import chart_of
 from sluiceway.graph.lifecycle.catalog import Version
@@ -75,6 +76,8 @@ async def show_graph(visit: NamedDependency[Visit]) -> Response[str]:
         version=version.label,
         description=visit.gateway.runtime.description(name),
         shares=visit.gateway.runtime.edits.shares(name),
+        versions=await listed(visit, name),
+        is_editable=version.source.supervisor is not None,
         elsewhere=Flow.of(row for row in rows if row["version"] != version.label),
         traffic=traffic,
         diagram=await asyncio.to_thread(diagram, traffic, amounts.currency),

@@ -500,7 +500,7 @@ async def test_a_change_holds_on_every_replica_once_it_is_answered(
 async def test_from_an_edit_through_a_score_a_share_and_a_promotion_to_a_rollback(desk, admin, browse):
     for text, expected in LABELLED.items():
         await label(desk, text, expected)
-    page = await browse("/console/graph/versions?name=support", credential=ADMIN_TOKEN)
+    page = await browse("/console/graph?name=support", credential=ADMIN_TOKEN)
     await follow(page, "Edit as a new version")
     await page.get_by_role("group", name="refunds").get_by_label("Description").fill("refund 退货")
     await page.get_by_role("button", name="Add a member").click()
