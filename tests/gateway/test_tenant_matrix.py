@@ -165,8 +165,20 @@ def rows(it):
         ],
         **{
             f"GET /console{page}": pages(f"/console{page}")
-            for page in ("", "/costs.csv", "/runs", "/approvals", "/routing", "/denials")
+            for page in (
+                "",
+                "/costs.csv",
+                "/runs",
+                "/approvals",
+                "/routing",
+                "/denials",
+                "/waste",
+                "/users",
+                "/scores",
+                "/graphs",
+            )
         },
+        "GET /console/denial": [(f"/console/denial?seq={it.denial.replace('zz', '9999')}", None)],
         "GET /console/run": [(path, None) for path in in_console],
         "POST /console/run": [
             (path, urlencode({"expected": "x", "csrf": it.csrf}).encode()) for path in in_console
@@ -217,6 +229,7 @@ async def make_acmes_things(site, town):
         "run": run["id"],
         "approval": run["approvals"][0]["id"],
         "task": task_of(await town.send("help", SECRET))["id"],
+        "denial": str((await site.sql("SELECT seq FROM audit WHERE action = 'denied'"))[0]["seq"]),
         "thread": "t1",
         "key": "k1",
     }
