@@ -178,6 +178,11 @@ def rows(it):
                 "/graphs",
             )
         },
+        "GET /console/graph": [
+            (f"/console/graph?name=support&tenant={it.tenant}", None),
+            ("/console/graph?name=support", None),
+        ],
+        "GET /console/app": pages("/console/app"),
         "GET /console/denial": [(f"/console/denial?seq={it.denial.replace('zz', '9999')}", None)],
         "GET /console/run": [(path, None) for path in in_console],
         "POST /console/run": [

@@ -1,6 +1,7 @@
 """How numbers, times and recorded content read on a page. Everything here returns plain text."""
 
 import re
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -36,10 +37,10 @@ def exactly(
     """
     if amount is None:
         return "unknown", "", ""
-    amounts = [Decimal(each) for each in (amount, *column) if each] or [Decimal(0)]
-    places = max(2, *(-int(each.normalize().as_tuple().exponent) for each in amounts))
+    amounts = [Decimal(each) for each in column if each] or [Decimal(amount)]
+    places = max(2, *(-int(each.normalize().as_tuple().exponent) for each in (Decimal(amount), *amounts)))
     text = f"{'$' * (currency == 'USD')}{amount:,.{places}f}"
-    cut = len(text) - places + max(2, 2 - max(amounts).adjusted())
+    cut = len(text) - places + max(2, 2 - statistics.median_low(amounts).adjusted())
     return text[:cut], text[cut:], "" if currency == "USD" else f" {currency or ''}"
 
 

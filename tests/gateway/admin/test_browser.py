@@ -5,6 +5,7 @@ import pytest
 from oidc_provider_mock import User, run_server_in_thread
 from playwright.async_api import expect
 
+from sluiceway.gateway.admin.console.sections import SECTIONS
 from tests.support.browser import follow, sign_in
 from tests.support.site import ADMIN_TOKEN, eventually
 
@@ -96,9 +97,11 @@ async def test_the_keyboard_alone_labels_a_run_and_a_phone_needs_no_sideways_scr
     await expect(page.get_by_label("Run id")).to_be_focused()
 
     await page.set_viewport_size({"width": 375, "height": 700})
-    for address in "", "/runs", f"/run?tenant=acme&id={'r' * 200}", "/approvals", "/routing", "/denials":
+    for address in *(each.path for each in SECTIONS.values()), f"/run?tenant=acme&id={'r' * 200}":
         await page.goto(f"/console{address}")
         assert await page.evaluate("document.documentElement.scrollWidth") == 375, address
+        for name in SECTIONS:
+            await expect(page.get_by_label("Sections").get_by_text(name)).to_be_in_viewport(ratio=1)
 
 
 @pytest.fixture
