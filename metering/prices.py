@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
-from genai_prices.data_snapshot import get_snapshot
-from genai_prices.types import ModelInfo, TieredPrices
 from msgspec import Meta
 
-from sluiceway.metering.providers import Provider
+from sluiceway.metering.providers import Provider, listed_providers
 from sluiceway.metering.usage import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, TieredPrices
 
 PICODOLLAR = Decimal("1E-12")
 ZERO = Decimal(0)
@@ -203,7 +204,7 @@ def listed_tariff(provider: Provider, model: str, service_tier: str | None) -> T
 @functools.cache
 def dearest_tariff(provider: Provider) -> Tariff:
     """No model that this provider serves has a higher price for input, or for output."""
-    everyone = {each.id: each for each in get_snapshot().providers}
+    everyone = {each.id: each for each in listed_providers()}
     own = everyone[provider.name or ""]
     sources = [own, *(everyone[name] for name in own.fallback_model_providers or ())]
     tariffs = [listed_tariff(provider, model.id, None) for each in sources for model in each.models]
@@ -245,7 +246,7 @@ def _listed_tariff(provider: Provider, model: str, tier: str | None, minute: int
         return Tariff(((-1, {}),), {}, ZERO, units) if units else None  # or by pages, which nothing counts
     if not re.search("audio|realtime|omni|voxtral", info.id):  # these bill audio apart, listed or not
         listed.setdefault("input_audio_mtok", listed["input_mtok"])
-    tiered = [price for price in listed.values() if isinstance(price, TieredPrices)]
+    tiered = [price for price in listed.values() if hasattr(price, "tiers")]
     tiers = tuple(
         (above, _with_defaults({kind: _above(listed.get(key), above) for kind, key in _LISTED_RATES.items()}))
         for above in sorted({-1, *(each.start for price in tiered for each in price.tiers)})
@@ -255,16 +256,16 @@ def _listed_tariff(provider: Provider, model: str, tier: str | None, minute: int
     return Tariff(tiers, {**provider.tool_prices, **tools}, per_thousand.get("requests_kcount", ZERO))
 
 
-def _above(price: Decimal | TieredPrices | None, input_tokens: int) -> Decimal | None:
-    if not isinstance(price, TieredPrices):
+def _above(price: "Decimal | TieredPrices | None", input_tokens: int) -> Decimal | None:
+    if price is None or isinstance(price, Decimal):
         return price
     return next((tier.price for tier in reversed(price.tiers) if tier.start <= input_tokens), price.base)
 
 
 @functools.lru_cache(maxsize=4096)
-def _model_info(provider: str | None, model: str) -> ModelInfo | None:
+def _model_info(provider: str | None, model: str) -> "ModelInfo | None":
     # The snapshot's own look-up remembers every miss, which invented names would grow without bound.
-    providers = get_snapshot().providers
+    providers = listed_providers()
     if provider:
         candidates = [each for each in providers if each.id == provider]
     else:

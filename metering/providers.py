@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from genai_prices.data_snapshot import get_snapshot
+if TYPE_CHECKING:
+    from genai_prices.types import Provider as ListedProvider
 
 OLD_LIMIT, NEW_LIMIT = "max_tokens", "max_completion_tokens"
 ApiName = Literal["chat", "responses", "messages"]
@@ -178,6 +179,12 @@ PROVIDERS = {
 UNKNOWN = Provider()
 
 
+def listed_providers() -> "list[ListedProvider]":
+    from genai_prices.data_snapshot import get_snapshot  # slow to import, and most commands do without it
+
+    return get_snapshot().providers
+
+
 @functools.cache
 def provider_named(name: str | None) -> Provider:
     return PROVIDERS.get(name) or (replace(UNKNOWN, name=name) if name else UNKNOWN)
@@ -186,9 +193,9 @@ def provider_named(name: str | None) -> Provider:
 @functools.lru_cache(maxsize=256)
 def provider_at(url: str) -> str | None:
     patterns = [(each.name, each.url) for each in PROVIDERS.values() if each.url]
-    patterns += [(each.id, each.api_pattern) for each in get_snapshot().providers]
+    patterns += [(each.id, each.api_pattern) for each in listed_providers()]
     return next((name for name, pattern in patterns if re.match(pattern, url)), None)
 
 
 def provider_names() -> list[str]:
-    return sorted({*filter(None, PROVIDERS), *(each.id for each in get_snapshot().providers)})
+    return sorted({*filter(None, PROVIDERS), *(each.id for each in listed_providers())})
