@@ -22,7 +22,7 @@ from sluiceway.metering.budgets import (
 )
 from sluiceway.metering.charges import Rate
 from sluiceway.metering.spend import States, read_states
-from sluiceway.store.database import Row, Tx, marks
+from sluiceway.store.database import Row, Tx
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import append
 from sluiceway.store.records.calls import Call
@@ -108,21 +108,18 @@ class _Books:
         self._watched: dict[tuple[str, Watch], int] = {}
         """What this transaction spends of each budget that has alerts."""
         self._refused: list[tuple[str, Watch]] = []
-        caps, call_ids, tenants = [], [], set()
+        caps, settling = [], []
         for change in changes:
             call = change.entry.call
             if isinstance(change, Opening):
                 caps += [(call.tenant, cap.scope, cap.period) for cap in change.caps]
             else:
-                call_ids.append(call.call_id)
-                tenants.add(call.tenant)
+                settling.append((call.call_id, call.tenant))
         if caps:  # a tenant's holds take turns. A settlement need not: it changes each counter in one step
             tx.lock(*{f"spend {tenant}" for tenant, _, _ in caps})
             self._states = read_states(tx, caps)
-        if call_ids:
-            own = f"call_id IN ({marks(call_ids)}) AND tenant IN ({marks(tenants)})"
-            sql = f"DELETE FROM open_calls WHERE {own} RETURNING call_id, tenant"
-            self._closed.update(tx.all(sql, *call_ids, *tenants))
+        if settling:
+            self._closed = tx.delete("open_calls", ("call_id", "tenant"), settling)
 
     def open(self, opening: Opening) -> Refusal | None:
         entry, quote, call = opening.entry, opening.quote, opening.entry.call

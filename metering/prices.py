@@ -1,6 +1,8 @@
 """What tokens cost: the config's own prices, or else genai-prices'. All arithmetic is in Decimal."""
 
+import bisect
 import functools
+import operator
 import re
 import time
 from collections.abc import Mapping
@@ -54,6 +56,19 @@ _DEFAULT_RATES = {
     "image_input": ("input", 1),
     "reasoning": ("output", 1),
 }
+_PARTS = {
+    ("cached_input", "input"): "cached",
+    ("cache_write", "input"): "cache_write",
+    ("cache_write_1h", "cache_write"): "cache_write_1h",
+    ("cache_write_12h", "cache_write"): "cache_write_12h",
+    ("audio_input", "input"): "audio_input",
+    ("image_input", "input"): "image_input",
+    ("reasoning", "output"): "reasoning",
+    ("audio_output", "output"): "audio_output",
+    ("image_output", "output"): "image_output",
+}
+"""A kind of token and the kind that it is counted within, with its field in `Usage`."""
+_part_counts = operator.attrgetter(*_PARTS.values())
 
 
 def _about(text: str) -> Meta:
@@ -117,7 +132,7 @@ class Price(TieredPrice, frozen=True, kw_only=True):
             raise ValueError("a price needs `input`, or a price for a unit, such as `per_image`.")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Tariff:
     """One model's prices at one time, on one service tier."""
 
@@ -132,33 +147,29 @@ class Tariff:
         tiers = ((above, {kind: rate * share for kind, rate in rates.items()}) for above, rates in self.tiers)
         return replace(self, tiers=tuple(tiers))
 
+    @functools.cached_property
+    def kinds(self) -> frozenset[str]:
+        """Those that have a price at every size."""
+        return frozenset.intersection(*(frozenset(rates) for _, rates in self.tiers))
+
+    def reached(self, input_tokens: float) -> int:
+        """How many of the tiers this much input reaches."""
+        return bisect.bisect_left(self.tiers, input_tokens, key=operator.itemgetter(0))
+
     def rates(self, input_tokens: int) -> Rates:
-        return next(rates for above, rates in reversed(self.tiers) if input_tokens > above)
+        return self.tiers[self.reached(input_tokens) - 1][1]
 
-    def dearest(self, kinds: tuple[str, ...], input_tokens: float) -> Decimal:
-        """The highest rate of those kinds that a call with up to this much input can be charged."""
-        reached = [rates for above, rates in self.tiers if input_tokens > above]
-        return max([rates.get(kind, ZERO) for rates in reached for kind in kinds])
-
-    def covers(self, kind: str) -> bool:
-        return all(kind in rates for _, rates in self.tiers)
+    def dearest(self, kinds: tuple[str, ...], reached: int | None = None) -> Decimal:
+        """The highest rate of those kinds that a call can be charged which reaches so many tiers."""
+        return max([rates.get(kind, ZERO) for _, rates in self.tiers[:reached] for kind in kinds])
 
     def cost(self, usage: Usage) -> Decimal | None:
         """None if any part has no price."""
-        rates, long_writes = self.rates(usage.input), usage.cache_write_12h or 0
-        tokens = {
-            "input": usage.input - usage.cached - usage.cache_write - usage.audio_input - usage.image_input,
-            "cached_input": usage.cached,
-            "cache_write": usage.cache_write - usage.cache_write_1h - long_writes,
-            "cache_write_1h": usage.cache_write_1h,
-            "cache_write_12h": long_writes,
-            "audio_input": usage.audio_input,
-            "image_input": usage.image_input,
-            "output": usage.output - usage.reasoning - usage.audio_output - usage.image_output,
-            "reasoning": usage.reasoning,
-            "audio_output": usage.audio_output,
-            "image_output": usage.image_output,
-        }
+        rates, tokens = self.rates(usage.input), {"input": usage.input, "output": usage.output}
+        for (kind, whole), count in filter(
+            operator.itemgetter(1), zip(_PARTS, _part_counts(usage), strict=True)
+        ):
+            tokens[kind], tokens[whole] = count, tokens.get(whole, 0) - count
         try:
             millionths = sum([rates[kind] * count for kind, count in tokens.items() if count], ZERO)
             fees = sum([self.per_tool_use[tool] * uses for tool, uses in usage.tool_uses.items() if uses])

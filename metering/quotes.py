@@ -1,5 +1,6 @@
 """The most that a request can cost. What cannot be counted is limited, or taken at the model's maximum."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -106,13 +107,10 @@ def quote(
     total = sum if factors.bills_every_model else max
     terms = []
     for uses, fetched in TOOL_LIMITS if factors.tools else [(0, 0)]:
-        by_own, by_others = (
-            [_most(factors, each, consulted, uses, fetched) for each in group] for group in (own, others)
-        )
-        fixed, per_output_token = (
-            Decimal(total([max(each[part] for each in by_own), *(each[part] for each in by_others)]))
-            for part in (0, 1)
-        )
+        bounds = [_most(factors, each, consulted, uses, fetched) for each in (*own, *others)]
+        fixed, per_output_token = [
+            Decimal(total([max(part[: len(own)]), *part[len(own) :]])) for part in zip(*bounds, strict=True)
+        ]
         fixed += per_output_token * factors.output_tokens
         terms.append(Terms(math.ceil(fixed), per_output_token, uses or None, fetched or None))
     return Quote(terms, output_limit if factors.needs_output_limit else 0)
@@ -140,7 +138,7 @@ def _most(
     counted = by.counted + factors.hidden_tokens + CHAT_TEMPLATE_TOKENS
     window = max((by.model.context_window or 0), counted)
     read = longest = first = min(counted + by.uncounted, window)
-    counts = _tool_uses(factors, allowed)
+    counts = _tool_uses(factors, allowed) if factors.tools else []
     over_tools = sum if factors.limits_each_turn else max
     turns = 1 + over_tools([0, *counts])
     if factors.limits_each_turn:
@@ -198,11 +196,26 @@ def _fee(
 
 def _token_rates(factors: CostFactors, tariff: Tariff, size: float = math.inf) -> tuple[Decimal, Decimal]:
     """The most picodollars for one token of input, and for one of output."""
-    inputs = ("input", "cached_input", "cache_write", "image_input", factors.long_cache_write or "input")
+    per_input, per_output = _dearest(
+        tariff,
+        tariff.reached(size),
+        factors.long_cache_write,
+        factors.hears,
+        factors.may_hear,
+        factors.speaks,
+    )
+    return per_input * factors.surcharge, per_output * factors.surcharge
+
+
+@functools.lru_cache(maxsize=4096)
+def _dearest(
+    tariff: Tariff, reached: int, long_cache_write: str | None, hears: bool, may_hear: bool, speaks: bool
+) -> tuple[Decimal, Decimal]:
+    inputs = ("input", "cached_input", "cache_write", "image_input", long_cache_write or "input")
     outputs = ("output", "reasoning", "image_output")
-    for kind, is_used in (("audio_input", factors.hears), ("audio_output", factors.speaks)):
-        if is_used and not tariff.covers(kind):
+    for kind, is_used in (("audio_input", hears), ("audio_output", speaks)):
+        if is_used and kind not in tariff.kinds:
             raise unpriced("this model's audio", f"`price.{kind}`")
-    per_input = tariff.dearest((*inputs, "audio_input") if factors.may_hear else inputs, size)
-    per_output = tariff.dearest((*outputs, "audio_output") if factors.speaks else outputs, size)
-    return per_input.scaleb(6) * factors.surcharge, per_output.scaleb(6) * factors.surcharge
+    per_input = tariff.dearest((*inputs, "audio_input") if may_hear else inputs, reached)
+    per_output = tariff.dearest((*outputs, "audio_output") if speaks else outputs, reached)
+    return per_input.scaleb(6), per_output.scaleb(6)

@@ -1,5 +1,6 @@
 """Token counts, read from each provider's dialect into one shape."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -40,38 +41,40 @@ class Usage(msgspec.Struct, kw_only=True):
 
 def openai_usage(report: Json) -> Usage | None:
     """Chat completions, completions, embeddings and Responses, from any OpenAI-compatible server."""
-    prompt = _count(report, "prompt_tokens") or _count(report, "input_tokens")
-    completion = _count(report, "completion_tokens") or _count(report, "output_tokens")
-    total = _count(report, "total_tokens")
+    counts = _counts(report)
+    prompt = counts["prompt_tokens"] or counts["input_tokens"]
+    completion = counts["completion_tokens"] or counts["output_tokens"]
+    total = counts["total_tokens"]
     if not (prompt or completion or total):
         return None  # some servers send zeros where they have no counts
-    inputs = report.get("prompt_tokens_details") or report.get("input_tokens_details")
-    outputs = report.get("completion_tokens_details") or report.get("output_tokens_details")
+    details = report.get("prompt_tokens_details") or report.get("input_tokens_details")
+    inputs = _counts(details)
+    outputs = _counts(report.get("completion_tokens_details") or report.get("output_tokens_details"))
     prompt = prompt or max(total - completion, 0)
     unlisted = max(total - prompt - completion, 0)  # Gemini's and xAI's thinking is only in the total
     cached = min(
         prompt,
-        _count(inputs, "cached_tokens")
-        or _count(report, "prompt_cache_hit_tokens")  # DeepSeek
-        or _count(report, "num_cached_tokens")  # Mistral
-        or _count(report, "cached_tokens"),  # Moonshot
+        inputs["cached_tokens"]
+        or counts["prompt_cache_hit_tokens"]  # DeepSeek
+        or counts["num_cached_tokens"]  # Mistral
+        or counts["cached_tokens"],  # Moonshot
     )
-    written = _count(inputs, "cache_write_tokens") or _count(inputs, "cache_creation_input_tokens")  # Qwen
+    written = inputs["cache_write_tokens"] or inputs["cache_creation_input_tokens"]  # Qwen
     written = min(written, prompt - cached)
-    by_lifetime = inputs.get("cache_write_tokens_details") if written else None
+    by_lifetime = details.get("cache_write_tokens_details") if written else None
     output, fresh = completion + unlisted, prompt - cached - written
-    audio_input = min(_count(inputs, "audio_tokens"), fresh)
-    audio_output = min(_count(outputs, "audio_tokens"), output)
-    image_output = min(_count(outputs, "image_tokens"), output - audio_output)
+    audio_input = min(inputs["audio_tokens"], fresh)
+    audio_output = min(outputs["audio_tokens"], output)
+    image_output = min(outputs["image_tokens"], output - audio_output)
     return Usage(
         input=prompt,
         cached=cached,
         cache_write=written,
-        cache_write_12h=min(_count(by_lifetime, "ttl_12h_tokens"), written) if by_lifetime else None,
+        cache_write_12h=min(_counts(by_lifetime)["ttl_12h_tokens"], written) if by_lifetime else None,
         audio_input=audio_input,
-        image_input=min(_count(inputs, "image_tokens"), fresh - audio_input),
+        image_input=min(inputs["image_tokens"], fresh - audio_input),
         output=output,
-        reasoning=min(_count(outputs, "reasoning_tokens") or unlisted, output - audio_output - image_output),
+        reasoning=min(outputs["reasoning_tokens"] or unlisted, output - audio_output - image_output),
         audio_output=audio_output,
         image_output=image_output,
     )
@@ -87,7 +90,7 @@ def anthropic_usage(report: Json, refusals: Mapping[str | None, str | None] = {}
     usage = _anthropic_tokens([report, *(each for each in iterations if each.get("type") == "compaction")])
     if not (usage.input or usage.output):
         return None
-    if searches := _count(report.get("server_tool_use"), "web_search_requests"):
+    if searches := _counts(report.get("server_tool_use"))["web_search_requests"]:
         usage.tool_uses = {"web_search": searches}
     answered = [each.get("model") for each in iterations if each.get("type") == "fallback_message"]
     for each in iterations:
@@ -126,17 +129,18 @@ def _anthropic_tokens(reports: list[Json]) -> Usage:
     """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
     usage = Usage()
     for report in reports:
-        cached = _count(report, "cache_read_input_tokens")
-        written = _count(report, "cache_creation_input_tokens")
-        output = _count(report, "output_tokens")
-        usage.input += _count(report, "input_tokens") + cached + written
+        counts = _counts(report)
+        cached = counts["cache_read_input_tokens"]
+        written = counts["cache_creation_input_tokens"]
+        output = counts["output_tokens"]
+        usage.input += counts["input_tokens"] + cached + written
         usage.cached += cached
         usage.cache_write += written
         usage.cache_write_1h += min(
-            _count(report.get("cache_creation"), "ephemeral_1h_input_tokens"), written
+            _counts(report.get("cache_creation"))["ephemeral_1h_input_tokens"], written
         )
         usage.output += output
-        usage.reasoning += min(_count(report.get("output_tokens_details"), "thinking_tokens"), output)
+        usage.reasoning += min(_counts(report.get("output_tokens_details"))["thinking_tokens"], output)
     return usage
 
 
@@ -144,6 +148,10 @@ def _is_amount(value: Json) -> bool:
     return type(value) in (int, float) and 0 <= value < IMPLAUSIBLE**1.5
 
 
-def _count(report: Json, name: str) -> int:
-    value = report.get(name) if isinstance(report, dict) else None
-    return int(value) if isinstance(value, int | float) and 0 < value < IMPLAUSIBLE else 0
+def _counts(report: Json) -> defaultdict[str, int]:
+    """Whatever is missing, or is not a plausible count, is 0."""
+    counts: defaultdict[str, int] = defaultdict(int)
+    for name, value in report.items() if isinstance(report, dict) else ():
+        if value and isinstance(value, (int, float)) and 0 < value < IMPLAUSIBLE:
+            counts[name] = int(value)
+    return counts

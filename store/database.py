@@ -28,6 +28,9 @@ class Tx(Protocol):
     def many(self, sql: str, rows: Iterable[Sequence[object]], *, distinct: bool = False) -> None:
         """An INSERT sends many rows in one statement. An upsert can only if their keys are `distinct`."""
 
+    def delete(self, table: str, columns: Sequence[str], keys: Sequence[Row]) -> set[Row]:
+        """Delete the rows with these keys, and return the keys that were there."""
+
     def script(self, sql: str) -> None:
         """Execute any number of statements, which take no parameters."""
 

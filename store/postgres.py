@@ -15,7 +15,7 @@ from typing import Any
 import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from sluiceway.store.database import Locked, Row, T, Tx, announce
+from sluiceway.store.database import Locked, Row, T, Tx, announce, marks
 from sluiceway.store.errors import Refusal, StoreUnavailable
 
 WRITERS, BATCHES, READERS, SCANNERS = 4, 2, 3, 3
@@ -80,6 +80,11 @@ class PostgresTx:
         while some := list(itertools.islice(rest, ROWS_AT_ONCE if values else 1)):
             joined = sql.replace(values[0], ", ".join([values[0]] * len(some)), 1) if values else sql
             self.run(joined, *itertools.chain.from_iterable(some))
+
+    def delete(self, table: str, columns: Sequence[str], keys: Sequence[Row]) -> set[Row]:
+        names, rows = ", ".join(columns), ", ".join([f"({marks(columns)})"] * len(keys))
+        sql = f"DELETE FROM {table} WHERE ({names}) IN ({rows}) RETURNING {names}"
+        return set(self.all(sql, *itertools.chain.from_iterable(keys)))
 
     def copy(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         with self._connection.cursor().copy(

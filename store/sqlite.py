@@ -31,6 +31,8 @@ PAUSE_MS = 20
 """How long a checkpoint may keep writers waiting for a reader to finish."""
 LONG_WAL_PAGES = 8000
 KEPT_WAL_BYTES = 64 * 2**20
+CACHED_STATEMENTS = 400
+"""Each length of an `IN` list is a statement of its own."""
 
 _BAD_VALUES = (apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError)
 
@@ -48,6 +50,10 @@ class SqliteTx:
 
     def many(self, sql: str, rows: Iterable[Sequence[Any]], *, distinct: bool = False) -> None:
         self._connection.executemany(sql, rows)
+
+    def delete(self, table: str, columns: Sequence[str], keys: Sequence[Row]) -> set[Row]:
+        sql = f"DELETE FROM {table} WHERE {' = ? AND '.join(columns)} = ?"
+        return {key for key in keys if self.run(sql, *key)}
 
     def script(self, sql: str) -> None:
         self._connection.execute(sql).fetchall()
@@ -101,8 +107,10 @@ class Sqlite:
         return await future
 
     async def read(self, work: Callable[[Tx], T]) -> T:
-        with self._available():
+        try:
             return _in_snapshot(self._writer, work)
+        except apsw.Error as error:
+            raise self._unavailable(error) from error
 
     async def scan(self, work: Callable[[Tx], T]) -> T:
         def run() -> T:
@@ -139,7 +147,7 @@ class Sqlite:
         self._writer.close()
 
     def _connect(self) -> apsw.Connection:
-        connection = apsw.Connection(str(self._path))
+        connection = apsw.Connection(str(self._path), statementcachesize=CACHED_STATEMENTS)
         connection.set_busy_timeout(int(BUSY_SECONDS * 1000))
         return connection
 
@@ -157,25 +165,31 @@ class Sqlite:
         try:
             yield
         except apsw.Error as error:
-            raise StoreUnavailable(f"{self._path}: {error}") from error
+            raise self._unavailable(error) from error
+
+    def _unavailable(self, error: Exception) -> StoreUnavailable:
+        return StoreUnavailable(f"{self._path}: {error}")
 
     def _commit_queue(self) -> None:
         jobs, self._queue = self._queue, []
+        outcomes: list[tuple[Any, Exception | None]]
         try:
-            with self._available():
-                if not self._begin():
-                    self._queue = jobs
-                    self._loop.call_later(0.002, self._commit_queue)
-                    return
-                try:
+            if not self._begin():
+                self._queue = jobs
+                self._loop.call_later(0.002, self._commit_queue)
+                return
+            try:
+                if len(jobs) == 1:  # a savepoint would copy each page that it changes
+                    outcomes = [(jobs[0][0](self._tx), None)]
+                else:
                     outcomes = [self._attempt(work) for work, _ in jobs]
-                    self._writer.execute("COMMIT")
-                except BaseException:
-                    if self._writer.in_transaction:
-                        self._writer.execute("ROLLBACK")
-                    raise
-        except StoreUnavailable as error:
-            outcomes = [(None, error)] * len(jobs)
+                self._writer.execute("COMMIT")
+            except BaseException:
+                if self._writer.in_transaction:
+                    self._writer.execute("ROLLBACK")
+                raise
+        except Exception as error:
+            outcomes = [(None, self._failure(error))] * len(jobs)
         else:
             announce(self, self._tx.appended)
         self._tx.appended = []
@@ -206,6 +220,7 @@ class Sqlite:
         """Run one job of a group, so that its failure undoes nobody else's work."""
         self._writer.execute("SAVEPOINT job")
         appended_before = len(self._tx.appended)
+        outcome: tuple[Any, Exception | None]
         try:
             outcome = work(self._tx), None
         except Exception as error:
@@ -213,11 +228,13 @@ class Sqlite:
                 raise
             self._writer.execute("ROLLBACK TO job")
             del self._tx.appended[appended_before:]
-            unavailable = isinstance(error, apsw.Error) and not isinstance(error, _BAD_VALUES)
-            self._writer.execute("RELEASE job")
-            return None, StoreUnavailable(f"{self._path}: {error}") if unavailable else error
+            outcome = None, self._failure(error)
         self._writer.execute("RELEASE job")
         return outcome
+
+    def _failure(self, error: Exception) -> Exception:
+        is_ours = isinstance(error, apsw.Error) and not isinstance(error, _BAD_VALUES)
+        return self._unavailable(error) if is_ours else error
 
     async def _keep_synced(self) -> None:
         while not self._closing.is_set():

@@ -16,7 +16,7 @@ REMEMBERED_NAMES = 1000
 WITHOUT_DEPLOYMENT = ("/responses", "/conversations", "/files", "/batches")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Destination:
     alias: str
     """The name that the caller asked for, or that of a fallback."""
@@ -25,7 +25,7 @@ class Destination:
     settings: ModelSettings
     weight: float = 1
 
-    @property
+    @functools.cached_property
     def model(self) -> str:
         return self.settings.model or self.alias
 
@@ -88,7 +88,7 @@ class Destination:
         key = self.api_key(tenant)
         return {header: f"Bearer {key}" if header == "authorization" else key} if key else {}
 
-    @property
+    @functools.cached_property
     def _is_azure(self) -> bool:
         url = self.upstream.base_url
         return bool(self.upstream.api_version) or (

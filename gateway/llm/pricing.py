@@ -1,6 +1,8 @@
 """Which model a destination really is, and so which prices and limits apply to it."""
 
+import functools
 import re
+import time
 from decimal import Decimal
 
 import msgspec
@@ -23,8 +25,12 @@ class Pricing:
     def __init__(self) -> None:
         self._served = LRUCache[tuple[str, str], tuple[str, ...]](10_000)
         """The models that replies have named, by address and requested name. The latest is first."""
+        # Every call asks for these several times. They change only with what has served, and with the time.
+        remember = functools.lru_cache(maxsize=4096)
+        self.models, self.family = remember(self._models), remember(self._family)
+        self._tariff, self._tariffs = remember(self._find_tariff), remember(self._find_tariffs)
 
-    def models(self, to: Destination) -> tuple[str, ...]:
+    def _models(self, to: Destination) -> tuple[str, ...]:
         """Those that may answer. There are none for a deployment that has not answered yet."""
         served = self._served.get((to.upstream.base_url, to.model), ())
         if to.settings.base_model:
@@ -39,8 +45,10 @@ class Pricing:
         if name not in known and not factors.other_models and not (known and name == to.model):
             key = to.upstream.base_url, to.model
             self._served[key] = (name, *self._served.get(key, ()))[:MODELS_PER_NAME]
+            for cache in (self.models, self.family, self._tariff, self._tariffs):
+                cache.cache_clear()
 
-    def family(self, to: Destination, name: str | None = None) -> Model:
+    def _family(self, to: Destination, name: str | None = None) -> Model:
         """With what the config says of it, unless `name` is some other model."""
         own, model = to.settings, name or next(iter(self.models(to)), to.model)
         family = family_of(model)
@@ -59,6 +67,23 @@ class Pricing:
 
     def tariff(self, to: Destination, tier: str | None, name: str | None = None) -> Tariff | None:
         """The config's, or else that which is listed for `name`, or for the model that was asked for."""
+        return self._tariff(to, tier, name, time.time() // 60)
+
+    def tariffs(self, to: Destination, tier: str | None) -> tuple[Tariff, ...]:
+        """Each at which it may answer, the expected one first. There are none if that one is unknown."""
+        return self._tariffs(to, tier, time.time() // 60)
+
+    def _find_tariffs(self, to: Destination, tier: str | None, minute: float) -> tuple[Tariff, ...]:
+        if (expected := self.tariff(to, tier)) is None:
+            return ()
+        others = [self.tariff(to, tier, name) for name in self.models(to)[1:]]
+        if to.provider.account_tier and tier in (None, "auto"):
+            others.append(self.tariff(to, to.provider.account_tier))
+        return tuple(dict.fromkeys((expected, *filter(None, others))))
+
+    def _find_tariff(
+        self, to: Destination, tier: str | None, name: str | None, minute: float
+    ) -> Tariff | None:
         if to.settings.price:
             return own_tariff(to.settings.price, tier)
         asked = self.models(to)[:1]
@@ -95,13 +120,13 @@ class Pricing:
             and (reported := reported_cost(decoder.usage_report, to.provider)) is not None
         ):
             return reported.quantize(PICODOLLAR), savings, discount
-        costs = [tariff.cost(usage) if tariff else None]
+        cost = tariff.cost(usage) if tariff else None
         for model, used in usage.others:
             is_own = _SNAPSHOT.sub("", model) == _SNAPSHOT.sub("", to.model)
             other = self.tariff(to, None) if is_own else listed_tariff(to.provider, model, None)
-            costs.append(other.cost(used) if other else None)
-        known = [each for each in costs if each is not None]
-        return (sum(known[1:], known[0]), savings, discount) if len(known) == len(costs) else (None, None, 0)
+            part = other.cost(used) if other else None
+            cost = None if cost is None or part is None else cost + part
+        return (None, None, 0) if cost is None else (cost, savings, discount)
 
     def _served_by(
         self, to: Destination, factors: CostFactors, name: str | None, tier: str | None
@@ -115,7 +140,7 @@ class Pricing:
 
 def covers(tariff: Tariff, factors: CostFactors) -> bool:
     """A price of input alone does for embeddings, and must not make a chat's output free."""
-    return tariff.covers("input") and (not factors.generates or tariff.covers("output"))
+    return "input" in tariff.kinds and (not factors.generates or "output" in tariff.kinds)
 
 
 def _named(decoder: ModelDecoder) -> str | None:

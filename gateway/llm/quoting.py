@@ -1,6 +1,5 @@
 """The most that a request can cost at one destination."""
 
-import math
 from decimal import Decimal
 
 import msgspec
@@ -40,13 +39,14 @@ class Quoter:
         family, media = self._pricing.family(to), size.media
         is_unlimited = factors.takes_no_limit or (to.provider.unlimited_thinking and family.hides_thinking)
         unlimited = family.max_output if is_unlimited else 0
+        kinds = {each.kind for each in media}
         factors = msgspec.structs.replace(
             factors,
             output_tokens=max(limit.tokens, factors.output_tokens) + unlimited,
             needs_output_limit=limit.open_field is not None,
             surcharge=factors.surcharge * self._pricing.surcharge(to) * to.provider.price_spread,
-            hears=any(each.kind == "audio" for each in media),
-            may_hear=bool(size.stored_tokens) or any(each.kind != "image" for each in media),
+            hears="audio" in kinds,
+            may_hear=bool(size.stored_tokens) or bool(kinds - {"image"}),
         )
         if factors.tools and to.provider.unlimited_tools and not factors.certain_tool_uses:
             factors.unbounded = "this provider's hosted tools"
@@ -60,12 +60,12 @@ class Quoter:
             return Candidate(*self._listed(to, name, CostFactors(), "the advisor's model"), 0, 0)
 
         def quote_for(text: dict[Model, int]) -> Quote:
-            own, rest = (
-                [Candidate(tariff, m, text[m] + size.token_ids, uncounted[m]) for tariff, m in each]
-                for each in (priced, others)
-            )
+            candidates = [
+                Candidate(tariff, m, text[m] + size.token_ids, uncounted[m])
+                for tariff, m in (*priced, *others)
+            ]
             most = self._most_output(size, to, family, known, text[family] + uncounted[family])
-            return quote(factors, own, rest, consulted, most)
+            return quote(factors, candidates[: len(priced)], candidates[len(priced) :], consulted, most)
 
         # Text is not tokenised if even a token for each byte is negligible.
         found = quote_for(dict.fromkeys(uncounted, size.text.bytes))
@@ -83,20 +83,17 @@ class Quoter:
         routing = body["provider"] if isinstance(body.get("provider"), dict) else {}
         most = dict(routing["max_price"]) if isinstance(routing.get("max_price"), dict) else {}
         for name, kind in (("prompt", "input"), ("completion", "output")):
-            held = float(max(each.dearest((kind,), math.inf) for each in tariffs) * spread)
+            held = float(max(each.dearest((kind,)) for each in tariffs) * spread)
             most[name] = min(most[name], held) if type(most.get(name)) in (int, float) else held
         return {"provider": routing | {"max_price": most}}
 
-    def _own_tariffs(self, to: Destination, factors: CostFactors, label: str) -> list[Tariff]:
+    def _own_tariffs(self, to: Destination, factors: CostFactors, label: str) -> tuple[Tariff, ...]:
         if self._pricing.is_unknown(to):
-            return [dearest_tariff(to.provider)]
-        tariff = self._pricing.tariff(to, factors.tier)
-        if tariff is None or not covers(tariff, factors):
+            return (dearest_tariff(to.provider),)
+        tariffs = self._pricing.tariffs(to, factors.tier)
+        if not (tariffs and covers(tariffs[0], factors)):
             raise unpriced(f"`{label}` on this service tier" if factors.tier else f"`{label}`")
-        others = [self._pricing.tariff(to, factors.tier, name) for name in self._pricing.models(to)[1:]]
-        if to.provider.account_tier and factors.tier in (None, "auto"):
-            others.append(self._pricing.tariff(to, to.provider.account_tier))
-        return list(dict.fromkeys((tariff, *filter(None, others))))
+        return tariffs
 
     def _listed(self, to: Destination, name: str, factors: CostFactors, what: str) -> tuple[Tariff, Model]:
         tariff = listed_tariff(to.provider, name, factors.tier)

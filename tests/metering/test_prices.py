@@ -15,7 +15,7 @@ def test_costs_equal_genai_prices_for_every_model_size_and_tier(provider):
     for model in next(each for each in get_snapshot().providers if each.id == provider).models:
         for size, tier in [(2000, None), (400_000, None), (2000, "priority"), (2000, "flex")]:
             tariff = listed_tariff(provider_named(provider), model.id, tier)
-            if tariff is None or not tariff.covers("output"):
+            if tariff is None or "output" not in tariff.kinds:
                 continue
             hourly = 100 if provider == "anthropic" and "-4" in model.id else 0
             ours = Usage(input=size, cached=700, cache_write=300, cache_write_1h=hourly, output=50)

@@ -91,11 +91,11 @@ class Meter(NamedTuple):
             return (
                 None if work.units is None else (tariff.per_unit[self.unit] * work.units).quantize(PICODOLLAR)
             )
-        if not (tariff and work.usage and tariff.covers("input")):
+        if not (tariff and work.usage and "input" in tariff.kinds):
             return None
         usage = msgspec.structs.replace(work.usage)
         if self.output != "output":  # a model with one price for its output lists it as `output`
-            is_listed = tariff.covers(self.output)
+            is_listed = self.output in tariff.kinds
             setattr(usage, self.output, (getattr(usage, self.output) or usage.output) * is_listed)
         return tariff.cost(usage)
 
