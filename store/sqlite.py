@@ -101,9 +101,11 @@ class Sqlite:
 
     async def write(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
         future: asyncio.Future[T] = self._loop.create_future()
-        if not self._queue:
-            self._loop.call_soon(self._commit_queue)
         self._queue.append((work, future))
+        if len(self._queue) == 1 and waits:
+            self._loop.call_soon(self._commit_queue)
+        elif len(self._queue) == 1:  # a batch has gathered its changes already
+            self._commit_queue()
         return await future
 
     async def read(self, work: Callable[[Tx], T]) -> T:
