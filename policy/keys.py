@@ -19,7 +19,7 @@ from yaml import MappingNode, SequenceNode
 from sluiceway.policy.identity import key_digest
 from sluiceway.policy.model import Key, Policy
 from sluiceway.policy.registry import PolicyFolder
-from sluiceway.policy.salvage import listed_keys, salvage
+from sluiceway.policy.salvage import keys_in_text, listed_keys, salvage
 from sluiceway.policy.yaml_files import Document, suggestion
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import now
@@ -122,8 +122,8 @@ def revoke_keys(folder: Path, tenant: str, which: str) -> list[tuple[Key, Path]]
                 document = Document(path)
                 listed = dict(listed_keys(document))
             except SluicewayError as error:
-                remedy = "Mend that, or delete the key's entry by hand, which works in a broken file too."
-                raise SluicewayError(f"{error} {remedy}") from None
+                revoked += [(key, path) for key in _revoke_in_text(path, which, error)]
+                continue
             names |= {key.name for key in listed.values()}
             if chosen := {number: key for number, key in listed.items() if is_meant(key, which)}:
                 _save(path, _without_keys(document, sorted(chosen, reverse=True)))
@@ -131,6 +131,24 @@ def revoke_keys(folder: Path, tenant: str, which: str) -> list[tuple[Key, Path]]
     if not revoked:
         raise SluicewayError(f"`{tenant}` has no key `{which}`. {suggestion(which, names)}")
     return revoked
+
+
+def _revoke_in_text(path: Path, which: str, problem: SluicewayError) -> list[Key]:
+    """A file that is not YAML keeps its last good policy in force, less the keys that it no longer lists."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except (OSError, UnicodeError):
+        text = ""
+    found = list(keys_in_text(path, text))
+    chosen = [(key, place) for key, place in found if is_meant(key, which)]
+    for _, place in reversed(chosen):
+        text = text[: place.start] + re.sub(r"\A[ \t]*,", "", text[place.stop :])
+    left = [key for key, _ in keys_in_text(path, text)]
+    if not chosen or left != [key for key, _ in found if not is_meant(key, which)]:
+        remedy = "Mend that, or delete its entry by hand, which works in a broken file too."
+        raise SluicewayError(f"{problem} The key `{which}` could not be picked out of the file. {remedy}")
+    _save(path, text)
+    return [key for key, _ in chosen]
 
 
 def is_meant(key: Key, which: str) -> bool:

@@ -43,7 +43,7 @@ def salvage(path: Path) -> Salvage:
     try:
         return Salvage(tenant, [key for _, key in listed_keys(Document(path, text))])
     except (SluicewayError, RecursionError):
-        return Salvage(tenant, list(_keys_in_text(path, plain)))
+        return Salvage(tenant, [key for key, _ in keys_in_text(path, text)])
 
 
 def listed_keys(document: Document) -> Iterator[tuple[int, Key]]:
@@ -54,9 +54,11 @@ def listed_keys(document: Document) -> Iterator[tuple[int, Key]]:
             yield number, document.part(node).convert(Key)
 
 
-def _keys_in_text(path: Path, text: str) -> Iterator[Key]:
-    """Where the whole is not YAML, whatever looks like an entry is read alone."""
-    for entry in _ENTRY.finditer(text):
+def keys_in_text(path: Path, text: str) -> Iterator[tuple[Key, slice]]:
+    """Where the whole is not YAML, whatever looks like an entry is read alone. Each comes with its place."""
+    plain = _COMMENT.sub(lambda comment: " " * len(comment[0]), text.replace("\r\n", " \n"))
+    for entry in _ENTRY.finditer(plain):
         with contextlib.suppress(SluicewayError):
             item = f"- {entry[0]}" if entry["indent"] is None else textwrap.dedent(entry[0])
-            yield from Document(path, item).convert(list[Key])
+            place = slice(entry.start(), entry.start() + len(entry[0].rstrip()))
+            yield from ((key, place) for key in Document(path, item).convert(list[Key]))

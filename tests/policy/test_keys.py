@@ -92,6 +92,22 @@ def test_so_does_one_that_is_commented_out_expired_or_changed(tmp_path, entry, m
     assert working(edited(tmp_path, head + old + tail, acme=head + entry + tail + mistake)) == {"a", "c"}
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mistake", MISTAKES[1:4])
+def test_a_key_is_revoked_in_a_file_that_is_not_yaml(tmp_path, layout, mistake, newline):
+    whole = "".join(LAYOUTS[layout])
+    folder = edited(tmp_path, whole, acme=codecs.BOM_UTF8 + (whole + mistake).replace("\n", newline).encode())
+    with pytest.raises(SluicewayError, match="`d` could not be picked out"):
+        revoke_keys(tmp_path, "acme", "d")
+    assert [key.name for key, _ in revoke_keys(tmp_path, "acme", "b")] == ["b"]
+    folder.load()
+    assert working(folder) == {"a", "c"}
+    left = (tmp_path / "acme.yaml").read_text("utf-8-sig")
+    assert [key["name"] for key in yaml.safe_load(left.removesuffix(mistake))["keys"]] == ["a", "c"]
+    assert left.count("#") == whole.count("#")
+
+
 def test_the_mistake_may_be_elsewhere_or_leave_nothing_to_read(tmp_path):
     head, entry, tail = LAYOUTS["lines"]
     whole = head + entry + tail
