@@ -8,9 +8,9 @@ import msgspec
 from sluiceway.policy.json_documents import JsonDocument
 from sluiceway.policy.model import FORMAT, Key, Policy
 from sluiceway.policy.registry import Bases, LoadedPolicy, Policies, PolicyFolder, extended
-from sluiceway.policy.yaml_files import Document
+from sluiceway.policy.yaml_files import Document, suggestion
 from sluiceway.store.database import Database
-from sluiceway.store.errors import SluicewayError, newer
+from sluiceway.store.errors import Refusal, SluicewayError, newer
 from sluiceway.store.lease import Lease
 from sluiceway.store.sealing import GATEWAY, BrokenSeal, Keyring, NewerSeal, TenantKeys
 
@@ -94,6 +94,13 @@ class Tenants:
     def problems(self) -> list[str]:
         found = *self.folder.problems.values(), *self._clashes.values(), *self._mistakes.values()
         return list(dict.fromkeys(found))
+
+    async def require_known(self, db: Database, tenant: str) -> None:
+        """For a report that came out empty. A tenant whose policy has gone is known by its data key."""
+        sql = "SELECT 1 FROM tenant_keys WHERE tenant = ?"
+        if not (self.policies.has(tenant) or await db.read(lambda tx: tx.one(sql, tenant))):
+            hint = suggestion(tenant, self.policies.tenants())
+            raise Refusal(404, "not_found", f"There is no tenant `{tenant}`. {hint}".strip())
 
     def document(self, tenant: str) -> Document:
         """A policy in force together with what it inherits, for finding the place of a rule."""

@@ -46,6 +46,8 @@ async def get_costs(request: AdminRequest) -> None:
         raise bad_request(str(error)) from None
     except WarehouseBusy as error:
         raise Refusal(503, "report_unavailable", str(error), retry_after=5) from None
+    if asked.tenant is not None and not rows:
+        await request.tenants.require_known(request.store.db, asked.tenant)
     await request.http.reply(Costs(rows))
 
 

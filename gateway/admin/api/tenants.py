@@ -5,10 +5,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from sluiceway.gateway.a2a.proxy import AgentProxy
+from sluiceway.gateway.a2a.routes import HostedAgents
 from sluiceway.gateway.admin.api.operations import AdminRequest, Operation, Query
 from sluiceway.gateway.admin.api.paging import Page, Paging, page
+from sluiceway.gateway.llm.call import Models
+from sluiceway.gateway.mcp.proxy import McpProxy
 from sluiceway.policy.erasure import erase
 from sluiceway.policy.keys import ShownKey, shown
+from sluiceway.policy.lint import doubts
 from sluiceway.policy.model import Key, Policy
 from sluiceway.policy.tenant_changes import Condition, no_tenant
 from sluiceway.policy.tenants import Stored, Tenants
@@ -27,6 +32,7 @@ class Tenant(msgspec.Struct, kw_only=True):
 
 class ChangedTenant(Tenant, kw_only=True):
     replaced: Annotated[Json, Meta(description="The policy that this one replaced, if any.")]
+    warnings: Annotated[list[str], Meta(description="What is valid but probably not meant, such as a typo.")]
 
 
 class Removal(Query, kw_only=True):
@@ -70,7 +76,9 @@ async def put_tenant(request: AdminRequest) -> None:
     before, after = await request.editor.put(text, condition)
     await request.tenants.catch_up()
     own = msgspec.structs.replace(_tenant(request.tenants, request.tenant), policy=_policy(after))
-    reply = ChangedTenant(**msgspec.structs.asdict(own), replaced=_policy(before))
+    reply = ChangedTenant(
+        **msgspec.structs.asdict(own), replaced=_policy(before), warnings=_warnings(request)
+    )
     await request.http.reply(reply, 200 if before else 201, {"etag": after.etag})
 
 
@@ -124,6 +132,18 @@ def _tenant(tenants: Tenants, name: str) -> Tenant:
         version=loaded.version if loaded else None,
         problem=tenants.policies.closed.get(name),
     )
+
+
+def _warnings(request: AdminRequest) -> list[str]:
+    parts, loaded = request.http.server.parts, request.tenants.policies.by_tenant.get(request.tenant)
+    defined = {
+        "models": parts[Models].directory.models,
+        "agents": parts[AgentProxy].agents,
+        "mcp": parts[McpProxy].servers,
+        "graphs": parts[HostedAgents].names(),
+    }
+    found = doubts(loaded.policy, defined, {}) if loaded else ()
+    return [f"{'.'.join(map(str, at))}: {doubt.strip()}" for at, doubt in found]
 
 
 def _policy(stored: Stored | None) -> msgspec.Raw | None:

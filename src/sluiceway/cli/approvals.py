@@ -22,16 +22,20 @@ url_option = click.option(
     metavar="URL",
     help="The gateway, also read from SLUICEWAY_URL.",
 )
+tenant_option = click.option(
+    "--tenant", metavar="NAME", help="Which tenant, for an OIDC token whose holder approves for several."
+)
 
 
 @click.group(invoke_without_command=True)
 @url_option
+@tenant_option
 @json_option
-def approvals(url: str, as_json: bool) -> None:
-    """List what waits for the approver whose key is in SLUICEWAY_KEY, with its real values."""
+def approvals(url: str, tenant: str | None, as_json: bool) -> None:
+    """List what waits for the approver whose key or OIDC token is in SLUICEWAY_KEY, with real values."""
     if hand_over_to_subcommand():
         return
-    waiting = _call(url, "")["data"]
+    waiting = _call(url, tenant, "")["data"]
     if as_json:
         print_json(waiting)
         return
@@ -49,10 +53,11 @@ def approvals(url: str, as_json: bool) -> None:
 @approvals.command()
 @click.argument("approval", metavar="ID")
 @url_option
+@tenant_option
 @json_option
-def approve(approval: str, url: str, as_json: bool) -> None:
+def approve(approval: str, url: str, tenant: str | None, as_json: bool) -> None:
     """Approve a held tool call or a graph's pause."""
-    _decide(url, approval, {"approve": True}, as_json)
+    _decide(url, tenant, approval, {"approve": True}, as_json)
 
 
 @approvals.command()
@@ -61,31 +66,33 @@ def approve(approval: str, url: str, as_json: bool) -> None:
     "--note", metavar="TEXT", help="Why. The app or the model is told, so it may reach the customer."
 )
 @url_option
+@tenant_option
 @json_option
-def reject(approval: str, note: str | None, url: str, as_json: bool) -> None:
+def reject(approval: str, note: str | None, url: str, tenant: str | None, as_json: bool) -> None:
     """Reject a held tool call or a graph's pause."""
-    _decide(url, approval, {"approve": False, "answer": note}, as_json)
+    _decide(url, tenant, approval, {"approve": False, "answer": note}, as_json)
 
 
-def _decide(url: str, approval: str, decision: dict[str, Any], as_json: bool) -> None:
-    answer = _call(url, f"/{quote(approval, safe='')}", decision | {"wait": False})
+def _decide(url: str, tenant: str | None, approval: str, decision: dict[str, Any], as_json: bool) -> None:
+    answer = _call(url, tenant, f"/{quote(approval, safe='')}", decision | {"wait": False})
     if as_json:
         print_json(answer)
     else:
         click.echo(_visible(f"{'Approved' if decision['approve'] else 'Rejected'} {approval}."))
 
 
-def _call(url: str, path: str, body: object = None) -> Any:
+def _call(url: str, tenant: str | None, path: str, body: object = None) -> Any:
     if not (key := os.environ.get("SLUICEWAY_KEY", "").strip()):
         raise SluicewayError(
             "Set SLUICEWAY_KEY to an approver's key. `sluiceway key new --approver` makes one."
         )
     address = f"{url.rstrip('/').removesuffix('/v1')}/v1/approvals{path}"
+    query = {} if tenant is None else {"tenant": tenant}
 
     async def call() -> Any:
         method, headers = "POST" if body else "GET", {"authorization": f"Bearer {key}"}
         async with aiohttp.request(
-            method, address, json=body, headers=headers, allow_redirects=False
+            method, address, params=query, json=body, headers=headers, allow_redirects=False
         ) as reply:
             answer = await reply.json()
             if reply.status != 200:

@@ -64,6 +64,9 @@ def costs(
         filters["since"], filters["before"] = _month(month, config, filters["tenant"])
     groups = list(dict.fromkeys(name.strip().lower() for each in by for name in each.split(",")))
     rows = with_store(config, lambda store: cost_rows(store, groups, **filters))
+    if filters["tenant"] is not None and not rows:
+        tenants = read_tenants(load_config(config, calls_out=False))
+        with_store(config, lambda store: tenants.require_known(store.db, filters["tenant"]))
     if as_json:
         print_json(rows)
     elif as_csv:

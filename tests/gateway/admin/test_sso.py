@@ -1,5 +1,6 @@
 """Tokens and sign-ins, against a provider that is strict about PKCE and can be made to misbehave."""
 
+import asyncio
 import base64
 import hashlib
 import json
@@ -11,10 +12,12 @@ import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from click.testing import CliRunner
 from joserfc import jwt
 from joserfc.jwk import ECKey, KeySet, OctKey
 from yarl import URL
 
+from sluiceway.cli.main import main
 from sluiceway.gateway.app.config import load_config
 from sluiceway.gateway.sso.failures import MOST_FAILURES
 from sluiceway.store.errors import SluicewayError
@@ -314,3 +317,18 @@ async def test_a_script_must_name_one_of_several_tenants_and_a_refused_person_is
     assert (reports, await status(office, token, "/v1/approvals?tenant=globex")) == ([400, 200], 403)
     denied = await office.sql("SELECT tenant, rule FROM audit WHERE action = 'denied'")
     assert denied == [{"tenant": "globex", "rule": "people.approver"}]
+
+
+async def test_the_approvals_command_names_one_of_several_tenants(office, provider):
+    await grant(office, "globex", [{"group": "finance", "approver": True}])
+    await grant(office, "acme", [{"group": "finance", "approver": True}])
+
+    async def run(key, *arguments):
+        words, environment = ["approvals", "--url", office.url, *arguments], {"SLUICEWAY_KEY": key}
+        return (await asyncio.to_thread(CliRunner().invoke, main, words, env=environment)).output
+
+    token = provider.token(groups=["finance"])
+    assert "several tenants" in await run(token)
+    assert "Nothing is waiting" in await run(token, "--tenant", "acme")
+    assert "No such" in await run(token, "--tenant", "acme", "approve", "apr_1")
+    assert "belongs to `acme`" in await run("acme-ops", "--tenant", "globex")
