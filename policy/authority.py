@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
 
 import msgspec
 
-from sluiceway.policy import floods
-from sluiceway.policy.audit import write_audit
 from sluiceway.policy.decisions import STATE_KINDS, USES, Kind, decide
 from sluiceway.policy.end_users import find_or_add_user, find_user, shortened
+from sluiceway.policy.floods import Buckets, DenialLog
 from sluiceway.policy.identity import Caller, Tags, key_digest
 from sluiceway.policy.model import LONGEST_NAME, Key, Policy
 from sluiceway.policy.registry import Policies
@@ -27,6 +27,13 @@ NOT_FOR_USERS = (
     " Give it `for_users: true` in the policy, or call with the run token that the agent was sent."
 )
 
+FreeUse = Literal["new_users_per_minute", "state_requests_per_minute", "upload_bytes_per_day"]
+_FREE_USES: dict[FreeUse, tuple[str, int]] = {
+    "new_users_per_minute": ("new end users a minute", 60),
+    "state_requests_per_minute": ("state requests a minute", 60),
+    "upload_bytes_per_day": ("bytes of files a day", 86_400),
+}
+
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
 
 
@@ -39,7 +46,8 @@ class Authority:
         """Brings `policies` up to date with the admin API's changes, wherever they were made."""
         self._store = store
         self._redactor = redactor
-        self._floods = floods.Floods()
+        self.denials = DenialLog(store)
+        self._buckets = Buckets()
 
     async def identify(self, credential: str | None, tags: Tags) -> Caller:
         """The tenant comes from the credential alone: a key, or a run token."""
@@ -157,18 +165,19 @@ class Authority:
         entry = self.entry(
             caller, "would_deny" if observed else "denied", subject or refusal.code, refusal.rule
         )
-        if refusal.retry_after is not None:  # a rate limit, which callers are expected to run into
-            if self._floods.note(caller.tenant, None, refusal.rule, burst=1) is not None:
-                await write_audit(self._store, entry)
-        elif observed:  # whoever rolls a policy out needs every name that it would deny
-            await write_audit(self._store, entry)
-        elif (
-            omitted := self._floods.note(caller.tenant, caller.key, refusal.rule, floods.BURST)
-        ) is not None:
-            gap = [self.entry(caller, "denials_omitted", str(omitted), refusal.rule)] if omitted else []
-            await write_audit(self._store, *gap, entry)
+        await self.denials.write(entry, can_be_retried=refusal.retry_after is not None)
         if not observed:
             raise refusal
+
+    async def count(self, caller: Caller, limit: FreeUse, amount: int = 1) -> None:
+        """Count what no budget bounds, or refuse it, even in `observe` mode. Below 0, it is a refund."""
+        most, rule = getattr(self.policy(caller.tenant).limits, limit), f"limits.{limit}"
+        what, seconds = _FREE_USES[limit]
+        if wait := self._buckets.take((caller.tenant, limit), amount, most, seconds):
+            message = f"This request passes the limit of {most} {what} (rule {rule})."
+            retry_after = wait if amount <= most else None
+            refusal = Refusal(429, "rate_limit_exceeded", message, rule=rule, retry_after=retry_after)
+            await self.refuse(caller, refusal, observable=False)
 
     def entry(self, caller: Caller, action: str, subject: str, rule: str | None = None) -> Audit:
         """An audit entry for `write_audit` or `chain`. The subject must hold no content."""
@@ -209,7 +218,9 @@ class Authority:
 
     async def _for_user(self, caller: Caller, name: str) -> Caller:
         name = shortened(name)
-        user_id = await find_or_add_user(self._store, caller.tenant, name)
+        if (user_id := await find_user(self._store, caller.tenant, name)) is None:
+            await self.count(caller, "new_users_per_minute")
+            user_id = await find_or_add_user(self._store, caller.tenant, name)
         return msgspec.structs.replace(caller, user=name, user_id=user_id)
 
     async def _tag(self, tenant: str, header: str, value: str | None) -> str | None:

@@ -32,8 +32,7 @@ async def users_named(store: Store, tenant: str | None, name: str) -> list[str]:
 
 
 async def find_or_add_user(store: Store, tenant: str, name: str) -> str:
-    if user_id := await find_user(store, tenant, name):
-        return user_id
+    """It writes, so try `find_user` first."""
     keys = await store.keyring.of(tenant)
     digest, fresh_id = keys.digest("end user", name), f"usr_{secrets.token_hex(12)}"
 

@@ -198,7 +198,7 @@ def _zones() -> frozenset[str]:
 
 
 class Limits(Section, frozen=True, kw_only=True):
-    """Limits on the tenant's traffic. One that is left out does not apply."""
+    """Limits on the tenant's traffic. One that is left out, and has no default, does not apply."""
 
     requests_per_minute: Annotated[
         int | None, Meta(description="Model, agent and MCP calls in the last 60 seconds.")
@@ -209,6 +209,15 @@ class Limits(Section, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(description="Calls in flight at once.")] | None = None
     run_calls: Annotated[int, Meta(description="Calls in one run.")] | None = None
     run_depth: Annotated[int, Meta(description="How deep agents may call agents.")] | None = None
+    new_users_per_minute: Annotated[int, Meta(description="End users that are named for the first time.")] = (
+        6000
+    )
+    state_requests_per_minute: Annotated[
+        int, Meta(description="Requests for state, LangGraph's checkpoints and store, feedback and threads.")
+    ] = 60_000
+    upload_bytes_per_day: Annotated[
+        int, Meta(description="Bytes of files stored at providers. With 0, none can be uploaded.")
+    ] = 10_000_000_000
 
 
 class StateGrants(Section, frozen=True, kw_only=True):
@@ -223,6 +232,9 @@ class StateRules(StateGrants, frozen=True, kw_only=True):
 
     per_user: Annotated[Names, Meta(description="Namespaces that each end user has to themselves.")] = ()
     max_bytes: Annotated[int, Meta(description="The quota for all of the tenant's state.")] = 100_000_000
+    max_checkpoint_bytes: Annotated[
+        int, Meta(description="The quota for the tenant's LangGraph checkpoints.")
+    ] = 10_000_000_000
 
 
 class AgentRules(Section, frozen=True, kw_only=True):

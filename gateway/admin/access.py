@@ -10,6 +10,12 @@ from sluiceway.store.errors import Refusal
 ADMIN = "admin_token"
 
 
+class NotAnAdmin(Refusal):
+    def __init__(self, name: str) -> None:
+        super().__init__(403, "permission_denied", f"{name} is not among `oidc.admins`.")
+        self.name = name
+
+
 async def admin_name(http: Http) -> str:
     """The name by which the audit log knows the admin who sent this request. Anybody else is refused."""
     sign_on: SignOn = http.server.parts[SignOn]
@@ -19,7 +25,7 @@ async def admin_name(http: Http) -> str:
         if (person := await sign_on.bearer(http.scope, credential_in(http.headers))) is None:
             raise
         if not sign_on.is_admin(person):
-            raise Refusal(403, "permission_denied", f"{person.name} is not among `oidc.admins`.") from None
+            raise NotAnAdmin(person.name) from None
         return person.name
     return ADMIN
 

@@ -42,6 +42,7 @@ async def feedback(http: Http, store: Store, authority: Authority) -> None:
     where `expected` is given. `user` names the end user, as `x-sluiceway-user` does.
     """
     caller = await http.identify()
+    await authority.count(caller, "state_requests_per_minute")
     given = await body_of(http, Feedback)
     if given.score is None and (given.expected is None or given.comment):
         raise bad_request(

@@ -23,6 +23,7 @@ async def state(http: Http, state: State) -> None:
       `?after=` for more. Keys are sorted within a page, but not across pages.
     """
     caller, query = await http.identify(), dict(parse_qsl(http.query))
+    await http.server.authority.count(caller, "state_requests_per_minute")
     namespace, key = _address(http.raw_path)
     if not key:
         if http.method != "GET":
@@ -32,6 +33,7 @@ async def state(http: Http, state: State) -> None:
         await http.reply({"keys": page.keys, "next": page.next})
     elif http.method == "GET":
         entry = await state.get(caller, namespace, key)
+        await http.reserve(len(entry.value))
         await http.reply(entry.value, headers={"etag": f'"{entry.version}"'})
     elif http.method == "PUT":
         value, ttl = _json(await http.body()), _positive(query, "ttl")

@@ -40,6 +40,7 @@ async def about_thread(http: Http, runtime: Runtime, limiter: Limiter) -> None:
             await http.reply(shown(http, view) | {"turns": [shown(http, each) for each in view.turns]})
         case "POST", [name, "messages"]:
             await limiter.check(caller)
+            await http.server.authority.count(caller, "state_requests_per_minute")
             given = await body_of(http, NewMessage)
             said = await runtime.add_message(caller, name, given.role, given.content, given.graph or graph)
             await http.reply(msgspec.to_builtins(said))

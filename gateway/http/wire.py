@@ -73,7 +73,7 @@ class Http:
         self.reply_headers: dict[str, str] = {}
         self.caller: Caller | None = None
         self.tenant: str | None = None
-        """Whose share of the memory the body takes."""
+        """Whose share of the memory the body takes, where there is no `caller`."""
         self.has_started = False
         self.scope = scope
         self._connection = scope["extensions"]["connection"]
@@ -101,7 +101,6 @@ class Http:
         if self.server.is_draining and not (credential or "").startswith(TOKEN_PREFIX):
             raise shutting_down()
         self.caller = await self.server.authority.identify(credential, tags_in(headers))
-        self.tenant = self.caller.tenant
         current_caller.set(self.caller)
         return self.caller
 
@@ -135,7 +134,10 @@ class Http:
 
     async def reserve(self, size: int) -> None:
         """Count this many bytes for the request from now on. It may wait for them, or be refused."""
-        self._reserved = self._reserved or Reservation(self.server.memory, self.tenant)
+        if self._reserved is None:
+            self._reserved = Reservation(
+                self.server.memory, self.caller.tenant if self.caller else self.tenant
+            )
         await self._reserved.resize(size)
 
     def release(self) -> None:

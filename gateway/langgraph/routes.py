@@ -1,17 +1,19 @@
 """The routes behind the LangGraph checkpointer and store. They speak MessagePack, and refuse in JSON."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 from litestar.handlers import BaseRouteHandler
 
 from sluiceway.gateway.attribution.recording import conclude
+from sluiceway.gateway.http.memory import PIECE
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.langgraph import messages
 from sluiceway.gateway.langgraph.checkpoints import Checkpoints
 from sluiceway.gateway.langgraph.items import Items
+from sluiceway.gateway.langgraph.quota import CheckpointQuota
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.state import State
@@ -22,11 +24,10 @@ from sluiceway.store.store import Store
 T = TypeVar("T")
 
 
-class Persistence(NamedTuple):
-    store: Store
-    authority: Authority
-    redactor: Redactor
-    state: State
+class Persistence:
+    def __init__(self, store: Store, authority: Authority, redactor: Redactor, state: State) -> None:
+        self.store, self.authority, self.redactor, self.state = store, authority, redactor, state
+        self.quota = CheckpointQuota(store, authority)
 
 
 def _route(
@@ -37,11 +38,18 @@ def _route(
     async def handle(http: Http, parts: Persistence) -> None:
         """Serves the classes in `sluiceway.integrations.langgraph`, and no other client."""
         caller = await http.identify()
+        await parts.authority.count(caller, "state_requests_per_minute")
+        body = await http.body()
         try:
-            request = decoder.decode(await http.body())
+            request = decoder.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise bad_request(f"This route cannot read the body: {error}.") from None
+        if isinstance(request, messages.PutCheckpoint | messages.PutWrites):
+            await parts.authority.require(caller, "write", request.namespace)  # or a reader could use it up
+            await parts.quota.admit(caller, len(body))
         answer = msgspec.msgpack.encode(await serve(parts, caller, request))
+        if len(answer) > PIECE:
+            await http.reserve(len(answer))
         await http.reply(answer, headers={"content-type": "application/msgpack"})
 
     return route(f"/v1/langgraph/{name}", "POST")(handle)

@@ -78,6 +78,7 @@ class Pipeline:
 
     async def close(self) -> None:
         await self._holds.close()
+        await self._authority.denials.close()
 
     async def _attribute(self, state: CallState, proceed: NextCallStage) -> None:
         """Place an untagged call in its run."""

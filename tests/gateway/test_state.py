@@ -1,12 +1,10 @@
 import asyncio
 import random
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
 from yarl import URL
 
-from sluiceway.policy import floods
 from sluiceway.policy.identity import Tags
 from sluiceway.store.errors import Refusal
 from tests.support.environment import files_holding
@@ -95,32 +93,6 @@ async def test_an_agent_has_only_its_own_grants(site):
     assert await statuses("PUT") == [200, 403, 403]
     assert await statuses("GET") == [200, 404, 403]
     assert await statuses("DELETE") == [200, 403, 403]
-
-
-async def test_a_flood_of_denials_is_refused_in_full_and_audited_in_part(site, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(floods, "time", clock)
-    monkeypatch.setattr(floods, "BURST", 3)
-    site.policy("acme", state={})
-    await site.start()
-
-    async def audited():
-        rows = await site.sql(
-            "SELECT action, subject, key FROM audit WHERE rule = 'state.read' ORDER BY number"
-        )
-        return [tuple(row.values()) for row in rows]
-
-    assert {(await site.request("GET", at(f"n{n}"))).status for n in range(20)} == {403}
-    await site.request("GET", at("other"), key="acme-ops")
-    clock.monotonic = lambda: 1
-    await site.request("GET", at("later"))
-
-    assert await audited() == [
-        *(("denied", f"read:n{n}", "acme-key") for n in range(3)),
-        ("denied", "read:other", "acme-ops"),
-        ("denials_omitted", "17", "acme-key"),
-        ("denied", "read:later", "acme-key"),
-    ]
 
 
 async def test_a_busy_budget_does_not_keep_a_spent_one_out_of_the_audit_log(site):

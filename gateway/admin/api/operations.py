@@ -1,5 +1,6 @@
 """Declaring an operation once, for both its route and the OpenAPI description."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import msgspec
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Method
 
-from sluiceway.gateway.admin.access import admin_name
+from sluiceway.gateway.admin.access import NotAnAdmin, admin_name
 from sluiceway.gateway.admin.parts import AdminParts
 from sluiceway.gateway.http.errors import unknown_path
 from sluiceway.gateway.http.json import parse_object
@@ -20,7 +21,10 @@ from sluiceway.gateway.http.wire import Http
 from sluiceway.policy.tenant_changes import TenantEditor
 from sluiceway.policy.tenants import Tenants
 from sluiceway.policy.yaml_files import suggestion
-from sluiceway.store.errors import bad_request
+from sluiceway.store.errors import Refusal, StoreUnavailable, bad_request
+from sluiceway.store.records.audit import Audit
+from sluiceway.store.records.base import now
+from sluiceway.store.sealing import GATEWAY
 from sluiceway.store.store import Store
 
 LARGEST_BODY = 256 * 1024
@@ -74,17 +78,36 @@ class Operation(NamedTuple):
     def route(self) -> BaseRouteHandler:
         async def serve(http: Http, parts: AdminParts) -> None:
             http.reply_headers["cache-control"] = "no-store"
-            admin, http.tenant = await admin_name(http), ADMINS
-            if (tenants := http.server.parts.get(Tenants)) is None:  # a sidecar
-                raise unknown_path()
-            path, query = self._names(http), self._query(http)
-            await tenants.catch_up()
-            await self.handler(AdminRequest(http, admin, parts.store, tenants, path, query))
+            admin = None
+            try:
+                admin, http.tenant = await admin_name(http), ADMINS
+                if (tenants := http.server.parts.get(Tenants)) is None:  # a sidecar
+                    raise unknown_path()
+                path, query = self._names(http), self._query(http)
+                await tenants.catch_up()
+                await self.handler(AdminRequest(http, admin, parts.store, tenants, path, query))
+            except Refusal as refusal:
+                if admin is None or self.method != "GET":
+                    await self._audit(parts, admin, refusal)
+                raise
 
         serve.__doc__ = f"{self.handler.__doc__} It needs the admin token, or an admin's OIDC token."
         # The router decodes a %2F before it splits, so a last name has to be a whole path to it.
         typed = re.sub(r"\{(key|user)}", r"{\1:path}", self.path).replace("{tenant}", "{tenant:str}")
         return route(typed, self.method)(serve)
+
+    async def _audit(self, parts: AdminParts, admin: str | None, refusal: Refusal) -> None:
+        """The path is given as declared, since a real one holds whatever its sender wrote."""
+        entry = Audit(
+            tenant=GATEWAY,
+            action="denied",
+            subject=f"{self.method} {self.path}: {refusal.code}",
+            rule="admin",
+            key=refusal.name if isinstance(refusal, NotAnAdmin) else admin,
+            happened_at=now(),
+        )
+        with contextlib.suppress(StoreUnavailable):  # the refusal stands, and the metrics count it
+            await parts.authority.denials.write(entry)
 
     def _names(self, http: Http) -> dict[str, str]:
         wanted, given = self.path.strip("/").split("/"), http.segments()

@@ -1,5 +1,6 @@
 """The routes of the endpoints in the table."""
 
+import asyncio
 import contextlib
 import itertools
 from collections import Counter
@@ -26,6 +27,7 @@ from sluiceway.gateway.llm.stored_ids import is_fit_for_path
 from sluiceway.gateway.pipeline.limiting import Limiter
 from sluiceway.gateway.pipeline.sinks import Buffer
 from sluiceway.gateway.upstreams.client import reply_object
+from sluiceway.policy.audit import write_audit
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, bad_request, not_found
 
@@ -83,8 +85,26 @@ async def _serve(
                 reply.data = f"{string(reply_object(reply.data), 'text') or ''}\n".encode()
                 reply.headers["content-type"] = "text/plain; charset=utf-8"
             await reply.pass_to(http)
+        elif row.of == "file" and row.body:
+            await _store_file(http, models, caller, new_call())
         else:
             await models.core.pipeline.call(caller, new_call(), http)
+
+
+async def _store_file(http: Http, models: Models, caller: Caller, call: EndpointCall) -> None:
+    """A file has no price, so it counts against a limit of its own, and its size is audited."""
+    authority, size = models.core.authority, sum(each.content.size for each in call.asked.files)
+    await authority.count(caller, "upload_bytes_per_day", size)
+    try:
+        made = (await models.core.pipeline.call(caller, call, http)).call
+    except Refusal:
+        await authority.count(caller, "upload_bytes_per_day", -size)
+        raise
+    if made.status >= 400:
+        await authority.count(caller, "upload_bytes_per_day", -size)
+    else:  # the caller has its reply, and may hang up
+        entry = authority.entry(caller, "file_uploaded", str(size))
+        await asyncio.shield(write_audit(models.core.store, entry))
 
 
 async def _read(http: Http, caller: Caller, row: Endpoint, cleanup: contextlib.ExitStack) -> Asked:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 USER = "sluiceway_user"
 """The key in a config's `configurable` that names the end user."""
 THREADS = 16
+RETRIES = 5
 TIMEOUT_SECONDS = 60
 
 
@@ -56,6 +58,11 @@ class Link:
     def _request(self, method: str, path: str, accept_missing: bool = False, **options: Any) -> bytes:
         try:
             response = self._client.request(method, path, **options)
+            for _ in range(RETRIES):
+                wait = response.headers.get("retry-after", "")
+                if response.status_code == 429 and wait.isdigit():
+                    time.sleep(min(int(wait), TIMEOUT_SECONDS))
+                    response = self._client.request(method, path, **options)
         except httpx.TransportError as error:
             raise StoreUnavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
         if response.is_success or (accept_missing and response.status_code == 404):
