@@ -98,7 +98,8 @@ class Tenants:
     async def require_known(self, db: Database, tenant: str) -> None:
         """For a report that came out empty. A tenant whose policy has gone is known by its data key."""
         sql = "SELECT 1 FROM tenant_keys WHERE tenant = ?"
-        if not (self.policies.has(tenant) or await db.read(lambda tx: tx.one(sql, tenant))):
+        has_key = await db.read(lambda tx: tx.one(sql, tenant))
+        if not (has_key or self.policies.has(tenant)):
             hint = suggestion(tenant, self.policies.tenants())
             raise Refusal(404, "not_found", f"There is no tenant `{tenant}`. {hint}".strip())
 

@@ -75,7 +75,8 @@ class BodyMemory:
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if reservation.is_reply else WAIT_SECONDS):
-                        return await turn
+                        await turn
+                    return
             finally:
                 del self._waiting[turn]
                 self._waiters[tenant] -= 1
