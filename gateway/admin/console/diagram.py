@@ -12,6 +12,8 @@ from sluiceway.graph.definition.chart import Box, Edge
 
 LONGEST_LINE = 176
 LINE_HEIGHT = 16
+MOST_IDLE = 8
+"""More boxes than this that a run did not reach would hide its path."""
 WIDE, NARROW = 1400, 440
 """The widths that can be shrunk to fit a wide window and a narrow one, and still be read."""
 
@@ -38,15 +40,22 @@ class Diagram(NamedTuple):
     edges: list[Shown]
     wide: Layout
     narrow: Layout
+    left_out: int
 
 
 def diagram(traffic: Traffic, currency: str, *, numbered: bool = False) -> Diagram:
     """With `numbered`, edges say in which order they were first taken."""
     chart = traffic.chart
     boxes = {at: box for at, box in enumerate(chart.boxes) if "group" not in box.shape}
+    if (left_out := len(boxes) - len(traffic.boxes)) > MOST_IDLE and numbered:
+        boxes = {at: box for at, box in boxes.items() if at in traffic.boxes}
+    else:
+        left_out = 0
     places = {at: place for place, at in enumerate(boxes)}
     flows = {at: flow for at, flow in traffic.edges.items() if flow}
-    order = [at for _, at in sorted((flow.first_at, at) for at, flow in flows.items())] if numbered else []
+    # A supervisor's first call begins within the decision that it makes, so the way in is put first.
+    timed = ((chart.edges[at].source > 0, flow.first_at, at) for at, flow in flows.items())
+    order = [at for *_, at in sorted(timed)] if numbered else []
     busiest = max((flow.visits or flow.calls for flow in flows.values()), default=0) or 1
     # A member that reports back shares one line with the edge that calls it.
     onward = {(edge.source, edge.target) for edge in chart.edges if not edge.dotted}
@@ -55,9 +64,9 @@ def diagram(traffic: Traffic, currency: str, *, numbered: bool = False) -> Diagr
     two_way = {(edge.target, edge.source) for edge in returns.values()}
     edges, links = [], []
     for at, edge in enumerate(chart.edges):
-        if at in returns:
+        if at in returns or not (edge.source in boxes and edge.target in boxes):
             continue
-        flow, number = flows.get(at), f"{order.index(at) + 1}." if at in order else ""
+        flow, number = flows.get(at), f"#{order.index(at) + 1}" if at in order else ""
         if (
             flow and not edge.label and (edge.target, edge.source) in onward
         ):  # its label lies beside the other's
@@ -83,7 +92,7 @@ def diagram(traffic: Traffic, currency: str, *, numbered: bool = False) -> Diagr
     wide, narrow = (
         next((each for each in layouts if each.size[0] <= most), layouts[-1]) for most in (WIDE, NARROW)
     )
-    return Diagram(drawn, edges, wide, narrow)
+    return Diagram(drawn, edges, wide, narrow, left_out)
 
 
 def _box(box: Box, flow: Flow | None, currency: str) -> Shown:
@@ -101,7 +110,7 @@ def _edge_lines(edge: Edge, target: Box, flow: Flow | None, currency: str, numbe
         calls = count(flow.calls, "call") if flow.calls and not flow.visits else ""
         amount = formats.money(flow.amount, currency) if flow.calls else ""
         errors = count(flow.failed_calls, "failed call") if flow.failed_calls else f"{flow.failures:,} failed"
-        lines.append(Line(f"{number} {' · '.join(filter(None, (times or calls, amount)))}".strip(), "figure"))
+        lines.append(Line(" · ".join(filter(None, (number, times or calls, amount))), "figure"))
         lines.append(Line(errors if flow.failed_calls or flow.failures else "", "error"))
     return lines
 

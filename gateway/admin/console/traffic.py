@@ -99,6 +99,7 @@ def on_app(rows: Rows) -> Traffic:
     busiest = sorted(flows, key=lambda way: (-flows[way].calls, way))
     main = {way[1]: way for way in reversed(busiest)}.values()
     shown = list(dict.fromkeys([*main, *busiest]))[:MOST_EDGES]
+    shown.sort(key=lambda way: (-flows[way].visits, way))
     names = [""]
     for name in names:  # it grows as it is read, so that each agent follows one that leads to it
         names += [target for source, target in shown if source == name and target not in names]

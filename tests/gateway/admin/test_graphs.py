@@ -7,10 +7,12 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
+from playwright.async_api import expect
 
 from sluiceway.gateway.admin.console.layers import Link, as_list, lay_out
 from tests.support import frameworks
-from tests.support.site import eventually
+from tests.support.browser import follow
+from tests.support.site import ADMIN_TOKEN, eventually
 from tests.support.upstream import Say, json_reply
 
 SHAPES = """
@@ -175,3 +177,36 @@ def test_no_box_or_label_overlaps_another(place):
         )
         for one, other in itertools.combinations(frames, 2):
             assert one[2] <= other[0] or other[2] <= one[0] or one[3] <= other[1] or other[3] <= one[1], seed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1440, 390])
+async def test_a_large_team_can_be_read_in_a_browser(site, upstream, browse, width):
+    names = ["企业客户增值税专用发票开具与红冲处理专员", "<img src=x onerror=alert(1)>", "W" * 64]
+    names += [f"member_{number}" for number in range(27)]
+    members = {name: {"model": "fast", "final": at % 2 == 0} for at, name in enumerate(names)}
+    site.configure(graphs={"客服": {"supervisor": {"model": "fast", "members": members}}})
+    await site.start()
+    upstream.script(Say(tools=[("member_3", {"task": "Go."})]))
+    await site.request("POST", "/v1/runs", {"graph": "客服", "input": "你好"})
+    page = await browse("/console/graphs", credential=ADMIN_TOKEN, viewport={"width": width, "height": 800})
+    await follow(page, "客服")
+    drawn = page.locator(".diagram svg:visible")
+    await expect(drawn.locator(".node")).to_have_count(33)
+    await expect(drawn.get_by_text("1× · $0.000140")).to_be_visible()
+    fits = """nodes => nodes.every(node => {
+        const frame = node.querySelector("rect").getBoundingClientRect()
+        const texts = [...node.querySelectorAll("text")]
+        return frame.left >= 0 && frame.right <= innerWidth && texts.every(text => {
+            const words = text.getBoundingClientRect()
+            return words.width <= frame.width && words.height >= 10
+        })
+    })"""
+    assert await drawn.locator("g").evaluate_all(fits)
+    await expect(page.locator("main img")).to_have_count(0)
+
+    await follow(page, "member_3")
+    await page.locator("[data-row]").first.click()
+    path = page.locator("#path svg:visible")
+    await expect(path.locator(".name")).to_have_text(["start", "supervisor", "member_3", "end"])
+    await expect(path.get_by_text("#2 · $0.000140")).to_be_visible()

@@ -5,8 +5,10 @@ import re
 from decimal import Decimal
 
 import pytest
+from playwright.async_api import expect
 
 from tests.support import frameworks
+from tests.support.browser import follow
 from tests.support.mcp_servers import connect, crm, over_http
 from tests.support.site import ADMIN_TOKEN, EVERYTHING, eventually
 from tests.support.upstream import Raw, Say, chunk, json_reply
@@ -217,3 +219,17 @@ async def test_the_page_ranks_waste_and_shows_a_billed_tenant_only_its_own_charg
     other = await globex.get("/console/waste")
     assert "globex-twice" in other.text and not re.search("acme|worst|查询", other.text)
     assert (await globex.get("/console/waste?tenant=acme")).status == 404
+    run = await acme.get("/console/run?id=worst")
+    assert "2 calls 0.00294 CNY" in run.text and "$" not in run.text
+
+
+@pytest.mark.slow
+async def test_a_browser_goes_from_the_ranking_to_the_calls_at_fault(desk, browse):
+    await tool_loop(desk, STUCK, agent="订单助手", run="stuck")
+    page = await browse(credential="acme-viewer")
+    for name in "Waste", "订单助手", "stuck":
+        await follow(page, name)
+    await expect(page.locator("#waste")).to_contain_text("Loop")
+    await expect(page.locator(".waterfall").get_by_text("Loop", exact=True)).to_have_count(2)
+    other = await browse("/console/waste", credential="globex-viewer")
+    await expect(other.get_by_text("No waste in this period")).to_be_visible()
