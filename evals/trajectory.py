@@ -51,7 +51,7 @@ class Trajectory(msgspec.Struct, kw_only=True):
     output: Json
     hops: list[Hop]
     audit: Rows = []
-    """Its refusals and approvals, in order."""
+    """Its refusals and approvals, in order. `held` is the snapshot of what an approval was for."""
     requests: dict[str, list[Json]] = {}
     """Each call's whole request."""
 
@@ -94,12 +94,13 @@ def read_trajectory(
     captures = rows("captures", f"AND call_id IN (SELECT call_id FROM ledger WHERE tenant = $1 {first})")
     requests = _fill(calls, captures, _bodies(duck, tenant, captures))
     hops = [_step(row, snapshots.get(row["step_id"])) for row in rows("step_attempts", first)]
+    audit = rows("audit", f"ORDER BY seq LIMIT {most or 'NULL'}")
     return Trajectory(
         run=runs[0],
         input=snapshots.get("input"),
         output=snapshots.get("output"),
         hops=_tree(hops + calls),
-        audit=rows("audit", f"ORDER BY seq LIMIT {most or 'NULL'}"),
+        audit=[row | {"held": snapshots.get(row["subject"])} for row in audit],
         requests=requests,
     )
 

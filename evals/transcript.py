@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -33,6 +33,8 @@ class Entry:
     status: str | None = None
     """An error, or the verdict on what was held."""
     rule: str | None = None
+    reasons: Sequence[str] = ()
+    """Why it was held, or else what the person was asked."""
     hop: Hop | None = None
     seen_as: set[str] = field(default_factory=set)
     """One action can show in a model's reply, as a step and as a call. These are the kinds that it has."""
@@ -187,6 +189,10 @@ class _Writer:
         entry.seen_as.add(hop.kind)
         entry.kind, entry.agent, entry.name, entry.hop = "handoff", entry.agent or by, to, entry.hop or hop
         entry.text, entry.result = task or entry.text or None, None
+        if hop.kind == "decision":
+            entry.hop = hop
+        if entry.text == self._story.input:
+            entry.text = None
 
     def _unseen(self, hop: Hop) -> list[Entry]:
         kinds = ("tool", "handoff") if hop.kind == "a2a" else ("tool",)
@@ -210,17 +216,16 @@ class _Writer:
         if action == "denied":
             self.entries.append(Entry("refused", row["agent"], subject, rule=rule))
         elif action == "approval_requested":
-            name = rule.partition(".")[2].rpartition(".")[0] if rule else self._paused_at(row["happened_at"])
-            self.entries.append(entry := Entry("held", row["agent"], name, status="waiting", rule=rule))
+            held = row["held"] or {}
+            entry = Entry(
+                "held", row["agent"], held.get("name"), held.get("details"), status="waiting", rule=rule
+            )
+            entry.reasons = held.get("reasons") or list(filter(None, [held.get("prompt")]))
+            self.entries.append(entry)
             self._by_id[subject] = [entry]
         elif action in VERDICTS:
             for entry in self._by_id.get(subject, ()):
                 entry.status, entry.result = action.removeprefix("approval_"), row["key"]
-
-    def _paused_at(self, moment: datetime) -> str | None:
-        """The node that asked. Its approval has a step only once it is decided."""
-        steps = [hop for hop in self._hops if hop.kind == "approval" or hop.status == "waiting"]
-        return next((hop.name for hop in sorted(steps, key=lambda hop: abs(hop.started_at - moment))), None)
 
 
 def _actor(hop: Hop) -> str | None:

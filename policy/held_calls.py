@@ -12,7 +12,7 @@ from sluiceway.policy.audit import chain
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.held_rows import Details, HeldCall, HeldReply, Status, select
 from sluiceway.policy.identity import Caller
-from sluiceway.policy.tool_calls import Reason, ToolCall, holding_rule
+from sluiceway.policy.tool_calls import Reason, ToolCall, what_is_held
 from sluiceway.store.database import Tx, marks
 from sluiceway.store.deleting import delete_rows
 from sluiceway.store.errors import Refusal, not_found
@@ -73,7 +73,9 @@ class HeldCalls:
         """The approval for a call that is on its way to its tool."""
         keys, audit_keys = await self._keys(caller.tenant)
         label = await self._authority.label(caller.tenant, wanted.call.tool)
+        began = time.time()
         ids = await self._db.write(lambda tx: self._ask(tx, keys, audit_keys, caller, [(wanted, label)], ""))
+        await self._snapshot(caller, ids, began)
         return ids[0]
 
     async def hold_reply(
@@ -98,7 +100,10 @@ class HeldCalls:
             tx.run("INSERT INTO held_replies VALUES (?, ?, ?, ?, ?, ?)", *row)
             return held
 
-        return await self._db.write(hold)
+        began = time.time()
+        held = await self._db.write(hold)
+        await self._snapshot(caller, held.ids, began)
+        return held
 
     async def reply_to(self, caller: Caller, request: bytes) -> HeldReply | None:
         """The reply that is held for this request, unless its approvals are past."""
@@ -124,8 +129,15 @@ class HeldCalls:
         def drop(tx: Tx) -> None:
             tx.run(f"DELETE FROM held_replies WHERE {_REPLY}", caller.tenant, digest)
 
-        await self._wait(caller, reply.ids, ("approved",), pulse)
-        await self._spend(caller, reply.ids, ("approved",), "released", drop)
+        try:
+            await self._wait(caller, reply.ids, ("approved",), pulse)
+            await self._spend(caller, reply.ids, ("approved",), "released", drop)
+        except NotApproved as refusal:
+            # An app that began again shares an earlier run's approval. Nothing else shows that it stopped.
+            is_new = reply.headers.get("x-sluiceway-run") == caller.run_id
+            if is_new and all(row.run_id != caller.run_id for row, _ in await self.find(caller, *reply.ids)):
+                await self._authority.refuse(caller, refusal, observable=False)
+            raise
 
     async def use(self, caller: Caller, approval: str) -> None:
         """Wait for a call's approval and spend it, or raise."""
@@ -230,6 +242,12 @@ class HeldCalls:
         where = "status <> 'pending' AND expires_at < ?"
         await delete_rows(self._db, "held_calls", where, time.time() - KEPT_SECONDS)
 
+    async def _snapshot(self, caller: Caller, ids: Sequence[str], since: float) -> None:
+        for row, details in await self.find(caller, *ids):
+            if row.at >= since:  # else an earlier request asked for it
+                held = what_is_held(details.tool, details.arguments, details.reasons)
+                await self._authority.snapshot(caller, row.id, held)
+
     async def _keys(self, tenant: str) -> tuple[TenantKeys, TenantKeys]:
         return await self._store.keyring.of(tenant), await self._store.keyring.of(GATEWAY)
 
@@ -265,7 +283,7 @@ class HeldCalls:
                 held_rows.seal(keys.for_user(tx, caller.user_id), approval, details),
             )
             tx.run(f"INSERT INTO held_calls VALUES ({marks(row)})", *row)
-            rule = holding_rule(label, reasons)
+            rule = f"tools.{label}.{'approval' if reasons[0].rule == 'approval' else 'targets'}"
             chain(tx, audit_keys, self._authority.entry(caller, "approval_requested", approval, rule))
         return ids
 

@@ -36,9 +36,9 @@ class Reason(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
 
 
-def holding_rule(tool: str, reasons: list[Reason]) -> str:
-    """For the audit log."""
-    return f"tools.{tool}.{'approval' if reasons[0].rule == 'approval' else 'targets'}"
+def what_is_held(name: str, details: Json, reasons: list[Reason], prompt: str | None = None) -> Json:
+    """The snapshot that is kept under an approval's id. It lasts as long as the run's other text."""
+    return {"name": name, "details": details, "prompt": prompt, "reasons": [each.text for each in reasons]}
 
 
 def rules_for(policy: Policy, *names: str) -> ToolRules:

@@ -23,7 +23,7 @@ from sluiceway.graph.storage.journal import Journal, JournalEntry
 from sluiceway.graph.storage.runs import FINISHED, VERSION_GONE, RunResult, RunRow, Start, Status
 from sluiceway.graph.views import RunError
 from sluiceway.policy.audit import chain
-from sluiceway.policy.tool_calls import holding_rule
+from sluiceway.policy.tool_calls import what_is_held
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable
 from sluiceway.store.records.base import Json
@@ -98,7 +98,7 @@ class Passes:
                 functools.partial(repeats.with_warnings, keys=keys, row=row, requests=fresh)
             )
         rows = self._approval_rows(keys, row, fresh)
-        ask, write_journal = await self._asking(start, rows, fresh), loaded.journal.take_pending()
+        ask, write_journal = await self._asking(start, rows), loaded.journal.take_pending()
 
         def store(tx: Tx) -> RunRow | None:
             if not write_journal(tx):
@@ -117,12 +117,17 @@ class Passes:
         if after is not row:
             asked = {each.key: Asked(stored.id, each) for each, stored in zip(fresh, rows, strict=True)}
             loaded.pending = still_wanted | asked
+            for approval, each in asked.values():
+                loaded.journal.snapshot(
+                    approval, what_is_held(each.node, each.details, each.reasons, each.prompt)
+                )
         return after
 
     async def _set_aside(self, keys: TenantKeys, row: RunRow, start: Start) -> RunRow | None:
         """Its journal is not loaded, since that may be what exhausts the memory."""
-        requests = [crashes.request_to_retry(row, start)]
-        ask = await self._asking(start, self._approval_rows(keys, row, requests), requests)
+        ask = await self._asking(
+            start, self._approval_rows(keys, row, [crashes.request_to_retry(row, start)])
+        )
 
         def set_aside(tx: Tx) -> RunRow | None:
             if not runs.holds(tx, row):
@@ -149,18 +154,16 @@ class Passes:
             keys, row, requests, timeout, bool(spec and (spec.webhook or self._catalog.webhook))
         )
 
-    async def _asking(
-        self, start: Start, rows: list[ApprovalRow], requests: list[Request]
-    ) -> Callable[[Tx], None]:
+    async def _asking(self, start: Start, rows: list[ApprovalRow]) -> Callable[[Tx], None]:
         """The write that opens these approvals and audits them."""
         authority, audit_keys = self._services.authority, await self._services.store.keyring.of(GATEWAY)
 
         def ask(tx: Tx) -> None:
             if rows:
                 approvals.insert(tx, rows)
-                for row, request in zip(rows, requests, strict=True):
-                    rule = holding_rule(request.node, request.reasons) if request.reasons else None
-                    chain(tx, audit_keys, authority.entry(start.caller, "approval_requested", row.id, rule))
+                chain(
+                    tx, audit_keys, *(authority.entry(start.caller, "approval_requested", r.id) for r in rows)
+                )
 
         return ask
 

@@ -142,4 +142,4 @@ views:
   snapshots:
     about: What each step wrote, masked.
     columns:
-      step_id: The step. The ids `input` and `output` stand for the run's own input and output, and `comment_…` for a comment in `scores`.
+      step_id: The step. The ids `input` and `output` stand for the run's own input and output, `comment_…` for a comment in `scores`, and an approval's id for what it held.

@@ -11,6 +11,8 @@ from tests.support.site import EVERYTHING
 from tests.support.talk import Talk, tool
 from tests.support.upstream import Say
 
+WHY = "The policy asks for approval of each call."
+
 
 async def read(site, *fields):
     [run] = await site.sql("SELECT run_id FROM runs")
@@ -62,12 +64,12 @@ async def test_anthropics_parallel_tools_each_get_their_own_result_and_a_hold_sa
     assert (await site.request("POST", "/v1/messages", ask)).status == 403
     [waiting] = (await site.request("GET", "/v1/approvals", key="acme-ops")).json["data"]
     await site.request("POST", f"/v1/approvals/{waiting['id']}", {"approve": False}, key="acme-ops")
-    assert await read(site, "kind", "name", "text", "result", "status", "rule") == [
+    assert await read(site, "kind", "name", "text", "result", "status", "rule", "reasons") == [
         ("request", "Swap it"),
         ("tool", "stock", {"sku": 1}, "1 left"),
         ("tool", "stock", {"sku": 2}, "2 left"),
         ("tool", "refund", {"sku": 2}),
-        ("held", "refund", "acme-ops", "rejected", "tools.refund.approval"),
+        ("held", "refund", {"sku": 2}, "acme-ops", "rejected", "tools.refund.approval", [WHY]),
     ]
 
 
@@ -96,14 +98,17 @@ async def test_a_graph_called_over_a2a_waits_for_approval(site, upstream):
     send = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
     await site.request("POST", "/a2a/support", send, headers={"A2A-Version": "1.0"})
     asked = [("request", "My money, please"), ("handoff", "refunds", "Refund 7")]
-    assert await read(site, "kind", "name", "text", "status") == [*asked, ("held", "refunds", "waiting")]
+    assert await read(site, "kind", "name", "text", "status") == [
+        *asked,
+        ("held", "refunds", {"task": "Refund 7"}, "waiting"),
+    ]
 
     [waiting] = (await site.request("GET", "/v1/approvals", key="acme-ops")).json["data"]
     await site.request("POST", f"/v1/approvals/{waiting['id']}", {"approve": True}, key="acme-ops")
     await site.request("GET", f"/v1/runs/{waiting['run_id']}?wait=true")
     assert await read(site, "kind", "name", "text", "status") == [
         *asked,
-        ("held", "refunds", "approved"),
+        ("held", "refunds", {"task": "Refund 7"}, "approved"),
         ("said", "Paid."),
         ("answer", "All done."),
     ]

@@ -16,7 +16,8 @@ async def test_an_unchanged_app_scores_its_run_and_the_comment_goes_with_its_end
         model="fast", messages=asked, user="ada"
     )
     run = reply.headers["x-sluiceway-run"]
-    assert (await score(desk, run, 1)).json == {"run": run, "score": 1}
+    liked = {"run": run, "score": 1}
+    assert await desk.openai().post("/feedback", cast_to=object, body=liked) == liked
     answer = await score(
         desk, run, 0, user="ada", comment="答非所问, nonsense, ada@example.com", expected=["refunds"]
     )

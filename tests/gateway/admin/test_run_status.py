@@ -40,15 +40,17 @@ async def test_a_run_that_was_stopped_refused_or_held_is_not_done(site, upstream
             "POST", f"/v1/approvals/{approval}", {"approve": run == "approved"}, key="acme-ops"
         )
     assert (await site.chat("approved", run="approved", body=REFUND)).status == 200
+    assert (await site.chat("held", run="again", body=REFUND)).status == 403
 
     assert await statuses(site) == {
         "spent": ("failed", "budget_exceeded"),
         "refused": ("failed", "permission_denied"),
         "recovered": ("done", None),
         "held": ("waiting", "approval_required"),
+        "again": ("failed", "approval_required"),
         "approved": ("done", None),
         "rejected": ("failed", "approval_rejected"),
     }
-    assert await listed(site, "failed") == ["refused", "rejected", "spent"]
+    assert await listed(site, "failed") == ["again", "refused", "rejected", "spent"]
     assert await listed(site, "waiting") == ["held"]
     assert await listed(site, "done") == ["approved", "recovered"]
