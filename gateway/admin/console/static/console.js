@@ -67,7 +67,7 @@ const identity = (form) =>
   JSON.stringify([form.getAttribute("action"), all("[type=hidden]:not([name=csrf])", form).map((each) => each.value)]);
 document.addEventListener("submit", (event) => {
   if (event.defaultPrevented || !event.target.elements.csrf) return;
-  if (event.timeStamp - sentAt < 2000) return event.preventDefault();
+  if (event.timeStamp - sentAt < 15_000) return event.preventDefault();
   sentAt = event.timeStamp;
   const typed = typedIn(event.target).map(({ value, checked }) => ({ value, checked }));
   sessionStorage.unsent = JSON.stringify({ form: identity(event.target), typed });
