@@ -11,6 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import aiohttp
+import psycopg
 
 from sluiceway.metering.budgets import dollars
 from sluiceway.store.store import open_store
@@ -114,6 +115,9 @@ class FaultSite(Site):
         return sum(each.num_fds() for each in self.serving_processes())
 
     def rows(self, query):
+        if url := self.config.get("database"):
+            with psycopg.connect(url) as connection:
+                return connection.execute(query).fetchall()
         with contextlib.closing(connect_sqlite(self.data / "sluiceway.sqlite")) as database:
             return database.execute(query).fetchall()
 
@@ -126,8 +130,8 @@ class FaultSite(Site):
         await eventually(lambda: not self.upstream.open_requests)
         await self.stop()
         assert self.process.returncode == 0, self.log_path.read_text()
-        assert self.rows("PRAGMA integrity_check") == [("ok",)]
-        async with open_store(self.data) as store:
+        assert "database" in self.config or self.rows("PRAGMA integrity_check") == [("ok",)]
+        async with open_store(self.data, self.config.get("database")) as store:
             columns = "call_id, tenant, kind, status, error, cost_usd, usage_source"
             ledger = await store.warehouse.rows(f"SELECT {columns} FROM calls ORDER BY started_at")
         by_id = {row["call_id"]: row for row in ledger}
