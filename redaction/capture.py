@@ -34,6 +34,8 @@ BATCH_ITEMS = 200
 BATCH_BYTES = 1 << 20
 BATCH_SECONDS = 0.2
 """Masking a little between every few calls would keep pushing their code out of the CPU's caches."""
+BUSY_ROWS, BUSY_SECONDS = 4, 0.6
+"""While calls keep coming a batch waits longer, so that each tenant's share is worth its statements."""
 MEMORY_BYTES = 16 << 20
 """A longer backlog waits only in the database."""
 RETRY_SECONDS = 1
@@ -158,11 +160,12 @@ class CaptureQueue:
                     await self._recover()
                 recover_at = time.monotonic() + RECOVERY_SECONDS
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(
-                    RETRY_SECONDS
-                ):  # Python 3.11's wait_for can swallow a cancellation
+                # Not wait_for, which in Python 3.11 can swallow a cancellation.
+                async with asyncio.timeout(RETRY_SECONDS):
                     await self._waiting.wait()
             await asyncio.sleep(BATCH_SECONDS)
+            if sum(map(len, self._queues.values())) >= BUSY_ROWS:
+                await asyncio.sleep(BUSY_SECONDS)
             self._waiting.clear()
             if self._snapshots and not self._writing_snapshots.locked():
                 self._spawn(self._write_snapshots())

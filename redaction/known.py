@@ -16,6 +16,8 @@ from sluiceway.store.sealing import TenantKeys
 
 FEW = 200
 """Up to this many values, one search for each beats one walk over the words of the text."""
+AT_ONCE = 1 << 18
+"""Characters that are put in lower case in one call, during which no other thread runs."""
 
 _TOKEN = re.compile(r"[a-z]+|[0-9]+|\S")
 _SPACED_NUMBER = re.compile(r"\+?[0-9 ().-]{8,}")
@@ -113,7 +115,7 @@ class Known:
         return None
 
     def find(self, text: str) -> list[Span]:
-        lower = text.lower()
+        lower = "".join([text[at : at + AT_ONCE].lower() for at in range(0, len(text), AT_ONCE)])
         return [span for each in (*self.bases, self) if each._forms for span in each._find(text, lower)]
 
     def _find(self, text: str, lower: str) -> list[Span]:

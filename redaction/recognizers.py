@@ -12,6 +12,8 @@ from sluiceway.redaction.presidio import analyzer, predefined
 from sluiceway.redaction.rules.rule import Rule
 
 SCORE = 0.6
+LONG_WINDOW = 4096
+"""Beyond this, as around a very long key, other threads run while a pattern is searched for."""
 _STOCK = {
     "card": predefined.CreditCardRecognizer(replacement_pairs=[("-", ""), (" ", ""), (".", "")]),
     "iban": predefined.IbanRecognizer(),
@@ -42,7 +44,7 @@ class RuleRecognizer(analyzer.PatternRecognizer):
         return [
             analyzer.RecognizerResult(self._rule.type, match.start(), match.end(), SCORE)
             for search in self._searches
-            for match in search(text, concurrent=False)
+            for match in search(text, concurrent=len(text) > LONG_WINDOW)
             if self.validate_result(match[0])
         ]
 

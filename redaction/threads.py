@@ -12,7 +12,7 @@ THREADS = 32
 """Python runs one at a time, in turns. So they are many only in order that nobody waits for another's end."""
 INLINE_BYTES = 16 << 10
 """Up to this size, masking ordinary text takes about two milliseconds."""
-INLINE_SECONDS = 0.004
+INLINE_SECONDS = 0.008
 LARGE_BYTES = 256 << 10
 
 T = TypeVar("T")

@@ -49,10 +49,11 @@ class Stretches(dict[bytes, bool]):
                 continue
             while (following := _NEXT.match(spaced, end)) and self._may_follow(following[1]):
                 end = following.end()
-            end = after.end() - 1 if (after := _CONTEXT.match(spaced, end)) else len(text)
+            # With one character more on each side, which may show that the outermost word is code.
+            end = min(after.end(), len(text)) if (after := _CONTEXT.match(spaced, end)) else len(text)
             if not found or start > found[-1][1]:
                 before = _CONTEXT.match(backwards := backwards or spaced[::-1], len(spaced) - start)
-                start = len(spaced) - before.end() - 1 if before else 0
+                start = max(0, len(spaced) - before.end() - 2) if before else 0
             if found and start <= found[-1][1]:
                 found[-1][1] = max(found[-1][1], end)
             else:
