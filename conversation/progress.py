@@ -1,6 +1,7 @@
 """Digests that show whether a conversation is getting anywhere. store/views/6_waste.sql compares them."""
 
 import re
+import zlib
 from collections.abc import Sequence
 
 import msgspec
@@ -20,7 +21,7 @@ def note_model_call(
 ) -> None:
     """Beside a tool call, a reply's words do not count: a model that is stuck often varies them."""
     parts = [part for message in reply for part in parts_of(message)]
-    uses = [(part.name, part.arguments() or part.value) for part in parts if part.kind == "tool_call"]
+    uses = [(part.name, part.value) for part in parts if part.kind == "tool_call"]
     words = [part.value for part in parts if part.kind == "text" and part.value.strip()]
     call.request_digest = _short(message_digest(keys, identity))
     news = _news(messages) or identity
@@ -52,8 +53,8 @@ def _news(messages: Sequence[Message]) -> bytes:
         elif is_new:
             raw = each.raw if outline.result_ids else each.digest
             for call_id in outline.result_ids:
-                raw = raw.replace(b'_id":%b' % _encode(call_id), b"")
-            news.append(raw)
+                raw = raw.replace(b'_id":%b' % _encode(call_id), b"", 1)
+            news.append(zlib.crc32(raw).to_bytes(4))  # quicker than the keyed digest, which follows
     return b"" if is_new and not (messages and messages[-1].outline.result_ids) else b"".join(news)
 
 

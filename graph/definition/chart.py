@@ -93,7 +93,7 @@ class Chart:
                     self.link([Edge(choice.entry, key)], each._replace(step=(*path, key)))
                 return choice._replace(exits=[out for each in routes.values() for out in each.exits])
             case Supervisor():
-                return self._supervisor(part, path, name or "supervisor")
+                return self._supervisor(part, path, name or part.name or "supervisor")
             case Agent():
                 tools = ", ".join(each.name for each in part._parts())
                 return self.box(name or "agent", "box", part.model + (f" ({tools})" if tools else ""), path)
@@ -170,7 +170,7 @@ class Chart:
         return make._replace(exits=[out._replace(label="valid") for out in check.exits])
 
     def _supervisor(self, supervisor: Supervisor, path: Place, name: str) -> Drawn:
-        hub = self.box(name, "choice", place=path or (supervisor.name or name,))
+        hub = self.box(name, "choice", place=path or (name,))
         for key, member in supervisor._members.items():
             drawn = self.draw(member.worker, (*path, key), key)._replace(step=(*path, key))
             drawn = self._approved(drawn) if member.approval else drawn

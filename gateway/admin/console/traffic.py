@@ -73,9 +73,9 @@ def on_graph(chart: Chart, rows: Rows) -> Traffic:
         if own:
             edges[at] = Flow.of(own)
     reached = {
-        at: Flow.of(own)
+        at: Flow.of(steps[box.place] + work[at])
         for at, box in enumerate(chart.boxes)
-        if box.place is not None and (own := _begun(steps[box.place]) + work[at])
+        if box.place is not None and (_begun(steps[box.place]) or work[at])
     }
     runs = Flow.of(row for row in rows if row["place"] is None)
     total = Flow.of(row for row in rows if row["calls"])._replace(visits=runs.visits, failures=runs.failures)

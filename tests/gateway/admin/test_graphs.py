@@ -16,7 +16,7 @@ from tests.support.site import ADMIN_TOKEN, eventually
 from tests.support.upstream import Say, json_reply
 
 SHAPES = """
-from sluiceway import END, Agent, Context, Graph, Supervisor, Text, branch, flow, node, parallel
+from sluiceway import END, Agent, Context, Graph, Router, Supervisor, Text, branch, flow, node, parallel
 
 
 @node(writes="output")
@@ -56,13 +56,17 @@ review = Graph(
 )
 fork = Graph(Draft, 起草, parallel(left, right))
 teams = Supervisor("fast", {team: Supervisor("fast", {"clerk": Agent("fast")}) for team in ("east", "west")})
+member = Graph(Draft, node(lambda: "Done.", name="left", writes="output"))
+named = Supervisor("fast", {"left": member}, name="intent")
+routed = Graph(Draft, Router({"right": right, "agent": Agent("fast")}, rule=lambda input: input), left)
 """
 
 
 @pytest.fixture(autouse=True)
 def shapes(site):
     (site.folder / "drawn_shapes.py").write_text(SHAPES)
-    site.configure(graphs={name: {"python": f"drawn_shapes:{name}"} for name in ("review", "fork", "teams")})
+    names = "review", "fork", "teams", "named", "routed"
+    site.configure(graphs={name: {"python": f"drawn_shapes:{name}"} for name in names})
 
 
 def taken(page):
@@ -118,6 +122,24 @@ async def test_parallel_steps_stay_apart_and_so_do_members_of_one_name(desk, ups
     edges = taken(await desk.admin.get("/console/graph?name=teams"))
     assert edges.keys() == {"start → supervisor", "supervisor → west", "west → clerk", "supervisor → end"}
     assert dollars(edges) == 5 * Decimal("0.00014")
+
+
+async def test_a_router_and_a_member_whose_step_has_its_name(desk, upstream):
+    upstream.script(Say(tools=[("left", {"task": "Go."})]))
+    await desk.run("a", graph="named")
+    page = await desk.admin.get("/console/graph?name=named")
+    assert taken(page)["intent → left"] == "1 time, 0 failed"
+    assert re.search(r"intent 2 0 \$0.00028 left 1 0 0", page.text)
+    for text in "right", "right", "agent":
+        await desk.run(text, graph="routed")
+    assert taken(await desk.admin.get("/console/graph?name=routed")) == {
+        "start → router": "",
+        "router → right": "2 times, 0 failed",
+        "router → agent": "1 time, 0 failed | 1 call, 0 failed, $0.000140",
+        "right → left": "",
+        "agent → left": "",
+        "left → end": "",
+    }
 
 
 async def test_the_routes_of_an_unchanged_app(desk, upstream):
