@@ -22,7 +22,11 @@ BURST = 1000
 """Denials in a row that are all audited, for one key and rule. Each second earns one more."""
 SUMMARY_SECONDS = 60
 REMEMBERED_NAMES = 10_000
-SUMMARIES = {"denied": "denials_omitted", "would_deny": "would_deny_omitted"}
+SUMMARIES = {
+    "denied": "denials_omitted",
+    "would_deny": "would_deny_omitted",
+    "would_hold": "would_hold_omitted",
+}
 
 
 class Buckets:
@@ -58,7 +62,7 @@ class DenialLog:
             (entry.tenant, entry.rule, entry.subject),
         )
         # Whoever rolls a policy out needs every name that it would deny, so repeats must not hide new ones.
-        is_new = entry.action == "would_deny" and not self._names.get(name)
+        is_new = entry.action != "denied" and not self._names.get(name)
         if can_be_retried:  # a rate limit, which callers are expected to run into
             wait = self._buckets.take((entry.tenant, entry.rule), 1, 1, 1)
         elif entry.tenant or entry.key:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import msgspec
 
 from sluiceway.conversation.messages import UNREADABLE
-from sluiceway.policy.audit import write_audit
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.targets import Said, unnamed
@@ -217,7 +216,7 @@ class Flow:
             for kind, argument in dict.fromkeys((each.kind, each.argument) for each in problems)
         ]
         subject = f"tools:{await label(call.tool)} ({', '.join(kinds)})"
-        await write_audit(self._store, self._authority.entry(caller, "would_hold", subject, "flow"))
+        await self._authority.denials.write(self._authority.entry(caller, "would_hold", subject, "flow"))
 
 
 class _Problem(NamedTuple):

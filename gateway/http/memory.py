@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections import Counter
+from contextvars import ContextVar
+from typing import Any
 
 from sluiceway.store.errors import Refusal
 
@@ -90,14 +92,26 @@ class BodyMemory:
 class Reservation:
     """The bytes of one request, or of one whole reply. Whoever makes it calls `release`."""
 
-    __slots__ = ("_memory", "is_reply", "size", "tenant")
+    __slots__ = ("_memory", "_users", "is_reply", "size", "tenant")
 
     def __init__(self, memory: BodyMemory, tenant: str | None, *, is_reply: bool = False) -> None:
         self._memory, self.tenant, self.is_reply, self.size = memory, tenant, is_reply, 0
+        self._users = 1
 
     async def resize(self, size: int) -> None:
         if size != self.size and not self._memory.resize(self, size):
             await self._memory.wait_for(self, size)
 
+    def keep_for(self, task: asyncio.Future[Any]) -> None:
+        """For work that goes on with the body after its caller has left."""
+        self._users += 1
+        task.add_done_callback(lambda _: self.release())
+
     def release(self) -> None:
-        self._memory.resize(self, 0)
+        self._users -= 1
+        if not self._users:
+            self._memory.resize(self, 0)
+
+
+current_reservation = ContextVar[Reservation | None]("reservation", default=None)
+"""That of the request which is being served."""

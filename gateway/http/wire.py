@@ -15,7 +15,7 @@ from multidict import CIMultiDict, MultiMapping
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.errors import openai_error, shutting_down
-from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Reservation
+from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Reservation, current_reservation
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, Tags, current_caller
 from sluiceway.policy.tokens import TOKEN_PREFIX
@@ -138,6 +138,7 @@ class Http:
             self._reserved = Reservation(
                 self.server.memory, self.caller.tenant if self.caller else self.tenant
             )
+            current_reservation.set(self._reserved)
         await self._reserved.resize(size)
 
     def release(self) -> None:

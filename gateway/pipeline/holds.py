@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from sluiceway.gateway.http.memory import current_reservation
 from sluiceway.gateway.pipeline.settling import Settler
 from sluiceway.gateway.pipeline.sinks import Discard
 from sluiceway.gateway.pipeline.state import Attempt, Failure, NextAttemptStage
@@ -57,6 +58,8 @@ class Holds:
             attempt.caller_left, attempt.sink = True, Discard()
             self._unattended.add(sending)
             sending.add_done_callback(self._forget)
+            if reservation := current_reservation.get():
+                reservation.keep_for(sending)
             if not (attempt.was_sent and attempt.target.outlives_caller()):
                 sending.cancel()
                 await asyncio.wait([sending])

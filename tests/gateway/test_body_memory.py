@@ -154,6 +154,26 @@ async def test_a_reply_counts_until_its_caller_has_read_it(small):
     await eventually(lambda: small.gateway.server.memory.total == 0)
 
 
+async def test_a_call_that_is_read_on_for_its_bill_counts_after_its_caller_has_left(site):
+    answer = asyncio.Event()
+
+    async def slowly(received):
+        await answer.wait()
+        return Say("Seen.")
+
+    site.policy("acme", budget={"day": 5})
+    site.upstream.script(slowly)
+    await site.start()
+    body = json.dumps({"model": "fast", "messages": [{"role": "user", "content": "Hi"}]}).encode()
+    _, writer = await begin(site, "/v1/chat/completions", body, len(body))
+    await eventually(lambda: site.upstream.open_requests)
+    writer.close()
+    await eventually(lambda: not site.gateway.limiter.traffic["acme"].in_flight)
+    assert site.gateway.server.memory.total == len(body)
+    answer.set()
+    await eventually(lambda: site.gateway.server.memory.total == 0)
+
+
 async def test_an_open_stream_keeps_one_copy_of_its_request(small):
     ending = asyncio.Event()
 
