@@ -69,6 +69,7 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "graphs": ("/graphs", QUIETEST),
         "graphs, one graph": ("/graph?name=support", "supervisor → member_7"),
         "graphs, one app": (f"/app?tenant={BUSIEST}&key=web", "supervisor → member_7"),
+        "graphs, a version": ("/graph/versions?name=support", "Traffic"),
         "denials": ("/denials", "allow.models"),
         "routing, whole period": ("/routing?all=1", "Confusion matrix"),
     }

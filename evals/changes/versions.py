@@ -39,6 +39,7 @@ CONCURRENCY = 2
 """For each side. It is low because live traffic shares the tenant's rate limit."""
 PROGRESS_SECONDS = 1
 TABLE = "graph_scores"
+BATCH = "scoring"
 
 log = logging.getLogger(__name__)
 
@@ -205,7 +206,7 @@ class Scorer:
                 score.played, score.total, score.spent = sum(done), sum(due), sum(costs)
 
             plan = Plan(
-                name=new_id("console"),
+                name=new_id(BATCH),
                 tenant=score.tenant,
                 graph=score.graph,
                 version=version,
@@ -231,6 +232,10 @@ class Scorer:
             [row.run for row in rows],
         )
         return {each["run_id"]: each["user_id"] for each in found}
+
+
+def is_scoring(run_id: str) -> bool:
+    return run_id.startswith(f"eval.{BATCH}_")
 
 
 def _write(tx: Tx, keys: TenantKeys, score: Score) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from litestar import Response, get
 from litestar.di import NamedDependency
 
+from sluiceway.evals.changes.versions import is_scoring
 from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.evals.transcript import transcript
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
@@ -18,7 +19,7 @@ from sluiceway.gateway.admin.console.run_rows import add_names
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.gateway.admin.console.waste import waste_of_run
 from sluiceway.gateway.admin.console.waterfall import waterfall
-from sluiceway.store.errors import not_found
+from sluiceway.store.errors import Refusal, not_found
 from sluiceway.store.warehouse import as_dicts
 
 if TYPE_CHECKING:
@@ -73,6 +74,10 @@ async def _earlier(visit: Visit, tenant: str, run_id: str) -> list[Turn]:
 def _named(visit: Visit) -> tuple[str, str]:
     if visit.tenant is None or "id" not in visit.query:
         raise not_found("run")
+    if visit.viewer.tenant and is_scoring(visit.query["id"]):  # it holds instructions that may not be live
+        raise Refusal(
+            403, "permission_denied", "An admin made this run as a test, so only admins can open it."
+        )
     return visit.tenant, visit.query["id"]
 
 

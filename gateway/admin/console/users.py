@@ -39,6 +39,8 @@ async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
         "tenant = ?": visit.tenant,
         "list_contains(?, user_id)": ids,
         "thread = ?": visit.query.get("thread"),
+        # An eval may play an end user's words again, which is no visit of theirs.
+        "NOT starts_with(run_id, ?)": None if "thread" in visit.query else "eval.",
     }
     if ids is None and "thread" not in visit.query:
         recent = await warehouse.query(lambda duck: _recent(duck, visit))
@@ -51,7 +53,7 @@ async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
 
 
 def _recent(duck: "DuckDBPyConnection", visit: Visit) -> list[dict[str, Any]]:
-    filters, values = where({"tenant = ?": visit.tenant})
+    filters, values = where({"tenant = ?": visit.tenant, "NOT starts_with(run_id, ?)": "eval."})
     calls = f"SELECT tenant, user_id, seq, started_at FROM ledger WHERE user_id IS NOT NULL AND {filters}"
     seen: dict[tuple[str, str], dict[str, Any]] = {}
     for tenant, user_id, _, started_at in latest_first(duck, calls, values, None, RECENT_CALLS):

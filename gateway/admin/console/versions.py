@@ -28,7 +28,7 @@ from sluiceway.store.summaries import narrow_to_runs
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-LARGEST_DRAFT = 8 << 20
+LARGEST_DRAFT = 2 << 20
 LARGEST_CAP = 1000
 FLIPS_SHOWN = 20
 REFRESH_SECONDS = 2

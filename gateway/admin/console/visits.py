@@ -5,7 +5,7 @@ import hmac
 import math
 import re
 from typing import Any, NamedTuple, cast
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 from zoneinfo import ZoneInfo
 
 from litestar import Request
@@ -29,6 +29,7 @@ PASSING = ("before", "page", "done", "decided", "of", "reveal")
 """These belong to one view of a page, and no link keeps them."""
 TAGS = ("agent", "route", "model")
 UNTAGGED = "(none)"
+MOST_FIELDS = 10_000
 LONGEST_PAGE = 2000
 _COOKIE = re.compile(rf"(?:^|; ?){COOKIE}=([^;]*)")
 _OWN_PAGE = re.compile(rf"{ROOT}(/[a-z][a-z.-]*)*(\?[!-~]*)?")
@@ -158,7 +159,11 @@ async def form_of(request: AnyRequest) -> FormMultiDict:
         raise Refusal(403, "csrf", "This form was sent from another site.")
     if request.content_type[0] != "application/x-www-form-urlencoded":
         raise bad_request("This address takes one of the console's forms.")
-    return await request.form()
+    try:  # Litestar's own parser keeps the last thousand bodies in memory, whoever sent them
+        text = (await request.body()).decode()
+        return FormMultiDict(parse_qsl(text, keep_blank_values=True, max_num_fields=MOST_FIELDS))
+    except ValueError:
+        raise bad_request(f"A form is UTF-8, with at most {MOST_FIELDS:,} fields.") from None
 
 
 def gateway_of(request: AnyRequest) -> AdminParts:

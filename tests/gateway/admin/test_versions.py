@@ -69,10 +69,10 @@ class Form(HTMLParser):
 
 class Admin:
     def __init__(self, visitor):
-        self.visitor = visitor
+        self.visitor, self.graph = visitor, "support"
 
     def address(self, path, version=None):
-        return f"/console/graph/{path}?" + urlencode({"name": "support", "version": version or ""})
+        return f"/console/graph/{path}?" + urlencode({"name": self.graph, "version": version or ""})
 
     async def page(self, version=None, path="versions"):
         return await self.visitor.get(self.address(path, version))
@@ -239,9 +239,9 @@ async def test_a_mistake_is_shown_at_its_field_and_what_was_typed_is_kept(desk, 
     assert "<b>你好" not in (await admin.page("edit-1")).html
 
 
-@pytest.mark.parametrize(
-    ("changes", "problem"),
-    [
+async def test_only_text_and_configured_names_can_be_set(desk, admin):
+    form = await admin.open()
+    for changes, problem in [
         ({}, "Nothing differs"),
         ({"s.0.python": "os:getcwd", "s.router": "/tmp", "s.0.options": "{a: 1}"}, "Nothing differs"),
         ({"s.0.runs": "python:os:getcwd"}, "Choose one of those"),
@@ -256,11 +256,9 @@ async def test_a_mistake_is_shown_at_its_field_and_what_was_typed_is_kept(desk, 
         ({"s.0.name": " "}, "Give this member a name"),
         ({"s.0.removed": "on", "s.1.removed": "on"}, "needs 1 to 128 members"),
         ({"base": "bm90IHNlYWxlZA=="}, "not one of the editor's"),
-    ],
-)
-async def test_only_text_and_configured_names_can_be_set(desk, admin, changes, problem):
-    reply = await admin.submit(await admin.open(), changes)
-    assert (reply.status, problem in reply.text) == (400, True)
+    ]:
+        reply = await admin.submit(form, changes)
+        assert (reply.status, problem in reply.text) == (400, True), changes
     assert desk.gateway.runtime.edits.labels("support") == ["v1"]
 
 
@@ -387,6 +385,7 @@ async def test_scoring_follows_a_renamed_member_and_calls_no_member(desk, admin,
 
 
 async def test_scoring_stops_at_its_cap_and_says_when_it_has_nothing_to_go_on(desk, admin):
+    await deploy(desk, {"versions": {"v1": {"supervisor": TEAM}}}, models={"unpriced": {"upstream": "main"}})
     await admin.save({"s.instruction": "Choose."})
     assert "has no labelled run" in await admin.score("edit-1")
     for number in range(20):
@@ -394,6 +393,10 @@ async def test_scoring_stops_at_its_cap_and_says_when_it_has_nothing_to_go_on(de
     assert "It stopped after" in await admin.score("edit-1", cap="0.003")
     [row] = await desk.sql("SELECT sum(cost_usd) AS spent FROM runs WHERE is_eval")
     assert 0 < row["spent"] <= Decimal("0.003")
+    await admin.save({"s.instruction": "Another."}, "v1")
+    assert "acme failed The budget" in await admin.score("edit-2", cap="0.0000001")
+    await admin.save({"s.runs": "models:unpriced"}, "v1")
+    assert "acme has failures stopped early" in await admin.score("edit-3")
     for cap in "0", "-1", "NaN", "1e9", "一":
         reply = await admin.visitor.post(admin.address("score", "edit-1"), tenant="acme", cap=cap)
         assert reply.status == 400
@@ -408,6 +411,7 @@ async def test_scoring_spends_no_end_users_budget_and_is_erased_with_them(desk, 
     before = await desk.table(spent)
     assert "订单7我想退货" in await admin.score("edit-1")
     assert await desk.table(spent) == before
+    assert len((await admin.visitor.get("/console/users?tenant=acme&user=ada")).links("/console/run?")) == 1
     erased = await desk.request("DELETE", "/admin/v1/tenants/acme/users/ada", key=ADMIN_TOKEN)
     assert erased.status < 300, erased.raw
     assert "订单7" not in (await admin.page("edit-1")).text
@@ -442,6 +446,9 @@ async def test_a_tenants_people_see_and_do_none_of_it(desk, admin):
     await admin.score("edit-1")
     fields = {"percent": "100", "seen": await admin.seen("edit-1"), "tenant": "acme", "cap": "1"}
     before = await audit(desk)
+    [run] = await desk.sql("SELECT run_id FROM runs WHERE version = 'edit-1'")
+    scoring = f"/console/run?tenant=acme&id={run['run_id']}"
+    assert "Unreleased" in (await admin.visitor.get(scoring)).text
     for key in "acme-lead", "globex-lead":
         theirs = Admin(await desk.signed_in(key))
         replies = [await theirs.page("edit-1", path) for path in ("versions", "edit", "export")]
@@ -450,6 +457,7 @@ async def test_a_tenants_people_see_and_do_none_of_it(desk, admin):
         ]
         replies.append(await theirs.submit(form, {"csrf": theirs.visitor.csrf, "s.instruction": "Theirs"}))
         assert {each.status for each in replies} == {404}
+        assert (await theirs.visitor.get(scoring)).status in (403, 404)
     for address in (
         "graphs",
         "graph?name=support",
@@ -494,6 +502,26 @@ async def test_a_change_holds_on_every_replica_once_it_is_answered(
         assert [(await ask(site))["version"] for site in sites] == [saved[-1], "v2"]
     finally:
         await asyncio.gather(*(site.close() for site in sites))
+
+
+async def test_a_name_in_chinese_or_with_a_slash_or_a_number_is_only_a_name(desk, admin):
+    versions = {
+        "1": {"supervisor": TEAM},
+        "edit-1": {"supervisor": TEAM, "weight": 0},
+        "二": {"supervisor": TEAM},
+    }
+    desk.configure(graphs={"售后/a&b": {"versions": versions}})
+    await eventually(lambda: "售后/a&b" in desk.gateway.runtime.names())
+    admin.graph = "售后/a&b"
+    assert await admin.save({"s.0.instruction": "Mine."}, "二") == "edit-2"
+    await admin.share("edit-2", 50)
+    assert desk.gateway.runtime.edits.shares(admin.graph) == {"1": 0.25, "二": 0.25, "edit-2": 0.5}
+    assert (await ask(desk, graph=admin.graph, headers={"x-sluiceway-version": "%E4%BA%8C"}))[
+        "version"
+    ] == "二"
+    assert [*yaml.safe_load((await admin.page("1", "export")).html)["graphs"][admin.graph]["versions"]] == [
+        "1"
+    ]
 
 
 @pytest.mark.slow  # drives Chromium
