@@ -141,12 +141,13 @@ class _Reader:
 
 
 def _leaves(value: Json) -> Iterator[str]:
-    value = unpacked(value)  # a tool's arguments are JSON within JSON, where Chinese may be escaped
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(each)
-    elif value not in (None, ""):
-        yield str(value)
+    left = [value]
+    while left:
+        value = unpacked(left.pop())  # a tool's arguments are JSON within JSON, where Chinese may be escaped
+        if isinstance(value, dict | list):
+            left += reversed(value.values() if isinstance(value, dict) else value)
+        elif value not in (None, ""):
+            yield str(value)
 
 
 def _fold(text: str) -> str:

@@ -21,7 +21,7 @@ from sluiceway.evals.search import Excerpt, search
 from sluiceway.evals.temp_tables import create_table
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.pages import page
-from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, describe, user_ids
+from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, user_ids
 from sluiceway.gateway.admin.console.scores import BANDS
 from sluiceway.gateway.admin.console.visits import TAGS, Visit, tag_conditions
 from sluiceway.store.errors import bad_request
@@ -43,7 +43,7 @@ FILTERS = ("words", "user", "status", "score", "graph", *TAGS)
 PAGE_RUNS = 50
 RECORDS_READ = 4000
 RUNS_READ = 80
-FIRST_SEARCH_SECONDS = 0.2
+FIRST_SEARCH_SECONDS = 0.15
 SEARCH_SECONDS = 3
 """For somebody who has asked to look further."""
 MOST_WORDS = 10
@@ -86,7 +86,7 @@ async def list_runs(visit: NamedDependency[Visit]) -> Response[str]:
         listing = await _with_words(visit, whose, words)
     else:
         listing = await store.warehouse.query(lambda duck: _latest(duck, visit, whose))
-    await describe(visit, listing.runs)
+    await (add_names if listing.searched else describe)(visit, listing.runs)
     shown = _added(run.get("share", {}) for run in listing.runs)
     return await page(
         visit, "runs.html", listing=listing, run_id=run_id, shown=shown, choices=CHOICES, filters=FILTERS
@@ -106,12 +106,13 @@ async def _with_words(visit: Visit, whose: dict[str, object], words: list[str]) 
     if len(words) > MOST_WORDS:
         raise bad_request(f"A search takes at most {MOST_WORDS} words.")
     store, before = visit.gateway.store, visit.number("before")
-    deadline = time.monotonic() + (SEARCH_SECONDS if before else FIRST_SEARCH_SECONDS)
+    seconds, deadline = SEARCH_SECONDS if before else FIRST_SEARCH_SECONDS, 0.0
     found, excerpts, count, last, older = list[tuple[str, str, int]](), dict[RunKey, Excerpt](), 0, None, None
     async with contextlib.aclosing(
         search(store, words, whose | _during(visit, "recorded_at"), before)
     ) as places:
         async for place, excerpt in places:
+            deadline = deadline or time.monotonic() + seconds  # a wait for other pages takes none of it
             is_new = excerpt and place[:2] not in excerpts
             is_full = is_new and len(_fitting([*found, place[:3]], PAGE_RUNS)) == len(found)
             if last and (is_full or time.monotonic() > deadline):

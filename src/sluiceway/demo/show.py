@@ -56,6 +56,7 @@ async def _record(stage: Stage, stop: asyncio.Event, progress: Progress, task: T
         await clients.serve_customers(stop, lambda: progress.advance(task))
         if stop.is_set():
             return None
+    await clients.leave_scores()
     await clients.leave_a_refund_waiting()
     await clients.ask_for_a_forbidden_model()
     progress.update(task, description="Querying the records")

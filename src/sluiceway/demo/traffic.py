@@ -13,11 +13,15 @@ from sluiceway.store.errors import SluicewayError
 
 AT_ONCE = 4
 LEFT_WAITING = "Please refund order A1001, and confirm to ada.quill@example.com."
+COMPLAINT = "That is not what I asked. 答非所问，请打13800138000联系我。"
+SCORED_OF_EACH_KIND = 3
 
 
 class Clients:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
+        self._served: dict[bool, list[tuple[str, str, str]]] = {True: [], False: []}
+        """The tenant, run and end user of the runs that took their labelled route, and of the others."""
 
     async def serve_customers(self, stop: asyncio.Event, on_reply: Callable[[], None]) -> None:
         """Send every message and approve its refund. A label is stored only once its run has ended."""
@@ -48,6 +52,12 @@ class Clients:
     async def leave_a_refund_waiting(self) -> None:
         await self._run("acme", "/v1/runs", {"graph": "support", "input": LEFT_WAITING}, "customer-0")
 
+    async def leave_scores(self) -> None:
+        for is_right, served in self._served.items():
+            for tenant, run, user in served[-SCORED_OF_EACH_KIND:]:
+                said = {"run": run, "score": int(is_right), "comment": None if is_right else COMPLAINT}
+                await self._run(tenant, "/v1/feedback", said, user)
+
     async def ask_for_a_forbidden_model(self) -> None:
         await self._chat("globex", "premium")
 
@@ -57,6 +67,7 @@ class Clients:
         while run["approvals"]:
             path = f"/v1/runs/{run['id']}/approvals/{run['approvals'][0]['id']}"
             run = await self._run(f"{tenant}-ops", path, {"approve": True}, user)
+        self._served[tuple(run["route"]) == row.expected].append((tenant, run["run_id"], user))
         await add_label(
             gateway.store, tenant, run["run_id"], row.expected, "file", authority=gateway.authority
         )

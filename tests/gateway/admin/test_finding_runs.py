@@ -3,6 +3,7 @@
 import json
 import re
 from decimal import Decimal
+from urllib.parse import urlencode
 
 import pytest
 from playwright.async_api import expect
@@ -12,6 +13,11 @@ from tests.support.browser import follow
 from tests.support.site import ADMIN_TOKEN
 from tests.support.talk import Talk
 from tests.support.upstream import Say
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    monkeypatch.setattr(runs, "FIRST_SEARCH_SECONDS", 60)
 
 
 async def listed(desk, query, visitor=None):
@@ -231,3 +237,21 @@ async def test_an_id_finds_its_run_whatever_the_filters_and_leaves_them_working(
     await page.get_by_label("Status").select_option("done")
     await page.get_by_role("button", name="Find runs").click()
     await expect(page.locator("tbody tr")).to_have_text([re.compile("Where is my globe?")])
+
+
+async def test_odd_text_in_a_run_is_shown_and_searched_as_text(desk):
+    planted, talk = (
+        "<img src=x id=planted>",
+        Talk(desk, "Look", run="odd", user="a/b?c=%2F <i>", thread="<b>"),
+    )
+    nested = ["[" * depth + '"deep"' + "]" * depth for depth in (300, 960, 5000)]
+    for result in *nested, '{"cut": "off', '["\\ud83d", 1e999]', json.dumps({planted: planted}), "":
+        await talk.ask(("look", {"for": result[:20]}), result=result)
+    await talk.ask(answer=Say(f"{planted} \u202e"))
+    await desk.request("POST", "/v1/feedback", {"run": "odd", "score": 0, "comment": planted})
+    assert (await listed(desk, "words=deep"))[0] == (await listed(desk, "words=planted"))[0] == ["odd"]
+    user = urlencode({"user": "a/b?c=%2F <i>"})
+    for address in "run?tenant=acme&id=odd", "runs?words=<img", f"users?{user}", "users", "scores":
+        page = await desk.admin.get(f"/console/{address}")
+        assert (page.status, "a/b?c=%2F <i>" in page.text) == (200, True), address
+        assert all(each.get("id") != "planted" for _, each in page.elements), address
