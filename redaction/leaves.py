@@ -11,7 +11,7 @@ from sluiceway.store.records.base import Json
 Visit = Callable[[str, str, str], str]
 """Takes a text, the key that it sits under and that key's parent, and returns the text to keep."""
 
-LONG_TEXT = 200
+LONG_TEXT = 64
 
 _TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[{}\[\]]')
 _CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\?.")

@@ -1,6 +1,7 @@
-"""One linear pass that says which rules are worth running on a text, and where."""
+"""Linear passes that say which rules are worth running on a text, and where."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,22 +18,40 @@ class Prefilter:
         self._needs = [
             (rule, {atoms.index(atom) for atom in rule.clues or (rule.trigger,)}) for rule in rules
         ]
-        self._set = re2.Set.SearchSet(_options())
-        for atom in (*atoms, "^"):
-            self._set.Add(atom)
-        self._set.Compile()
+        # An automaton has a state for each way in which a text can be partway through all its patterns at
+        # once, and builds each as it first meets it. Words and shapes together make three times as many.
+        self._sets = [
+            _Set({at: atom for at, atom in enumerate(atoms) if _spells_a_word(atom) == spells})
+            for spells in (True, False)
+        ]
         self._candidates = functools.lru_cache(maxsize=4096)(self._rules_for)
 
     def fired(self, encoded: bytes) -> list[Rule]:
         """The rules whose triggers match, in order."""
-        candidates = self._candidates(frozenset(self._set.Match(encoded) or ()))
+        candidates = self._candidates(*[frozenset(each.match(encoded) or ()) for each in self._sets])
         if not candidates:
             return candidates
         return [rule for rule in candidates if not rule.clues or _compiled(rule.trigger).search(encoded)]
 
-    def _rules_for(self, matched: frozenset[int]) -> list[Rule]:
+    def _rules_for(self, *matches: frozenset[int]) -> list[Rule]:
         # Out of memory, RE2 reports no match, even of `^`. Then every rule is tried.
-        return [rule for rule, needs in self._needs if needs <= matched or not matched]
+        pairs = zip(self._sets, matches, strict=True)
+        matched = {each.atoms[at] for each, found in pairs for at in found}
+        return [rule for rule, needs in self._needs if needs <= matched or not all(matches)]
+
+
+class _Set:
+    def __init__(self, atoms: dict[int, str]) -> None:
+        self.atoms = [*atoms, -1]
+        patterns = re2.Set.SearchSet(_options())
+        for atom in (*atoms.values(), "^"):
+            patterns.Add(atom)
+        patterns.Compile()
+        self.match = patterns.Match
+
+
+def _spells_a_word(atom: str) -> bool:
+    return bool(re.search("[A-Za-z]{3}", re.sub(r"\[.*?\]", "", atom)))
 
 
 class Cursor:

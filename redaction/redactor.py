@@ -157,7 +157,7 @@ class Redactor:
         if scope.settings.upstream == "allow":  # else just recalled
             await self._recall(scope, memory)
         sent = request.values if request and scope.settings.upstream != "allow" else []
-        return ReplyMasker(scope, detector, memory.known, restorer, sent)
+        return ReplyMasker(scope, detector, memory.known, restorer, sent, self._threads)
 
     def capture(
         self, scope: Scope, call_id: str, request: Sequence[RawMessage], reply: Sequence[RawMessage]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import regex  # type: ignore[import-untyped]
@@ -13,13 +13,14 @@ from sluiceway.redaction.document import Document
 from sluiceway.redaction.errors import failing_closed
 from sluiceway.redaction.known import Known, holds
 from sluiceway.redaction.leaves import Leaves
-from sluiceway.redaction.parts import Part
+from sluiceway.redaction.parts import Part, encode
 from sluiceway.redaction.placeholders import UNDERSCORE, UPSTREAM_LETTERS, upstream_placeholder
 from sluiceway.redaction.restorer import Restorer, StreamRestorer
 from sluiceway.redaction.rules.rule import HAN
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.spans import BREAK, Span
 from sluiceway.redaction.tables import may_begin_header, tables
+from sluiceway.redaction.threads import Threads
 from sluiceway.store.records.base import Json
 
 WITHHELD = "the reply was withheld"
@@ -47,7 +48,13 @@ class ReplyMasker:
     """It stands in for a `Restorer`: it masks, and then gives back the values that the caller supplied."""
 
     def __init__(
-        self, scope: Scope, detector: Detector, known: Known, restorer: Restorer | None, sent: Sequence[Json]
+        self,
+        scope: Scope,
+        detector: Detector,
+        known: Known,
+        restorer: Restorer | None,
+        sent: Sequence[Json],
+        threads: Threads,
     ) -> None:
         """`sent` is the request after masking. What stayed readable in it stays so in the reply."""
         self.restorer = restorer
@@ -55,6 +62,17 @@ class ReplyMasker:
         self._detector = detector
         self._scope = scope
         self._known = known
+        self._threads = threads
+        self._is_reading_ahead = False
+        self._read: dict[str | bytes, tuple[list[Span], Json]] = {}
+
+    async def read_ahead(self, size: int, work: Callable[[], object]) -> None:
+        """Do `work` in a thread and keep what it masks, so that it is quick to do again on the event loop."""
+        self._is_reading_ahead = True
+        try:
+            await self._threads.run(self._scope.keys.tenant, size, work)
+        finally:
+            self._is_reading_ahead = False
 
     def may_change(self, s: str) -> bool:
         return True
@@ -77,6 +95,8 @@ class ReplyMasker:
         return StreamMasker(self, json_source)
 
     def spans(self, text: str) -> list[Span]:
+        if text in self._read:
+            return self._read[text][0]
         with failing_closed(WITHHELD):
             return Document(text, self._detector).spans(self._known)
 
@@ -100,8 +120,13 @@ class ReplyMasker:
 
     def _masked(self, value: Json) -> Json:
         with failing_closed(WITHHELD):
-            document = Document(value, self._detector)
-            return document.masked(document.spans(self._known), self.placeholder)
+            key = value if isinstance(value, str) else encode(value)
+            if (read := self._read.get(key)) is None:
+                document = Document(value, self._detector)
+                read = (spans := document.spans(self._known)), document.masked(spans, self.placeholder)
+                if self._is_reading_ahead:
+                    self._read[key] = read
+            return read[1]
 
 
 class StreamMasker:

@@ -11,7 +11,7 @@ from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.errors import as_refusal
 from sluiceway.gateway.http.sse import STREAM_HEADERS, Event, EventParser
 from sluiceway.gateway.pipeline.contract import Incoming, UpstreamReply
-from sluiceway.gateway.pipeline.restoring import EventRestorer, restore
+from sluiceway.gateway.pipeline.restoring import EventRestorer, read_ahead, restore
 from sluiceway.gateway.pipeline.settling import Settler
 from sluiceway.gateway.pipeline.state import Attempt, Failure, milliseconds_since
 from sluiceway.gateway.upstreams.client import (
@@ -23,6 +23,7 @@ from sluiceway.gateway.upstreams.client import (
 )
 from sluiceway.gateway.upstreams.retries import is_retryable
 from sluiceway.metering.charges import remove_cost
+from sluiceway.redaction.replies import ReplyMasker
 from sluiceway.store.errors import Refusal, StoreUnavailable
 
 OPENING_SECONDS = 3.0
@@ -144,6 +145,7 @@ class Relay:
                 await self._target.authorize_reply(attempt.call)
             if self._rewrite(body) or restorer:
                 wants_json = self._target.request.wants_json
+                await read_ahead(restorer, data, wants_json)
                 data = msgspec.json.encode(restore(body, restorer, wants_json) if restorer else body)
         await self._settler.settle_answered(attempt)
         data = self._scrubbed(data)
@@ -195,6 +197,8 @@ class Relay:
         attempt, decoder = self._attempt, self._decoder
         if attempt.call.first_token_ms is None and any(event.data for event in events):
             attempt.call.first_token_ms = milliseconds_since(attempt.began)
+        for event in events if isinstance(attempt.state.restorer, ReplyMasker) else ():
+            await read_ahead(attempt.state.restorer, event.data, self._target.request.wants_json)
         data = b"".join(map(self._pass, events))
         if decoder.needs_authorizing:
             await self._target.authorize_reply(attempt.call)

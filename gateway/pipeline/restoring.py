@@ -13,7 +13,9 @@ from sluiceway.conversation.replies import Delta
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.sse import Event
 from sluiceway.gateway.pipeline.contract import Decoder
+from sluiceway.gateway.upstreams.client import reply_object
 from sluiceway.redaction.replies import ReplyFilter, ReplyMasker, StreamFilter
+from sluiceway.redaction.threads import INLINE_BYTES
 from sluiceway.store.records.base import Json
 
 JSON_TEXT = frozenset({"arguments", "partial_json"})
@@ -70,6 +72,12 @@ class EventRestorer:
             is_json = delta.kind == "arguments" or (self._wants_json and delta.kind == "text")
             self._channels[delta.channel] = self._restorer.stream(is_json)
         return self._channels[delta.channel]
+
+
+async def read_ahead(restorer: ReplyFilter | None, data: bytes | None, wants_json: bool) -> None:
+    """Masking a long reply or event on the event loop would hold up every other call."""
+    if isinstance(restorer, ReplyMasker) and data and len(data) > INLINE_BYTES:
+        await restorer.read_ahead(len(data), lambda: restore(reply_object(data), restorer, wants_json))
 
 
 def restore(value: Json, restorer: ReplyFilter, wants_json: bool, key: str = "") -> Json:

@@ -19,7 +19,7 @@ class Rule:
     reach: int = 64
     clues: tuple[str, ...] = ()
     """RE2, all of which match wherever the trigger does. A trigger with a gap such as `.{0,20}` needs them:
-    all rules share one automaton, whose states such gaps would multiply. The trigger then runs on its own."""
+    the rules share automata, whose states such gaps would multiply. The trigger then runs on its own."""
 
 
 HAN = "\u4e00-\u9fff"

@@ -1,6 +1,7 @@
 """`pii.reply: mask`, and earlier turns that go upstream unchanged, through the official clients."""
 
 import json
+import threading
 
 import anthropic
 import pytest
@@ -37,6 +38,23 @@ async def test_what_the_model_writes_is_masked_and_the_callers_own_returns(site,
     assert PLACEHOLDER.sub("_", str(replies[0])) == str(
         (f"Write to {ANN}, or to _ at _ if it is late.", {"to": ANN, "phone": "_", "cc": "_"})
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_long_reply_is_scanned_off_the_event_loop(site, upstream, monkeypatch, stream):
+    await start(site, capture="none")
+    on_loop, find, said = [], Detector.find, f"Write to {BO}. " + "It is late. " * 3000
+
+    def watched(self, text, **options):
+        on_loop.append(len(text) * (threading.current_thread() is threading.main_thread()))
+        return find(self, text, **options)
+
+    monkeypatch.setattr(Detector, "find", watched)
+    upstream.script(Say(said, [("send", {})], piece=len(said)))
+    reply = await ask(site, "chat", "Hello", stream)
+
+    assert PLACEHOLDER.sub("_", reply[0]) == said.replace(BO, "_")
+    assert max(on_loop) < 1000
 
 
 async def test_log_probabilities_go_and_ids_and_the_models_name_stay(site, upstream):
