@@ -108,7 +108,6 @@ class _Writer:
         agent = hop.details["agent"]
         if self._goes_by_tags and agent and self._agent not in (None, agent):
             self._hand_off(hop, self._agent, agent, None)
-        self._agent = agent or self._agent
         for message in to_be_answered(reversed(self._story.requests.get(hop.id, []))):
             parts = list(parts_of(message))
             for part in parts:
@@ -116,6 +115,7 @@ class _Writer:
                     self._result(part, hop)
             if not self._is_graph:  # a graph's input and its tasks are on record as such
                 self._request(text_of(parts), hop)
+        self._agent = agent or self._agent
         reply = [part for each in _reply(hop) if role_of(each) != "error" for part in parts_of(each)]
         if text := "\n".join(part.value for part in reply if part.kind in ("text", "refusal")).strip():
             self.entries.append(Entry("said", agent, text=text, hop=hop))
@@ -141,9 +141,19 @@ class _Writer:
             entry.seen_as |= {"mcp", "tool", "a2a"}  # it is over, so a later call is another
             if entry.kind == "tool" and entry.result is None:
                 entry.result = unpacked(result)
-        elif (part.id, str(result)) not in self._results:  # an earlier run made the call
-            self.entries.append(Entry("tool", hop.details["agent"], result=unpacked(result), hop=hop))
+        elif (part.id, str(result)) not in self._results:
+            self.entries.append(self._call_in_history(part.id, unpacked(result), hop))
         self._results.add((part.id, str(result)))
+
+    def _call_in_history(self, call_id: str, result: Json, hop: Hop) -> Entry:
+        """One that an earlier run made, or that a framework wrote to show a member's return."""
+        agent = hop.details["agent"]
+        parts = (part for each in reversed(self._story.requests[hop.id]) for part in parts_of(each))
+        call = next((each for each in parts if each.kind == "tool_call" and each.id == call_id), None)
+        if call and agent and self._agent not in (None, agent) and _plain(agent) in _plain(call.name):
+            return Entry("handoff", self._agent, agent, hop=hop)
+        name, arguments = (call.name, unpacked(call.value)) if call else (None, None)
+        return Entry("tool", agent, name, arguments, result, hop=hop, seen_as={"mcp", "tool", "a2a"})
 
     def _tool(self, hop: Hop) -> None:
         if hop.kind == "mcp":

@@ -6,6 +6,7 @@ from agents.mcp import MCPServerStreamableHttp
 
 from sluiceway.evals.trajectory import trajectory
 from sluiceway.evals.transcript import transcript
+from tests.support.frameworks import chat_model, run_graph, scripted_model, supervisor_app
 from tests.support.mcp_servers import crm, over_http
 from tests.support.site import EVERYTHING
 from tests.support.talk import Talk, tool
@@ -111,4 +112,20 @@ async def test_a_graph_called_over_a2a_waits_for_approval(site, upstream):
         ("held", "refunds", {"task": "Refund 7"}, "approved"),
         ("said", "Paid."),
         ("answer", "All done."),
+    ]
+
+
+@pytest.mark.slow  # imports LangGraph
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+async def test_a_langgraph_supervisor_gets_the_work_back_from_its_member(site, upstream):
+    upstream.answer = scripted_model()
+    await site.start()
+    await run_graph(supervisor_app(chat_model(site)).compile(), "billing #2")
+    assert await read(site, "kind", "agent", "name", "result") == [
+        ("request", "supervisor"),
+        ("handoff", "supervisor", "billing"),
+        ("tool", "billing", "find_invoice", "Paid"),
+        ("said", "billing"),
+        ("handoff", "billing", "supervisor"),
+        ("answer", "supervisor"),
     ]
