@@ -15,7 +15,7 @@ Row = tuple[Any, ...]
 
 
 class Locked(Exception):
-    """Another transaction holds what a write needs, and the write was not to wait. It changed nothing."""
+    """A write that was not to wait met a lock, or was cut off before its commit. It changed nothing."""
 
 
 class Tx(Protocol):

@@ -31,7 +31,8 @@ _UNLESS_STALLED = f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECO
 # A frozen replica's queued writes would each get the lock in turn, and each stall the others again.
 # So a write soon leaves the queue and is tried again, which a frozen replica never does.
 BEGIN_WRITE = f"BEGIN; {_UNLESS_STALLED} SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s';"
-BEGIN_BATCH = f"BEGIN; {_UNLESS_STALLED} SET LOCAL lock_timeout = '0.1s';"
+# A batch holds several tenants' rows, so it may neither wait nor stall for long. Its tenants then try alone.
+BEGIN_BATCH = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1s'; SET LOCAL lock_timeout = '0.1s';"
 BEGIN_SCAN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
 BEGIN_READ = f"{BEGIN_SCAN} {_UNLESS_STALLED}"
 
@@ -213,13 +214,14 @@ class Postgres:
     def _transact(self, begin: str, work: Callable[[Tx], T], asked_at: float) -> T:
         # After a server restart every pooled connection is dead, and fails before any work is done.
         for retries_left in range(CONNECTIONS, -1, -1):
-            begun = False
+            begun = is_committing = False
             try:
                 with self._connection(asked_at) as connection:
                     connection.execute(begin.encode(), prepare=False)
                     begun = True
                     tx = PostgresTx(connection)
                     result = work(tx)
+                    is_committing = True
                 if tx.appended:
                     self._loop.call_soon_threadsafe(announce, self, tx.appended)
                 return result
@@ -232,6 +234,9 @@ class Postgres:
                     raise Locked from None
                 raise StoreUnavailable("PostgreSQL gave up waiting for a lock.") from None
             except _AWAY as error:
+                stalled = isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout)
+                if begin == BEGIN_BATCH and begun and (stalled or not is_committing):
+                    raise Locked from None
                 deadlocked = isinstance(error, psycopg.errors.DeadlockDetected)
                 stale = not begun and type(error) in _CONNECTION_LOST
                 if not (retries_left and (deadlocked or stale)):

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import psycopg
 import pytest
@@ -80,3 +81,22 @@ async def test_locked_tenants_keep_their_order_and_hold_up_no_other(store, datab
 
     assert all(applied.index(f"{tenant} 1") < applied.index(f"{tenant} 2") for tenant in locked)
     assert len(applied) == len(set(applied))
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+async def test_a_batch_that_stalls_loses_its_locks_and_is_made_again(store, database_url):
+    def apply(tx, names):
+        tx.lock("rows")
+        if not is_holding.is_set():
+            is_holding.set()
+            assert may_go_on.wait(20)
+        return adding([])(tx, names)
+
+    batcher, is_holding, may_go_on = WriteBatcher(store.db, apply), threading.Event(), threading.Event()
+    writes = asyncio.gather(batcher.write("acme", "a"), batcher.write("globex", "b"))
+    await asyncio.to_thread(is_holding.wait, 20)
+    await store.db.write(lambda tx: tx.lock("rows"))
+    may_go_on.set()
+    await writes
+
+    assert await stored(store) == ["a", "b"]
