@@ -29,13 +29,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PAGE_ROWS = 20_000
-PAGE_BYTES = 32 << 20
+PAGE_ROWS = 8000
+PAGE_BYTES = 8 << 20
 LOCK_SECONDS = 5.0
 READERS_SECONDS = 0.3
 """Most queries end within this, which saves copying the file."""
-MERGE_SECONDS = 60
-"""Each load leaves small row groups, and merging them rewrites the end of every table."""
+ROW_GROUP_ROWS = 16_384
+"""A load merges the small row groups at the end of each table, which it does in memory."""
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -73,7 +73,6 @@ class Warehouse:
         self._installation = keyring.installation
         self._loading = asyncio.Lock()
         self._loaded: int | None = None
-        self._next_merge = 0.0
 
     async def query(
         self, work: Callable[["DuckDBPyConnection"], T], *, text: bool = False, folder: Path | None = None
@@ -190,10 +189,6 @@ class Warehouse:
     def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
         """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""
         with self._loading_alone(patience), self._open_to_write(after is None, patience) as (duck, path):
-            if time.monotonic() < self._next_merge:
-                duck.execute("SET max_vacuum_tasks = 0")
-            else:
-                self._next_merge = time.monotonic() + MERGE_SECONDS
             duck.begin()
             if after is None:
                 tables.create(duck, self._installation)
@@ -249,11 +244,10 @@ class Warehouse:
     def _open(self, path: Path, *, read_only: bool, patience: float) -> Iterator["DuckDBPyConnection"]:
         import duckdb
 
-        config = _SETTINGS if read_only else _SETTINGS | {"threads": 1}
         deadline = time.monotonic() + patience
         while True:
             try:
-                duck = duckdb.connect(path, read_only=read_only, config=config)
+                duck = duckdb.connect(path, read_only=True, config=_SETTINGS) if read_only else _attach(path)
                 break
             except duckdb.Error as error:
                 if "Could not set lock" not in str(error):
@@ -284,6 +278,19 @@ def remove_files(path: Path) -> None:
     for each in (path, path.with_suffix(".fresh"), path.with_suffix(".page")):
         _unlink_with_log(each)
     shutil.rmtree(f"{path}.tmp", ignore_errors=True)
+
+
+def _attach(path: Path) -> "DuckDBPyConnection":
+    """For writing. Only ATTACH takes the size of row groups."""
+    import duckdb
+
+    duck = duckdb.connect(config=_SETTINGS | {"threads": 1, "temp_directory": f"{path}.tmp"})
+    try:
+        duck.execute(f"ATTACH {tables.literal(path)} AS file (ROW_GROUP_SIZE {ROW_GROUP_ROWS}); USE file")
+    except BaseException:
+        duck.close()
+        raise
+    return duck
 
 
 def _takes(lock: IO[str]) -> bool:
