@@ -104,6 +104,8 @@ class Request:
         )
         self.brief = "".join([each.digest.hex() for each in self.instructions])
         """A digest of the instructions, which is empty if there are none."""
+        # No bound method, since the turn would then keep the messages in a cycle, long after their call.
+        self._is_relayed = functools.partial(_is_relayed, messages)
         users = (at for at in reversed(range(len(messages))) if messages[at].outline.role == "user")
         start = next(filter(self._asks, users), -1)
         asked = _own_words(messages[start]) if start >= 0 else None
@@ -132,7 +134,7 @@ class Request:
     @functools.cached_property
     def is_team(self) -> bool:
         """Its framework relays agents' words as user messages."""
-        return any(each.outline.speaker == PERSON for each in self._messages[:8])
+        return _is_team(self._messages)
 
     def inputs(self) -> list[str]:
         """The user's message of each turn. Of several in a row, the last is the input."""
@@ -155,9 +157,14 @@ class Request:
             return False
         return not (outline.is_observation and self.continues)
 
-    def _is_relayed(self, message: Message) -> bool:
-        outline = message.outline
-        return outline.speaker not in (None, PERSON) and outline.role == "user" and self.is_team
+
+def _is_team(messages: Sequence[Message]) -> bool:
+    return any(each.outline.speaker == PERSON for each in messages[:8])
+
+
+def _is_relayed(messages: Sequence[Message], message: Message) -> bool:
+    outline = message.outline
+    return outline.speaker not in (None, PERSON) and outline.role == "user" and _is_team(messages)
 
 
 def _own_words(message: Message) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections import Counter
 from contextvars import ContextVar
 from typing import Any
@@ -35,6 +36,7 @@ class BodyMemory:
         self._waiting: dict[asyncio.Future[None], tuple[Reservation, int]] = {}
         self._waiters = Counter[str | None]()
         self._overdrawn: Reservation | None = None
+        self._uncollected = 0
 
     @property
     def is_wanted(self) -> bool:
@@ -55,11 +57,20 @@ class BodyMemory:
         self.total += growth
         self.held[tenant] += growth
         reservation.size = size
+        if not size and -growth > LARGE:
+            self._collect_after(-growth)
         if growth <= 0:
             for turn, wanted in self._waiting.items():
                 if not turn.done() and self.resize(*wanted):
                     turn.set_result(None)
         return True
+
+    def _collect_after(self, freed: int) -> None:
+        """Python collects by the number of objects, so a few cycles can keep gigabytes of finished bodies."""
+        self._uncollected += freed
+        if self._uncollected > self.limit // 4:
+            self._uncollected = 0
+            asyncio.get_running_loop().call_soon(gc.collect)
 
     def _fits(self, tenant: str | None, growth: int, is_large: bool) -> bool:
         held, free = self.held[tenant] + growth, self.limit - self.total - growth

@@ -78,6 +78,7 @@ async def _serve(http: Http, methods: tuple[Method, ...], handler: Handler, need
             server.store_failed_at = time.monotonic()
         for observe in server.refusal_observers:
             observe(http.caller, refusal)
+        error.__traceback__ = refusal.__traceback__ = None  # its frames hold the body, and the error itself
         if http.has_started:
             return  # an unfinished reply makes the server drop the connection, which clients notice
         await http.reply(http.error_body(refusal), refusal.status, refusal_headers(refusal))

@@ -68,8 +68,12 @@ class Pipeline:
 
     async def call(self, caller: Caller, request: ParsedRequest, sink: Sink) -> Attempt:
         """Serve a request into `sink`. A `Refusal` is raised only while nothing has been sent."""
-        await self._stages(state := CallState(caller, request, sink))
-        return state.attempts[-1]
+        state = CallState(caller, request, sink)
+        try:
+            await self._stages(state)
+            return state.attempts[-1]
+        finally:  # each refers back to the state, and such a cycle would keep the body until a collection
+            state.attempts = []
 
     async def prepare(self, caller: Caller, request: ParsedRequest) -> CallState:
         """Authorize and mask a request that will be sent as a part of another, such as a batch."""

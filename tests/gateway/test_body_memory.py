@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import tracemalloc
 import urllib.error
@@ -9,7 +10,7 @@ import pytest
 from sluiceway.gateway.http import memory, wire
 from sluiceway.gateway.http.memory import BodyMemory, Reservation
 from tests.support.site import eventually
-from tests.support.upstream import DONE, Raw, Say, chunk
+from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
 MB = 2**20
 PHOTO = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 5 * MB}}]
@@ -29,6 +30,12 @@ async def small(site, monkeypatch):
 async def filled(site, tenant="acme", size=35 * MB):
     await (taken := Reservation(site.gateway.server.memory, tenant)).resize(size)
     return taken
+
+
+def large_copies():
+    """How many blocks of over a megabyte the gateway has made since tracing began, and still has."""
+    places = [each.traceback[0].filename for each in tracemalloc.take_snapshot().traces if each.size > MB]
+    return sum("/gateway/" in each and "/tests/" not in each for each in places)
 
 
 async def begin(site, path, sent, length, key="acme-key"):
@@ -187,13 +194,33 @@ async def test_an_open_stream_keeps_one_copy_of_its_request(small):
     try:
         reader, writer = await begin(small, "/v1/chat/completions", body, len(body))
         await reader.readuntil(b"data:")
-        traces = tracemalloc.take_snapshot().traces
+        assert large_copies() == 1
     finally:
         tracemalloc.stop()
         ending.set()
     writer.close()
-    own = [each for each in traces if "/gateway/" in each.traceback[0].filename and each.size > MB]
-    assert len([each for each in own if "/tests/" not in each.traceback[0].filename]) == 1
+
+
+@pytest.mark.parametrize("ending", ["answered", "failed", "denied", "broken"])
+async def test_a_finished_call_leaves_no_body_behind(small, ending):
+    """Without the help of Python's collector, which goes by the number of objects and not by their size."""
+    answers = {
+        "failed": json_reply({"error": {"message": "No."}}, 400),
+        "broken": Raw([b"{"], content_type="application/json", cut=True),
+    }
+    small.upstream.answer = lambda received: answers.get(ending, Say("Seen."))
+    body = LARGE.replace(b'"image_url", "image_url"', b'"file", "file": {"file_id": "file-1"}, "image_url"')
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(4 if ending == "broken" else 1):  # the client's errors have cycles of their own
+            reply = await small.request("POST", "/v1/chat/completions", body if ending == "denied" else LARGE)
+            assert (reply.status == 200) == (ending == "answered")
+        await eventually(lambda: not large_copies())
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_by_default_one_tenant_has_room_for_2000_agent_turns():
