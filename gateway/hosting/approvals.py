@@ -14,8 +14,14 @@ from sluiceway.store.errors import bad_request
 
 @route("/v1/approvals", "GET")
 async def all_approvals(http: Http, inbox: Inbox, sign_on: SignOn) -> None:
-    """Lists the 100 oldest things that wait for this approver, from graphs and held tool calls."""
-    await http.reply({"data": await inbox.waiting(await _approver(http, sign_on), LISTED)})
+    """Lists the 100 oldest things that wait for this approver, from graphs and held tool calls.
+
+    `?offset=100` lists the next 100.
+    """
+    caller, offset = await _approver(http, sign_on), dict(parse_qsl(http.query)).get("offset", "0")
+    if not (offset.isascii() and offset.isdigit() and len(offset) <= 4):
+        raise bad_request("`offset` must be a whole number up to 9999.")
+    await http.reply({"data": (await inbox.waiting(caller, int(offset) + LISTED))[int(offset) :]})
 
 
 @route("/v1/approvals/{approval:str}", "GET", "POST")

@@ -291,3 +291,13 @@ async def test_a_notice_names_only_what_was_decided_and_only_to_its_tenant(desk)
     for query in f"decided={approval}", f"reveal={approval}", "decided=%00&page=99":
         page = await other.get(f"/console/approvals?{query}")
         assert (page.status, "order A1" in page.text) == (200, False)
+
+
+async def test_an_api_approver_lists_the_approvals_past_the_first_page(desk, monkeypatch):
+    monkeypatch.setattr("sluiceway.gateway.hosting.approvals.LISTED", 2)
+    asked = [(await desk.run(f"A{at}", graph="refunding"))["approvals"][0]["id"] for at in range(3)]
+    *pages, refused = [
+        await desk.request("GET", f"/v1/approvals?offset={offset}", key="acme-lead") for offset in (0, 2, -1)
+    ]
+    assert [[each["id"] for each in page.json["data"]] for page in pages] == [asked[:2], asked[2:]]
+    assert refused.status == 400
