@@ -203,7 +203,7 @@ class Scorer:
             def note(played: int, total: int, spent: Decimal) -> None:
                 progress[version] = played, total, spent
                 done, due, costs = zip(*progress.values(), strict=True)
-                score.played, score.total, score.spent = sum(done), sum(due), sum(costs)
+                score.played, score.total, score.spent = sum(done), sum(due), sum(costs, Decimal(0))
 
             plan = Plan(
                 name=new_id(BATCH),

@@ -32,6 +32,11 @@ NO_TENANT_DATA = {
 }
 ADMIN_ONLY = {f"{each.opt['methods'][0]} {path}" for each in ADMIN_ROUTES for path in each.paths}
 """admin/test_tenants.py tries a tenant's keys on each of these."""
+EDITOR = {
+    *(f"GET /console/graph/{page}" for page in ("versions", "edit", "export")),
+    *(f"POST /console/graph/{form}" for form in ("edit", "score", "share")),
+}
+"""They are for admins too, and admin/test_versions.py tries a tenant's keys on each."""
 IDS_IN_HEADERS = {f"{method} /mcp/{{rest:path}}" for method in ("GET", "POST", "DELETE")}
 """mcp/test_tenants.py tries these in the same way."""
 
@@ -325,4 +330,4 @@ async def test_no_route_tells_another_tenants_id_from_an_invented_one(site, upst
         for path, each in handlers
         for method in each.opt.get("methods") or each.http_methods - {"OPTIONS"}
     }
-    assert served == real.keys() | NO_TENANT_DATA | ADMIN_ONLY | IDS_IN_HEADERS
+    assert served == real.keys() | NO_TENANT_DATA | ADMIN_ONLY | EDITOR | IDS_IN_HEADERS

@@ -21,7 +21,7 @@ from sluiceway.graph.editing.versions import Versions
 from sluiceway.graph.spec import GraphSpec, SupervisorSpec, references, supervisors
 from sluiceway.graph.storage.stored import seal, unseal
 from sluiceway.policy.decisions import decide
-from sluiceway.store.errors import Refusal, bad_request, not_found
+from sluiceway.store.errors import Refusal, SluicewayError, bad_request, not_found
 from sluiceway.store.sealing import GATEWAY, BrokenSeal
 from sluiceway.store.summaries import narrow_to_runs
 
@@ -178,9 +178,12 @@ async def _version_page(
     bases = {"parent": parent, "current": None if parent == theirs else theirs}
     renamed = edits.other_names(graph, label)
     scores = [each for each in await _scores(visit, graph) if each.version == label]
-    tenants, inputs = await visit.gateway.store.warehouse.query(
-        lambda duck: (_labelled_tenants(duck), _inputs(duck, scores)), text=bool(scores)
-    )
+    try:
+        tenants, inputs = await visit.gateway.store.warehouse.query(
+            lambda duck: (_labelled_tenants(duck), _inputs(duck, scores)), text=bool(scores)
+        )
+    except SluicewayError:  # a rollback must not depend on DuckDB
+        tenants, inputs = sorted(visit.gateway.authority.policies.by_tenant), {}
     response = await page(
         visit,
         "graph_version.html",

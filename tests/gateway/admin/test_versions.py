@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import sys
+from asyncio.subprocess import PIPE
 from collections import Counter
 from decimal import Decimal
 from html.parser import HTMLParser
@@ -178,6 +180,18 @@ async def test_each_rollback_goes_one_promotion_further_back(desk, admin):
     assert (
         "No other version" in (await admin.share("v1", 0, desk.gateway.runtime.edits.state("support"))).text
     )
+
+
+async def test_an_open_duckdb_shell_keeps_nobody_from_rolling_back(desk, admin, monkeypatch):
+    await admin.share(await admin.save({"s.instruction": "Mine."}), 100)
+    monkeypatch.setattr("sluiceway.store.warehouse.LOCK_SECONDS", 0.1)
+    hold = "import duckdb, sys; held = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    path = desk.gateway.store.warehouse.path
+    shell = await asyncio.create_subprocess_exec(sys.executable, "-c", hold, path, stdin=PIPE, stdout=PIPE)
+    await shell.stdout.readline()
+    reply = await admin.share("edit-1", 0)
+    await shell.communicate(b"\n")
+    assert (reply.status, (await ask(desk))["version"]) == (303, "v1")
 
 
 async def test_a_caller_can_pin_only_a_live_version_by_any_protocol(desk, admin):
