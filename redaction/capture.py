@@ -36,6 +36,8 @@ BATCH_SECONDS = 0.2
 """Masking a little between every few calls would keep pushing their code out of the CPU's caches."""
 BUSY_ROWS, BUSY_SECONDS = 4, 0.6
 """While calls keep coming a batch waits longer, so that each tenant's share is worth its statements."""
+TENANTS_AT_ONCE = 8
+"""That many batches share a commit, and calls get their turn before the next begin."""
 MEMORY_BYTES = 16 << 20
 """A longer backlog waits only in the database."""
 RETRY_SECONDS = 1
@@ -169,9 +171,11 @@ class CaptureQueue:
             self._waiting.clear()
             if self._snapshots and not self._writing_snapshots.locked():
                 self._spawn(self._write_snapshots())
-            for tenant, queue in self._queues.items():
-                if queue and not self._locks[tenant].locked():
-                    self._spawn(self._drain(tenant))
+            due = [name for name, queue in self._queues.items() if queue and not self._locks[name].locked()]
+            for begun, tenant in enumerate(due, 1):
+                self._spawn(self._drain(tenant))
+                if begun % TENANTS_AT_ONCE == 0:
+                    await asyncio.sleep(0)
 
     async def _recover(self) -> None:
         """Take over dead processes' rows, and find those of our own whose commit was never confirmed."""

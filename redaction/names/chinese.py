@@ -19,7 +19,7 @@ SLOT_BITS = 21
 NEIGHBOUR_MARGIN = 1.0
 SURE_MARGIN = 3.0
 
-_FAR_FROM_CHINESE = re.compile(rf"([^{HAN}]{{6}})[^{HAN}]+([^{HAN}]{{6}})")
+_FAR_FROM_CHINESE = re.compile(rf"([^{HAN}][^{HAN}]{{5}})[^{HAN}]+([^{HAN}]{{6}})")
 _FULL_NAME = re.compile(rf"{SURNAME}[{HAN}]{{2}}|.+·.+")
 _COURTESY = "先生|女士|小姐|太太"
 _JOB = (
@@ -101,7 +101,7 @@ class ChineseModel:
         codes, words = self._dictionary.read(padded)
         vectors = self._network.embeddings.take(words, axis=0).sum(axis=0)
         vectors += self._vectors.take(codes, axis=0)
-        found = self._network.scores(vectors.take(middles[:, None] + WINDOW, axis=0))
+        found = self._network.scores(vectors, middles[:, None] + WINDOW)
         if found.max() < self.threshold:
             return
         points = code_points(text)

@@ -1,7 +1,7 @@
 """Names in text that has spaces between its words. Each likely word is scored with two neighbours a side."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, compress, count, pairwise
 from operator import itemgetter
@@ -101,10 +101,10 @@ class EnglishModel:
                 yield Span(start, end, "PERSON" if is_sure else MAYBE_PERSON)
 
     def _scores(self, passage: Passage) -> Array:
-        windows = np.array(passage.candidates)[:, None] + WINDOW
-        needed = sorted(set(windows.ravel().tolist()))
+        needed = sorted({at + step for at in passage.candidates for step in range(-REACH, REACH + 1)})
+        middles = [bisect_left(needed, at) for at in passage.candidates]
         vectors = self._network.embeddings.take(passage.features(needed).T, axis=0).sum(axis=0)
-        return self._network.scores(vectors.take(np.array(needed).searchsorted(windows), axis=0))
+        return self._network.scores(vectors, np.add.outer(middles, WINDOW))
 
     def _grown(self, passage: Passage, scores: dict[int, float], end: int, step: int) -> int:
         """The last word of the name in one direction, over initials, particles and hyphens."""

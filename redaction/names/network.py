@@ -30,12 +30,12 @@ class Network:
         self._from_bias = -float(self._floor @ self._output)
         self._scale, self._offset = weights["scaling"].tolist()
 
-    def scores(self, windows: Array) -> Array:
-        """The log-odds that the token in the middle of each window of vectors is part of a name."""
-        count, width = len(windows), len(self._hidden)
-        rows: Array = windows.reshape(count, width)
+    def scores(self, vectors: Array, windows: Array) -> Array:
+        """The log-odds that the token in the middle of each window of `vectors` is part of a name."""
+        count = len(windows)
         if count > BLOCK:
-            rows = np.concatenate([rows, rows[: -count % BLOCK]]).reshape(-1, BLOCK, width)
+            windows = np.concatenate([windows, windows[: -count % BLOCK]])
+        rows: Array = vectors.take(windows, axis=0).reshape(-1, min(count, BLOCK), len(self._hidden))
         hidden = rows @ self._hidden
         np.maximum(hidden, self._floor, out=hidden)
         total: Array = (hidden @ self._output).reshape(-1)[:count] + self._from_bias

@@ -5,8 +5,9 @@ import json
 import threading
 
 import pytest
+from msgspec.structs import replace
 
-from sluiceway.redaction import masker, threads, vault
+from sluiceway.redaction import capture, masker, threads, vault
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.history import Turns
 from sluiceway.redaction.messages import raw_message
@@ -106,6 +107,21 @@ async def test_many_captured_values_are_written_a_few_at_a_time(store, redactor,
     redactor.snapshot(scope(upstream="allow"), "s1", [f"user{n}@example.com" for n in range(500)])
     await redactor.flush()
     assert (sum(sizes), max(sizes)) == (500, vault.ROWS_AT_ONCE)
+
+
+async def test_calls_get_a_turn_between_many_tenants_batches(store, redactor, scope, monkeypatch):
+    turns, masked_in = [0], []
+    monkeypatch.setattr(capture, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(
+        masker.Masker, "for_storage", lambda *_: masked_in.append(turns[0]) or [masker.Kept("1")]
+    )
+    tenants = [await store.keyring.of(f"t{number}") for number in range(30)]
+    for keys in tenants:
+        redactor.snapshot(replace(scope(), keys=keys), "s1", 1)
+    while len(masked_in) < len(tenants):
+        await asyncio.sleep(0)
+        turns[0] += 1
+    assert max(map(masked_in.count, masked_in)) <= capture.TENANTS_AT_ONCE
 
 
 async def test_a_turn_reads_only_the_last_turns_row(redactor, scope, counted):
