@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 
 from sluiceway.store.store import open_store
-from tests.support.faults import outcomes
+from tests.support.faults import BUDGET, outcomes
 from tests.support.site import eventually
 from tests.support.upstream import Say
 
@@ -79,3 +79,30 @@ async def test_every_answered_call_has_its_messages_after_kills_under_load(site,
     stored = {row["call_id"]: [said[each] for each in row["sent"]] for row in captures}
     assert len(stored) == len(captures)
     assert {call: stored.get(call) for call in asked} == {call: [*asked[call], "Hello."] for call in asked}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("site", [2], indirect=True)
+async def test_the_books_balance_after_each_worker_in_turn_is_killed_under_load(site, upstream):
+    upstream.answer = lambda _: Say("It is on its way.", delay=0.02)
+    site.limits["gateway.app.jobs.LOAD_SECONDS"] = 0.05
+    site.mask_and_capture()
+    site.policy("acme", budget=BUDGET, limits={"concurrency": CALLERS, "requests_per_minute": 10**6})
+    await site.spawn()
+    port = int(site.url.rpartition(":")[2])
+
+    def has_callers(worker):
+        return any(each.laddr.port == port for each in worker.net_connections("tcp"))
+
+    for _ in range(4):
+        oldest = min(site.serving_processes(), key=lambda each: (each.create_time(), each.pid))
+        await site.http.close()  # the connections that are open would all stay with the survivor
+        site.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+        async with site.traffic(CALLERS):
+            await site.answers_more(30)
+            await eventually(lambda oldest=oldest: has_callers(oldest))
+            oldest.kill()
+            await eventually(lambda oldest=oldest: oldest not in site.serving_processes())
+            await eventually(lambda: sum(map(has_callers, site.serving_processes())) == 2, 60)
+
+    assert set(outcomes(await site.reconcile(unsent=4 * CALLERS))) == {(200, None), (500, "abandoned")}

@@ -14,7 +14,7 @@ from tests.support.collector import Collector
 from tests.support.mcp_servers import COMMAND, connect
 from tests.support.prometheus import scrape
 from tests.support.site import EVERYTHING, HELLO, Site, eventually
-from tests.support.upstream import Say, json_reply
+from tests.support.upstream import Say, Upstream, json_reply
 
 QUIET = {"capture": "none"}
 
@@ -190,3 +190,25 @@ async def test_a_held_call_goes_on_when_another_worker_takes_the_approval(site, 
     [(approval,)] = await eventually(lambda: site.rows("SELECT id FROM held_calls"))
     await site.request("POST", f"/v1/approvals/{approval}", {"approve": True}, key="acme-ops")
     assert (await waiting).json["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "refund"
+
+
+async def test_an_edited_policy_holds_on_every_worker_and_its_alert_is_sent_once(site):
+    async with Upstream() as hook:
+        hook.answer = json_reply({})
+        await site.spawn()
+        site.policy("new", pii=QUIET, budget={"month": 1, "alert": {"at": [0.0002], "webhook": hook.url}})
+
+        async def is_known_to_both():
+            return [(await site.request("GET", "/v1/models", key="new-key")).status for _ in "ab"] == [
+                200
+            ] * 2
+
+        await eventually(is_known_to_both)
+        await asyncio.gather(*(site.chat(key="new-key", body={"max_tokens": 50}) for _ in range(6)))
+        await eventually(lambda: site.rows("SELECT 1 FROM alerts WHERE due_at IS NULL"))
+        await site.stop()
+    assert len(hook.requests) == 1
+    changes = (
+        "SELECT count(*) FROM records WHERE tenant = 'new' AND CAST(body AS TEXT) LIKE '%policy_changed%'"
+    )
+    assert site.rows(changes) == [(1,)]

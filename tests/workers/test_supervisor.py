@@ -12,6 +12,7 @@ import pytest
 from sluiceway.metering.shared_limits import TRUSTED_SECONDS
 from tests.support.faults import FaultSite, outcomes
 from tests.support.prometheus import scrape
+from tests.support.replicas import GRAPHS, Model, begin, furnish, outcome
 from tests.support.site import eventually, is_running
 from tests.support.upstream import Say
 
@@ -137,3 +138,17 @@ async def test_a_first_start_makes_one_key_and_one_secret(site, upstream, tmp_pa
     replies = await asyncio.gather(*(site.request("GET", "/v1/models", key=key) for _ in range(4)))
     assert [each.status for each in replies] == [200] * 4
     assert site.log_path.read_text().count("Serving") == 1
+
+
+async def test_a_dead_workers_run_is_finished_without_repeating_its_finished_calls(site, upstream):
+    model = Model(upstream)
+    held = model.hold("r1 two")
+    furnish(site).configure(graphs=GRAPHS)
+    await site.spawn()
+    running = begin(site, "steps", "r1")
+    await eventually(lambda: model.asked["r1 two"])
+    [holder] = [each for each in site.serving_processes() if callers_of(site, each)]
+    holder.kill()
+    await asyncio.gather(running, return_exceptions=True)
+    assert await outcome(site, "r1") == "one#1 two#2 three#1"
+    held.set()
