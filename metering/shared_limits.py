@@ -78,6 +78,17 @@ class SharedTraffic:
             lambda traffic, now: traffic.objection(limits.requests_per_minute, limits.concurrency, now)
         )
 
+    async def objection(self, limits: Limits) -> Refusal | None:
+        """What a call would be told now. Nothing is counted."""
+        if limits.requests_per_minute is None and limits.concurrency is None:
+            return None
+
+        def apply(traffic: Traffic, now: float) -> Verdict:
+            return traffic.objection(limits.requests_per_minute, limits.concurrency, now), None
+
+        self._concurrency = limits.concurrency
+        return self.known_objection(limits) or (await asyncio.shield(self._ask(apply)))[0]
+
     async def enter(self, limits: Limits, *, regardless: bool) -> Refusal | None:
         """Count a call in, unless it is refused. One that comes in `regardless` still gets its refusal."""
         if limits.requests_per_minute is None and limits.concurrency is None:

@@ -115,7 +115,7 @@ class _Served:
         if waiting:
             work, thread = self._decision(waiting, given, photos), waiting.thread
         else:
-            await self._host.limiter.check(caller)  # or a flood would become runs that all wait
+            await self._host.limiter.check_before_run(caller)
             once = await self._repeat_key(thread, [given, *photos] if photos else given)
             thread = thread or str(uuid.UUID(once) if once else uuid.uuid4())
             inside = msgspec.structs.replace(caller, hops=(*caller.hops, self._graph))

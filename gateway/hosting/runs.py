@@ -76,7 +76,7 @@ async def _list_waiting(http: Http, runtime: Runtime) -> None:
 
 async def _start(http: Http, runtime: Runtime, limiter: Limiter) -> None:
     caller = await http.identify()
-    await limiter.check(caller)  # or a flood would become runs that all wait for the limit
+    await limiter.check_before_run(caller)
     asked, repeat = await body_of(http, NewRun), repeat_of(http)
     work = functools.partial(
         runtime.run,

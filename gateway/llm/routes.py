@@ -46,6 +46,7 @@ def _model_route(api: type[ModelRequest]) -> BaseRouteHandler:
         caller, request = await read_request(http, models, limiter, api)
         with http.until_disconnect():
             if request.model.startswith(GRAPH_PREFIX):
+                await limiter.check_before_run(caller)
                 await hosted.serve(http, caller, request)
             else:
                 await models.call(caller, request, http)

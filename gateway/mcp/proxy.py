@@ -31,7 +31,7 @@ class McpProxy(Adapter):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self.servers: Mapping[str, McpSettings] = {}
-        self._remote, self._stdio, self._pins = Remote(core.upstreams), Stdio(), Pins(core.store)
+        self._remote, self._stdio, self._pins = Remote(core.upstreams, core.peers), Stdio(), Pins(core.store)
         self._forwarded = ForwardedStdio(core, self._stdio, self._settings)
 
     def configure(self, config: Settings) -> None:

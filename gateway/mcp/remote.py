@@ -1,8 +1,6 @@
 """Servers that speak streamable HTTP."""
 
-import asyncio
 import contextlib
-import weakref
 from collections.abc import AsyncIterator
 
 from sluiceway.gateway.http.sse import Event, EventParser, encode_event
@@ -11,14 +9,15 @@ from sluiceway.gateway.mcp.messages import INITIALIZE, INITIALIZED, SESSION_HEAD
 from sluiceway.gateway.mcp.sessions import Session
 from sluiceway.gateway.mcp.transport import KEEP_ALIVE, Exchange, ServerReply, Transport
 from sluiceway.gateway.upstreams.client import Outgoing, Reply, UpstreamFailure, Upstreams
+from sluiceway.gateway.upstreams.peers import Peers
 
 EVENT_ID = "mcp event"
 
 
 class Remote(Transport):
-    def __init__(self, upstreams: Upstreams) -> None:
+    def __init__(self, upstreams: Upstreams, peers: Peers) -> None:
         self._upstreams = upstreams
-        self._renewing: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._peers = peers
 
     @contextlib.asynccontextmanager
     async def send(self, exchange: Exchange) -> AsyncIterator[ServerReply]:
@@ -60,7 +59,7 @@ class Remote(Transport):
         return await stack.enter_async_context(sending)
 
     async def _renew(self, exchange: Exchange, lost: Session) -> None:
-        async with self._renewing.setdefault(lost.id, asyncio.Lock()), contextlib.AsyncExitStack() as stack:
+        async with self._peers.lock(lost.id), contextlib.AsyncExitStack() as stack:
             session = exchange.session = await exchange.owned.session(lost.id)
             if session.upstream_id != lost.upstream_id:  # another request has renewed it
                 return

@@ -109,6 +109,13 @@ class Limiter:
         if refusal:
             await self._authority.refuse(caller, refusal)
 
+    async def check_before_run(self, caller: Caller) -> None:
+        """Ask the other processes too, or a flood would become runs that all wait for the limit."""
+        if (shared := self._shared_traffic(caller.tenant)) is None:
+            await self.check(caller)
+        elif refusal := await shared.objection(self._authority.policy(caller.tenant).limits):
+            await self._authority.refuse(caller, refusal)
+
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._shared.values()))
 

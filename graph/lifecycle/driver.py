@@ -128,6 +128,15 @@ class Driver:
             await asyncio.wait([task], timeout=1)
         Followers(self._followers, key).tell(None)
 
+    async def stop_cancelled(self) -> None:
+        """Stop the runs that were cancelled at another worker or replica, and so their calls under way."""
+        sql = "SELECT tenant, id FROM graph_runs WHERE status = 'running'"
+        if own := set(self._tasks):
+            for key in own.difference(await self._db.read(lambda tx: tx.all(sql))):
+                row = await self._db.read(lambda tx: runs.find(tx, *key))  # noqa: B023 - awaited at once
+                if row and row.status == "cancelled":
+                    await self.stop(key)
+
     async def follow(self, row: RunRow, listen: Listener | None) -> RunRow:
         """Wait until a run ends or pauses, wherever it runs."""
         key, follower = (row.tenant, row.id), Follower(listen)

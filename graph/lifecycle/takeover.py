@@ -36,6 +36,7 @@ class Takeover:
     async def sweep(self) -> None:
         """Take over the runs of dead processes. With a scheduler, only those that it has not acted on."""
         patience, now = SCHEDULERS_TURN_SECONDS if self._driver.notify else 0, time.monotonic()
+        await self._driver.stop_cancelled()
         await self._approvals.expire_due(list(self._catalog.listings), patience, self._me)
         idle = await self._idle()
         free = {self._me} | await self._store.process.dead_among(idle.values())

@@ -7,12 +7,14 @@ import json
 import pytest
 
 from sluiceway.gateway.sso.failures import MOST_FAILURES
+from sluiceway.metering.shared_limits import TRUSTED_SECONDS
 from sluiceway.store.broadcasts import PAUSE_SECONDS
 from tests.support.a2a_agents import Town, task_of
 from tests.support.admin import admin, new_key, sign_up
 from tests.support.collector import Collector
 from tests.support.mcp_servers import COMMAND, connect
 from tests.support.prometheus import scrape
+from tests.support.replicas import GRAPHS, Model, begin, furnish
 from tests.support.site import EVERYTHING, HELLO, Site, eventually
 from tests.support.upstream import Say, Upstream, json_reply
 
@@ -212,3 +214,21 @@ async def test_an_edited_policy_holds_on_every_worker_and_its_alert_is_sent_once
         "SELECT count(*) FROM records WHERE tenant = 'new' AND CAST(body AS TEXT) LIKE '%policy_changed%'"
     )
     assert site.rows(changes) == [(1,)]
+
+
+async def test_each_worker_stops_a_cancelled_run_and_starts_none_past_the_rate_limit(site, upstream):
+    Model(upstream).hold("r1 one")
+    furnish(site).configure(graphs=GRAPHS)
+    site.policy("acme", pii=QUIET, limits={"requests_per_minute": 1})
+    await site.spawn()
+    running = begin(site, "steps", "r1")
+    await eventually(lambda: upstream.open_requests)
+
+    await site.request("POST", "/v1/runs/r1/cancel")
+    await eventually(lambda: not upstream.open_requests)
+    assert (await running).json["status"] == "cancelled"
+
+    assert [(await begin(site, "steps", name)).status for name in ("r2", "r3")] == [429] * 2
+    await asyncio.sleep(TRUSTED_SECONDS)
+    assert await statuses(site, 2, body={"model": "graph/steps"}) == [429] * 2
+    assert site.rows("SELECT count(*) FROM graph_runs") == [(1,)]
