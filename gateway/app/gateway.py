@@ -68,7 +68,8 @@ async def open_configured(
     replicas.check_settings(config)
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(Path(config.data), config.database))
-        await replicas.check_folder(config, store)
+        if peers is None or peers.is_first:  # which starts before the others
+            await replicas.check_folder(config, store)
         gateway = Gateway(config, config_path, store, policies, peers)
         stack.push_async_callback(gateway.ledger.close)
         await gateway.authority.refresh(None)
