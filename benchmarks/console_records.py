@@ -2,6 +2,7 @@
 
 Each run has four calls, each with a capture and a new message. Run ids are random, which is the worst case
 for finding one. Half of the runs are a graph's, with steps and snapshots, and the rest are tagged calls.
+One run in five is given a fault that wastes money.
 An end user's runs lie all over the month, some on threads. The latest runs, and all of one end user's, have
 real sealed text in the database, half of it Chinese. The others have none, or it would take hours to write.
 """
@@ -52,26 +53,28 @@ RUNS = f"""
         if(in_graph, md5(user_id || '/' || n // {10 * USERS}), NULL) AS thread,
         if(hash(n, 4) % 10 = 0, 'member_' || hash(n, 5) % 12, taken) AS expected,
         hash(n, 6) % 100 = 0 AS failed,
+        ['loop', 'repeat', 'retry', 'hand_back', 'cache_miss'][1 + (hash(n, 7) % 25)::INT] AS fault,
         getvariable('ends') - to_milliseconds((getvariable('runs') - n) * getvariable('gap_ms')) AS began,
         began + INTERVAL 3 SECOND AS recorded_at
     FROM range(getvariable('runs')) AS runs(n);
     CREATE TEMP VIEW hops AS
     SELECT *, 'call_' || run_id[5:] || hop AS call_id, began + to_milliseconds(hop * 500) AS started_at,
-        md5(call_id) AS digest, 200 + hash(n, hop) % 3000 AS tokens
+        md5(call_id) AS digest, 200 + hash(n, if(fault = 'repeat', 0, hop)) % 3000 AS tokens
     FROM (SELECT *, unnest(range({CALLS_EACH})) AS hop FROM made)"""
 TABLES = {
     "ledger": """
         SELECT tenant, user_id, run_id, call_id, if(hop = 0, 'supervisor', taken) AS agent, taken AS route,
-            'llm' AS kind, 'model-' || tokens % 4 AS model, 'fast' AS alias, 'web' AS key, 1 AS attempt,
-            if(failed AND hop = 3, 502, 200) AS status, tokens AS input_tokens, tokens // 3 AS cached_tokens,
+            'llm' AS kind, 'model-' || hash(n, 8) % 4 AS model, 'fast' AS alias, 'web' AS key, 1 AS attempt,
+            if(failed AND hop = 3 OR fault = 'retry' AND hop = 2, 502, 200) AS status, tokens AS input_tokens,
+            if(fault = 'cache_miss' AND hop = 3, 0, tokens // 3) AS cached_tokens,
             0 AS cache_write_tokens, tokens // 9 AS output_tokens, 0 AS reasoning_tokens,
             hop * 50 AS history_tokens,
             tokens / 1e6 AS cost_usd, tokens / 1e7 AS cache_savings_usd, 'reported' AS usage_source,
             thread, false AS inferred, started_at, 200 + tokens / 11 AS duration_ms, digest[:16] AS span_id,
             if(in_graph, 'support', NULL) AS graph_name, if(in_graph, 'v1', NULL) AS graph_version,
             if(in_graph, md5(run_id || least(hop, 1))[:16], NULL) AS parent_span_id,
-            hash(n, if(n % 25 = 1 OR failed, least(hop, 2), hop), 7) >> 32 AS request_digest,
-            hash(n, if(n % 25 = 2, least(hop, 1), hop), 8) >> 32 AS exchange_digest,
+            hash(n, if(fault IN ('repeat', 'retry'), least(hop, 2), hop), 7) >> 32 AS request_digest,
+            hash(n, if(fault = 'loop', least(hop, 1), hop), 8) >> 32 AS exchange_digest,
             hash(n, 9) >> 32 AS opening_digest, hop = 0 AS hands_off, 0.9 AS cache_discount,
             base + 1 + hop AS seq, recorded_at
         FROM hops""",
@@ -92,7 +95,8 @@ TABLES = {
         FROM (SELECT *, unnest([0, 1]) AS ended FROM made WHERE in_graph)""",
     "step_attempts": """
         SELECT tenant, user_id, run_id, 'step_' || call_id AS step_id, 'support' AS graph, 1 AS attempt,
-            if(hop = 0, 'decision', 'node') AS kind, if(hop = 0, 'supervisor', taken) AS node, [] AS path,
+            if(hop = 0, 'decision', if(fault = 'hand_back', 'handback', 'node')) AS kind,
+            if(hop = 0, 'supervisor', taken) AS node, [] AS path,
             'v1' AS graph_version, md5(run_id || hop)[:16] AS span_id, if(hop = 0, taken, NULL) AS choice,
             'done' AS status, started_at, 500 AS duration_ms, base + 14 + hop AS seq, recorded_at
         FROM hops WHERE in_graph AND hop < 2""",
