@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sluiceway.metering.telemetry.ledger_tail import HISTORY_SECONDS
 from sluiceway.metering.telemetry.series import Family
+from sluiceway.store import warehouse_tables
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import now
 from sluiceway.store.store import Store
@@ -48,8 +49,10 @@ class WasteTail:
                     self._counter.add((tenant, kind), dollars)
 
     def _after(self, duck: "DuckDBPyConnection", position: int) -> tuple[int, list[tuple[str, str, Decimal]]]:
+        reaches = warehouse_tables.position(duck, self._store.keyring.installation) or 0
+        if reaches <= position:  # also where the file has yet to be rebuilt after an upgrade
+            return reaches, []
         # Binding parameters would make DuckDB import NumPy.
-        [(reaches,)] = duck.execute("SELECT seq FROM loading").fetchall()
         sql = f"""SELECT tenant, kind, sum(cost_usd) FROM {whole(duck, "waste_marks")}
             WHERE seq > {position:d} AND started_at > '{self._earliest:%Y-%m-%d %H:%M:%S}' AND cost_usd > 0
             GROUP BY ALL"""

@@ -10,7 +10,8 @@ WITH taken AS MATERIALIZED (
         last_value(CASE WHEN is_visit THEN status = 'failed' END IGNORE NULLS) OVER earlier AS after_error
     FROM step_attempts WHERE seq >= low - 16384 AND seq < high AND graph IS NOT NULL
     WINDOW earlier AS (
-        PARTITION BY hash(tenant, run_id, path) ORDER BY started_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        PARTITION BY hash(tenant, run_id, path, parent_span_id) ORDER BY started_at
+        ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
     )
 ), made AS MATERIALIZED (
     SELECT

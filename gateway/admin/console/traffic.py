@@ -1,7 +1,7 @@
 """Putting the summaries of store/views/7_traffic.sql on a chart's boxes and edges."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sluiceway.graph.definition.chart import Box, Chart, Edge, Place, within
 
 Rows = Sequence[dict[str, Any]]
+ByPlace = dict[Place, list[dict[str, Any]]]
 
 MOST_AGENTS = 40
 MOST_EDGES = 90
@@ -62,16 +63,7 @@ def on_graph(chart: Chart, rows: Rows) -> Traffic:
             work[next(around, by_name.get(row["agent"]))].append(row)
         else:
             steps[place].append(row)
-    ways_in = Counter(edge.step for edge in chart.edges)
-    edges: dict[int, Flow | None] = {}
-    for at, edge in enumerate(chart.edges):
-        if edge.step is None:
-            continue
-        own = steps[edge.step] + (work[edge.worker] if edge.worker is not None else [])
-        if ways_in[edge.step] > 1:
-            own = [row for row in own if _way_of(row, edge.step, chart, steps) == at]
-        if own:
-            edges[at] = Flow.of(own)
+    edges = _on_edges(chart, steps, {place: work[at] for place, at in boxes.items()})
     reached = {
         at: Flow.of(steps[box.place] + work[at])
         for at, box in enumerate(chart.boxes)
@@ -125,19 +117,34 @@ def _begun(rows: Rows) -> list[dict[str, Any]]:
     return [row | {"choices": 0} for row in rows if row["visits"]]
 
 
-def _way_of(row: dict[str, Any], step: Place, chart: Chart, steps: dict[Place, list[Any]]) -> int | None:
+def _on_edges(chart: Chart, steps: ByPlace, calls: ByPlace) -> dict[int, Flow | None]:
+    ways_in, carried = defaultdict[Place, dict[int, Edge]](dict), defaultdict[int, list[Any]](list)
+    for at, edge in enumerate(chart.edges):
+        # An edge into a subgraph also leads to the first step in it, which a cycle may come back to.
+        for entered in edge.step, None if edge.worker is None else chart.boxes[edge.worker].place:
+            if entered is not None:
+                ways_in[entered][at] = edge
+    for place, ways in ways_in.items():
+        for row in steps[place] + calls.get(place, []):
+            way = _way_of(row, place, ways, steps)
+            if way is not None and (row["calls"] or ways[way].step == place):
+                carried[way].append(row)
+    return {at: Flow.of(own) for at, own in carried.items()}
+
+
+def _way_of(row: dict[str, Any], step: Place, ways: dict[int, Edge], steps: ByPlace) -> int | None:
     """The edge by which a row's step was entered. The records tell only of steps in the same member."""
-    ways = [(at, edge) for at, edge in enumerate(chart.edges) if edge.step == step]
-    exact = [
-        at for at, edge in ways if (edge.after, edge.on_error) == (row["after"], bool(row["after_error"]))
-    ]
+    came = row["after"], bool(row["after_error"])
+    exact = [at for at, edge in ways.items() if len(ways) == 1 or (edge.after, edge.on_error) == came]
     others = [
-        at for at, edge in ways if not edge.after or (edge.after[:-1] != step[:-1] and steps[edge.after])
+        at
+        for at, edge in ways.items()
+        if not edge.after or (edge.after[:-1] != step[:-1] and steps[edge.after])
     ]
     return exact[0] if exact else others[0] if len(others) == 1 else None
 
 
-def _join_up(traffic: Traffic, steps: dict[Place, list[Any]]) -> None:
+def _join_up(traffic: Traffic, steps: ByPlace) -> None:
     """Add the boxes and edges that leave no record, such as a join, by what was reached around them."""
     chart, reached, edges = traffic[:3]
     end = len(chart.boxes) - 1

@@ -1,5 +1,6 @@
 """Graphs and apps as they are drawn, and the figures on their edges."""
 
+import asyncio
 import itertools
 import random
 import re
@@ -16,7 +17,11 @@ from tests.support.site import ADMIN_TOKEN, eventually
 from tests.support.upstream import Say, json_reply
 
 SHAPES = """
-from sluiceway import END, Agent, Context, Graph, Router, Supervisor, Text, branch, flow, node, parallel
+import operator
+from typing import Annotated
+
+from sluiceway import END, Agent, Context, Graph, Router, State, Supervisor, Text
+from sluiceway import branch, fan_out, flow, node, parallel
 
 
 @node(writes="output")
@@ -56,6 +61,16 @@ review = Graph(
 )
 fork = Graph(Draft, 起草, parallel(left, right))
 teams = Supervisor("fast", {team: Supervisor("fast", {"clerk": Agent("fast")}) for team in ("east", "west")})
+
+
+class Batch(State):
+    input: list[str]
+    item: str = ""
+    drafted: Annotated[str, operator.add] = ""
+
+
+each = node(review, name="review", reads="item", writes="drafted")
+mapped = Graph(Batch, fan_out(each, over="input", item="item"))
 member = Graph(Draft, node(lambda: "Done.", name="left", writes="output"))
 named = Supervisor("fast", {"left": member}, name="intent")
 routed = Graph(Draft, Router({"right": right, "agent": Agent("fast")}, rule=lambda input: input), left)
@@ -65,7 +80,7 @@ routed = Graph(Draft, Router({"right": right, "agent": Agent("fast")}, rule=lamb
 @pytest.fixture(autouse=True)
 def shapes(site):
     (site.folder / "drawn_shapes.py").write_text(SHAPES)
-    names = "review", "fork", "teams", "named", "routed"
+    names = "review", "fork", "teams", "named", "routed", "mapped"
     site.configure(graphs={name: {"python": f"drawn_shapes:{name}"} for name in names})
 
 
@@ -157,6 +172,25 @@ async def test_the_routes_of_an_unchanged_app(desk, upstream):
     }
     spent = sum(each["cost_usd"] for each in await desk.calls("cost_usd"))
     assert dollars(edges) == pytest.approx(spent, rel=Decimal("0.005"))
+
+
+async def test_tagged_agents_that_work_side_by_side_both_follow_the_one_before(desk, upstream):
+    async def together(received):
+        await eventually(lambda: len(upstream.requests) >= 3)
+        return Say("Done.")
+
+    await desk.chat(agent="generate", run="r")
+    upstream.answer = together
+    await asyncio.gather(*(desk.chat(name, agent=name, run="r") for name in ("classify", "title")))
+    edges = taken(await desk.admin.get("/console/app"))
+    assert edges.keys() == {"start → generate", "generate → classify", "generate → title"}
+
+
+async def test_a_fan_out_of_subgraphs_that_end_by_a_condition(desk):
+    await desk.run(["a", "abc"], graph="mapped")
+    edges = taken(await desk.admin.get("/console/graph?name=mapped"))
+    assert edges["each of input → 起草"].startswith("2 times") and dollars(edges) == 4 * Decimal("0.00014")
+    assert edges["is_enough → 起草"].startswith("2 times") and "is_enough → all" in edges
 
 
 async def test_a_tenant_sees_only_its_graphs_its_traffic_and_its_charges(desk):

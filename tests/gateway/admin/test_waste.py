@@ -18,7 +18,7 @@ STUCK = [("search", {"q": "订单"}, "Nothing found.")] * 5
 TEAM = """
 from sluiceway import Agent, Supervisor
 
-team = Supervisor("fast", {name: Agent("fast", name, hand_back=True) for name in ("billing", "shipping")})
+team = Supervisor("fast", {name: Agent("caching", name, hand_back=True) for name in ("billing", "shipping")})
 """
 
 
@@ -120,6 +120,35 @@ async def test_a_member_that_hands_back_is_marked_once_and_one_that_reports_is_n
     run = await site.request("POST", "/v1/runs", {"graph": "team", "input": "Where is it?"})
     assert run.json["route"] == ["billing", "billing", "shipping"]
     assert await wasted(site) == {("billing", "hand_back"): (1, CALL), ("billing", "repeat"): (1, CALL)}
+
+
+async def test_a_hand_back_takes_only_what_a_lost_cache_hit_left(site, upstream):
+    await site.start()
+    upstream.script(
+        Say(tools=[("billing", {"task": "Where?"})]),
+        Say(tools=[("look", {})], tokens=(2000, 0), cache=(2000, 0)),
+        Say(tools=[("hand_back", {"reason": "No."})], tokens=(3000, 0)),
+    )
+    await site.request("POST", "/v1/runs", {"graph": "team", "input": "Where is it?"})
+    assert await wasted(site) == {
+        ("billing", "cache_miss"): (1, Decimal("0.0018")),
+        ("billing", "hand_back"): (2, Decimal("0.0032") - Decimal("0.0018")),
+    }
+
+
+async def test_streams_that_continue_a_stored_response_with_masked_text(site, upstream):
+    site.policy("acme", pii={"upstream": "reversible"})
+    await site.start()
+    client, tools = site.openai(), [{"type": "function", "name": "dial", "parameters": {"type": "object"}}]
+    for name, numbers in ("stuck", [0] * 5), ("goes on", range(5)):
+        asked = {"input": f"Call 13812345678, {name}."}
+        for number in numbers:
+            upstream.script(Say(tools=[("dial", {"line": number})]))
+            events = await client.responses.create(model="fast", tools=tools, stream=True, user=name, **asked)
+            reply = [each async for each in events][-1].response
+            result = {"type": "function_call_output", "call_id": reply.output[-1].call_id, "output": "Busy."}
+            asked = {"input": [result], "previous_response_id": reply.id}
+    assert await wasted(site) == {(None, "loop"): (2, 2 * CALL)}
 
 
 async def test_hand_backs_of_an_unchanged_app(site, upstream):
