@@ -46,7 +46,6 @@ class Attempt:
         self.target = target
         self.decoder = target.decoder()
         self.sink = state.sink
-        self.began = time.monotonic()
         self.call = Call(
             call_id=new_id("call"),
             run_id=caller.run_id,
@@ -74,6 +73,8 @@ class Attempt:
             span_id=os.urandom(8).hex() if caller.sampled else None,
             parent_span_id=caller.span_id,
         )
+        self.began = time.monotonic()
+        """After `started_at`, or a pause between the two would make it seem to overlap the next call."""
         self.entry = OpenCall(self.call, counters(caller.agents, caller.paying_user, self.call.started_at))
         self.hold: Hold | None = None
         """Set where a budget is enforced."""
