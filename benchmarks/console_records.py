@@ -88,7 +88,8 @@ TABLES = {
         FROM hops""",
     "run_updates": """
         SELECT tenant, user_id, run_id, 'support' AS graph, 'v1' AS version, false AS inferred,
-            thread, md5(run_id) AS input_digest, if(n % 4 = 0, md5(user_id), NULL) AS context_digest,
+            thread, md5(user_id) AS input_digest,
+            if(n // 50000 % 4 = 0, md5(user_id), NULL) AS context_digest,
             if(ended = 0, 'running', if(failed, 'failed', 'done')) AS status,
             if(ended = 1, [taken], []) AS route, began AS started_at, base + ended * 13 AS seq,
             began + to_seconds(ended * 2) AS updated_at, recorded_at

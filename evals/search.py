@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 PLACES_AT_ONCE = 4000
+PARTS_AT_ONCE = 8
 SLICE_SECONDS = 0.02
 MESSAGES_AT_ONCE = 3
 BEFORE, AFTER = 30, 200
@@ -69,7 +70,9 @@ async def search(
     folded = [_fold(word) for word in words]
 
     def next_places(duck: "DuckDBPyConnection") -> list[Place]:
-        rows = latest_first(duck, f"FROM {PLACES} WHERE {filters}", values, before, PLACES_AT_ONCE)
+        rows = latest_first(
+            duck, f"FROM {PLACES} WHERE {filters}", values, before, PLACES_AT_ONCE, PARTS_AT_ONCE
+        )
         return [Place(*row) for row in rows]
 
     def look(tx: Tx, keys: dict[str, TenantKeys], places: list[Place]) -> list[Excerpt | None]:
@@ -82,14 +85,12 @@ async def search(
         return found
 
     while places := await store.warehouse.query(next_places):
-        keys, before, is_last = await _keys(store, places), places[-1].seq, len(places) < PLACES_AT_ONCE
+        keys, before = await _keys(store, places), places[-1].seq
         while places:
             found = await store.db.scan(functools.partial(look, keys=keys, places=places))
             for each in zip(places, found, strict=False):
                 yield each
             places = places[len(found) :]
-        if is_last:
-            return
 
 
 async def requests_in(store: Store, places: Sequence[Place]) -> dict[RunKey, str]:

@@ -10,6 +10,7 @@ from sluiceway.conversation.messages import INSTRUCTING, role_of
 from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.evals.temp_tables import create_table
 from sluiceway.store.records.base import Json
+from sluiceway.store.summaries import narrow_to_runs
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -44,9 +45,12 @@ class Turn(msgspec.Struct, frozen=True):
 
 
 def earlier_turns(
-    duck: "DuckDBPyConnection", runs: Collection[RunKey], most: int
+    duck: "DuckDBPyConnection", runs: Collection[RunKey], most: int, *, narrow: bool = False
 ) -> dict[RunKey, list[Turn]]:
-    """For each run, the last `most` turns before it whose input was captured, oldest first."""
+    """For each run, the last `most` turns before it whose input was captured, oldest first.
+
+    With `narrow`, `duck` sees only those turns' snapshots afterwards, which is quicker for a few.
+    """
     create_table(duck, "asked", {"tenant": "VARCHAR", "run_id": "VARCHAR"}, runs)
     links = duck.execute(_LINKS).fetchall()
     previous = {(tenant, later): (tenant, earlier) for tenant, later, earlier, _ in links}
@@ -60,6 +64,8 @@ def earlier_turns(
 
     chains = {run: before(run) for run in runs}
     wanted = {each for chain in chains.values() for each in chain}
+    if narrow:
+        narrow_to_runs(duck, [run_id for _, run_id in wanted], ("snapshots",))
     inputs, outputs = masked_texts(duck, wanted), masked_texts(duck, wanted, "output")
     turns = {key: Turn(key[1], text, outputs.get(key), routes[key]) for key, text in inputs.items()}
     return {run: [turns[each] for each in chain if each in turns] for run, chain in chains.items()}

@@ -124,8 +124,11 @@ def _stretches(duck: "DuckDBPyConnection", places: str) -> list[tuple[int, int]]
 def _shadow(
     duck: "DuckDBPyConnection", table: str, columns: str, key: str, stretches: list[tuple[int, int]]
 ) -> None:
+    if len(stretches) > 2 and duck.execute(f"SELECT count(*) FROM {table}").fetchall()[0][0] < 1 << PART_BITS:
+        stretches = [(stretches[0][0], END)]  # each scan would read the same few blocks
     # DuckDB skips blocks by one range in each scan, and a temporary table hides a stored one of its name.
     scans = " UNION ALL ".join(f"FROM {table} WHERE seq BETWEEN {low} AND {high}" for low, high in stretches)
     duck.execute(
         f"CREATE TEMP TABLE {table} AS SELECT {columns} FROM ({scans}) WHERE {key} IN (FROM wanted_ids)"
+        " ORDER BY seq"  # or else the scans run one after another, to keep their order
     )

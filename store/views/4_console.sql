@@ -22,11 +22,15 @@ CREATE OR REPLACE MACRO run_key(run_id) AS md5_number_lower(run_id);
 CREATE OR REPLACE MACRO run_places_of(low, high) AS TABLE
 SELECT
     run_key(run_id) AS key, tenant, min(seq) AS first_seq, max(seq) AS last_seq, min(started_at) AS started_at,
-    max(seq) FILTER (status IS NOT NULL) AS update_seq, arg_max(status IN ('running', 'waiting'), seq) AS is_open
+    max(seq) FILTER (status IS NOT NULL) AS update_seq, arg_max(status IN ('running', 'waiting'), seq) AS is_open,
+    -- By these, an end user's runs are grouped into threads.
+    run_id AS run, min(user_id) AS user_id, min(thread) AS thread, run_key(min(context_digest)) AS context_key,
+    run_key(turn_digest(min(context_digest), min(input_digest))) AS turn_key
 FROM (
     FROM (
-        SELECT tenant, run_id, seq, started_at, status FROM run_updates
-        UNION ALL BY NAME SELECT tenant, run_id, seq, started_at FROM ledger
+        SELECT tenant, run_id, seq, started_at, status, user_id, thread, context_digest, input_digest
+        FROM run_updates
+        UNION ALL BY NAME SELECT tenant, run_id, seq, started_at, user_id, thread FROM ledger
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM step_attempts
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM sealed_snapshots
         UNION ALL BY NAME SELECT tenant, run_id, seq FROM sealed_captures

@@ -55,7 +55,7 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
         "run.html",
         found=found,
         run=run,
-        earlier=await _earlier(visit, tenant, run_id) if run["context_digest"] else [],
+        earlier=await _earlier(visit, run) if run["context_digest"] else [],
         entries=await asyncio.to_thread(transcript, found.trajectory),
         most_entries=ENTRIES_SHOWN,
         fall=await asyncio.to_thread(waterfall, found.trajectory.hops, amounts.column, currency),
@@ -66,9 +66,15 @@ async def show_run(visit: NamedDependency[Visit]) -> Response[str]:
     )
 
 
-async def _earlier(visit: Visit, tenant: str, run_id: str) -> list[Turn]:
-    key, warehouse = (tenant, run_id), visit.gateway.store.warehouse
-    return (await warehouse.query(lambda duck: earlier_turns(duck, [key], TURNS_SHOWN), text=True))[key]
+async def _earlier(visit: Visit, run: dict[str, Any]) -> list[Turn]:
+    key, among = (run["tenant"], run["run_id"]), "thread" if run["thread"] and run["graph"] else "user_id"
+
+    def read(duck: "DuckDBPyConnection") -> list[Turn]:
+        if run[among]:
+            duck.execute(f"CREATE TEMP TABLE run_updates AS FROM run_updates WHERE {among} = ?", [run[among]])
+        return earlier_turns(duck, [key], TURNS_SHOWN, narrow=True)[key]
+
+    return await visit.gateway.store.warehouse.query(read, text=True)
 
 
 def _named(visit: Visit) -> tuple[str, str]:

@@ -14,17 +14,21 @@ if TYPE_CHECKING:
 
 TABLES = ("ledger", "run_updates", "score_updates")
 RUNS = "(FROM runs LEFT JOIN (SELECT tenant, run_id, score FROM latest_scores) USING (tenant, run_id))"
-PARTS_READ = 10
+PARTS_READ = 8
 """A page ends early where its runs lie further apart in the file, which keeps every page quick."""
 
 Rows = Sequence[dict[str, Any]]
 
 
-async def user_ids(visit: Visit) -> list[str] | None:
-    """The filter `user` takes a name. Links give the id, which keeps names out of addresses."""
-    if not (given := visit.query.get("user", "").strip()):
-        return None
-    return await users_named(visit.gateway.store, visit.tenant, given) or [given]
+async def whose_runs(visit: Visit) -> dict[str, object]:
+    """For `where`. The filter `user` takes a name. Links give the id, which keeps names out of addresses."""
+    conditions: dict[str, object] = {"tenant = ?": visit.tenant}
+    if given := visit.query.get("user", "").strip():
+        ids = await users_named(visit.gateway.store, visit.tenant, given) or [given]
+        conditions |= (
+            {"list_contains(?, user_id)": ids} if ids[1:] else {"user_id = ?": ids[0]}
+        )  # far quicker
+    return conditions
 
 
 async def describe(visit: Visit, runs: Rows) -> None:

@@ -21,7 +21,7 @@ from sluiceway.evals.search import Excerpt, search
 from sluiceway.evals.temp_tables import create_table
 from sluiceway.gateway.admin.console.bills import own_billing
 from sluiceway.gateway.admin.console.pages import page
-from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, user_ids
+from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, whose_runs
 from sluiceway.gateway.admin.console.scores import BANDS
 from sluiceway.gateway.admin.console.visits import TAGS, Visit, tag_conditions
 from sluiceway.store.errors import bad_request
@@ -76,10 +76,7 @@ async def list_runs(visit: NamedDependency[Visit]) -> Response[str]:
     for name, choices in CHOICES.items():
         if visit.query.get(name) not in (None, *choices):
             raise bad_request(f"`{name}` must be one of {', '.join(choices)}.")
-    whose: dict[str, object] = {
-        "tenant = ?": visit.tenant,
-        "list_contains(?, user_id)": await user_ids(visit),
-    }
+    whose = await whose_runs(visit)
     if run_id:
         listing = await store.warehouse.query(lambda duck: _with_id(duck, visit, run_id))
     elif words := visit.query.get("words", "").split():

@@ -6,10 +6,10 @@ from litestar import Response, get
 from litestar.di import NamedDependency
 
 from sluiceway.gateway.admin.console.pages import page
-from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, user_ids
+from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, whose_runs
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.policy.thread_names import thread_names
-from sluiceway.store.summaries import PART_BITS, latest_first, narrow_to_runs
+from sluiceway.store.summaries import PART_BITS, latest_first, narrow_to_runs, whole
 from sluiceway.store.warehouse import as_dicts, where
 
 if TYPE_CHECKING:
@@ -34,15 +34,11 @@ class Threads(NamedTuple):
 
 @get("/users")
 async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
-    warehouse, ids = visit.gateway.store.warehouse, await user_ids(visit)
-    whose: dict[str, object] = {
-        "tenant = ?": visit.tenant,
-        "list_contains(?, user_id)": ids,
-        "thread = ?": visit.query.get("thread"),
-        # An eval may play an end user's words again, which is no visit of theirs.
-        "NOT starts_with(run_id, ?)": None if "thread" in visit.query else "eval.",
-    }
-    if ids is None and "thread" not in visit.query:
+    warehouse = visit.gateway.store.warehouse
+    whose = await whose_runs(visit) | {"thread = ?": visit.query.get("thread")}
+    if "thread" not in visit.query:  # an eval may play an end user's words again, which is no visit of theirs
+        whose["NOT starts_with(run_id, ?)"] = "eval."
+    if not (visit.query.get("user", "").strip() or "thread" in visit.query):
         recent = await warehouse.query(lambda duck: _recent(duck, visit))
         await add_names(visit, recent)
         return await page(visit, "users.html", recent=recent, found=None)
@@ -65,13 +61,10 @@ def _threads(duck: "DuckDBPyConnection", whose: dict[str, object], before: int |
     """A page has whole threads, so that each cost is whole."""
     filters, values = where(whose)
     runs = duck.execute(
-        f"""SELECT tenant, run_id, min(thread), min(context_digest),
-            min(turn_digest(context_digest, input_digest)), max(seq) AS place
-        FROM (
-            SELECT tenant, run_id, thread, seq FROM ledger WHERE {filters} UNION ALL BY NAME
-            SELECT tenant, run_id, thread, seq, context_digest, input_digest FROM run_updates WHERE {filters}
-        ) GROUP BY ALL ORDER BY place DESC LIMIT {RUNS_GROUPED}""",
-        values * 2,
+        f"""SELECT tenant, run_id, min(thread), min(context_key), min(turn_key), min(first_seq) AS place
+        FROM (SELECT *, run AS run_id FROM {whole(duck, "run_places")}) WHERE {filters}
+        GROUP BY ALL ORDER BY place DESC LIMIT {RUNS_GROUPED}""",
+        values,
     ).fetchall()
     filters, values = where(whose | {"thread = ?": None})
     refused = f"FROM run_stops WHERE refusal IS NOT NULL AND {filters} ORDER BY seq DESC LIMIT 100"
@@ -96,7 +89,7 @@ def _threads(duck: "DuckDBPyConnection", whose: dict[str, object], before: int |
 def _grouped(latest: list[tuple[Any, ...]]) -> list[list[tuple[str, str, int]]]:
     """Threads, latest first. Where the client keeps the history, a run joins the one that it continues."""
     threads: dict[tuple[str, str], list[tuple[str, str, int]]] = {}
-    by_turn: dict[tuple[str, str | None], str] = {}
+    by_turn: dict[tuple[str, int | None], str] = {}
     for tenant, run_id, thread, context, turn, seq in reversed(latest):
         name = by_turn[tenant, turn] = thread or (context and by_turn.get((tenant, context))) or run_id
         threads.setdefault((tenant, name), []).append((tenant, run_id, seq))
