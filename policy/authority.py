@@ -18,7 +18,7 @@ from sluiceway.redaction.redactor import Redactor
 from sluiceway.redaction.scope import Scope
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.audit import Audit
-from sluiceway.store.records.base import new_id, now
+from sluiceway.store.records.base import Json, new_id, now
 from sluiceway.store.sealing import GATEWAY
 from sluiceway.store.store import Store
 
@@ -212,9 +212,9 @@ class Authority:
         keys = await self._store.keyring.of(tenant)
         return await self._redactor.label(keys, self.policy(tenant).pii, text[:LONGEST_NAME])
 
-    async def snapshot(self, caller: Caller, step_id: str, text: str) -> None:
-        """Keep a caller's own words with their run, masked and sealed."""
-        self._redactor.snapshot(await self.scope(caller), step_id, text)
+    async def snapshot(self, caller: Caller, step_id: str, value: Json) -> None:
+        """Keep a value with a caller's run, masked and sealed."""
+        self._redactor.snapshot(await self.scope(caller), step_id, value)
 
     async def _for_user(self, caller: Caller, name: str) -> Caller:
         name = shortened(name)

@@ -33,6 +33,14 @@ def summarise(duck: "DuckDBPyConnection") -> None:
         duck.execute(f"UPDATE summarised SET before_seq = {high}")
 
 
+def forget_turns(duck: "DuckDBPyConnection", tenant: str, user_id: str | None) -> None:
+    """They are hashes of what was said, so erasure removes them."""
+    whose = "tenant = $1 AND ($2::VARCHAR IS NULL OR user_id = $2)"
+    duck.execute(
+        f"UPDATE run_places SET context_key = NULL, turn_key = NULL WHERE {whose}", [tenant, user_id]
+    )
+
+
 def summarised_before(duck: "DuckDBPyConnection") -> int:
     return int(duck.execute("FROM summarised").fetchall()[0][0])
 

@@ -16,7 +16,7 @@ from sluiceway.store.database import Row
 from sluiceway.store.records.base import Purge, Record
 from sluiceway.store.records.kinds import KINDS, duckdb_table
 from sluiceway.store.schema import numbered_files
-from sluiceway.store.summaries import summarise
+from sluiceway.store.summaries import forget_turns, summarise
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -79,6 +79,8 @@ def make_private_log(path: Path) -> None:
 
 def _purge(duck: "DuckDBPyConnection", order: Purge) -> None:
     before = order.before and order.before.replace(tzinfo=None)
+    if "run_updates" in order.tables:
+        forget_turns(duck, order.tenant, order.user_id)
     for kind in KINDS:
         if kind.table in order.tables:
             duck.execute(

@@ -81,7 +81,9 @@ def _threads(duck: "DuckDBPyConnection", whose: dict[str, object], before: int |
         shown.append(turns)
     narrow_to_runs(duck, {run_id for turns in shown for _, run_id, _ in turns}, TABLES)
     rows = {(row["tenant"], row["run_id"]): row for row in as_dicts(duck.execute(f"FROM {RUNS}"))}
-    threads = [_summed([rows[each[:2]] for each in turns]) for turns in shown]
+    # Erasure leaves nothing of a run that made no call.
+    kept = ([rows[each[:2]] for each in turns if each[:2] in rows] for turns in shown)
+    threads = [_summed(turns) for turns in kept if turns]
     older = shown[-1][-1][2] if len(shown) < len(left) else None
     return Threads(threads, older, len(runs) == RUNS_GROUPED, refusals)
 

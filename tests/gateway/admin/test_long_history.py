@@ -10,6 +10,7 @@ import pytest
 from sluiceway.evals.costs import cost_rows
 from sluiceway.evals.trajectory import trajectory
 from sluiceway.gateway.admin.console import routing, waterfall
+from sluiceway.policy.erasure import erase
 from sluiceway.store.deleting import purge
 from sluiceway.store.records.base import Purge, append, now
 from sluiceway.store.records.calls import Call
@@ -127,3 +128,22 @@ async def test_a_message_stored_long_before_its_run_is_found_until_it_is_purged(
     await purge(store.db, Purge(tenant="acme", tables=["messages"]))
     text = (await desk.admin.get("/console/run?tenant=acme&id=late")).text
     assert ("Be kind." in text, "Calls 3" in text) == (False, True)
+
+
+async def test_a_thread_is_whole_across_summaries_and_erasure_clears_its_hashes(desk):
+    store = desk.gateway.store
+    for text in "Where is A1?", "And A2?":
+        await desk.request("POST", "/v1/runs", {"graph": "support", "input": text, "thread": "t"}, user="ada")
+        await desk.gateway.redactor.flush()
+        await skip_to_next_part(store)
+    assert (
+        "t 2 turns $0.000840 Where is A1?"
+        in (await desk.admin.get("/console/users?tenant=acme&user=ada")).text
+    )
+    hashes = "SELECT user_id FROM run_places WHERE coalesce(turn_key, context_key) IS NOT NULL"
+    user_id = (await desk.sql(hashes))[0]["user_id"]
+
+    await erase(store, "acme", "ada")
+    assert await desk.sql(hashes) == []
+    page = await desk.admin.get(f"/console/users?user={user_id}")
+    assert (page.status, "A1?" in page.text) == (200, False)
