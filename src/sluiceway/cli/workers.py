@@ -6,6 +6,7 @@ which leaves most connections with one of them.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -46,11 +47,16 @@ class Worker:
     """It reports `ready` or `failed`, each connection as `taken`, and at the end `draining` and `idle`."""
 
     def __init__(self, number: int, inboxes: Sequence[Inbox], parent: Connection) -> None:
-        self.peers = Peers(number, [each.writing for each in inboxes])
+        self._number, self._inboxes = number, inboxes
         self._inbox = inboxes[number].reading
         self._parent = parent
         self._is_idle = False
         self._tasks: set[asyncio.Task[object]] = set()
+
+    @functools.cached_property
+    def peers(self) -> Peers:
+        """Made in the worker, since on macOS the rest gets there by pickle."""
+        return Peers(self._number, [each.writing for each in self._inboxes])
 
     def report(self, event: str, text: str = "") -> None:
         with contextlib.suppress(ConnectionError):  # the parent has gone, and this process is about to
