@@ -45,6 +45,7 @@ _APPENDING = (
 
 _OPTIONS: dict[str, Any] = {
     "autocommit": True,
+    "cursor_factory": psycopg.RawCursor,  # which sends a statement as it is, without parsing it
     "client_encoding": "UTF8",
     "connect_timeout": CONNECT_SECONDS,
     "target_session_attrs": "read-write",
@@ -64,7 +65,8 @@ _VALUES = re.compile(r"(?<=VALUES )\([?, ]+\)")
 
 @functools.lru_cache(maxsize=512)
 def _statement(sql: str) -> bytes:
-    return sql.replace("%", "%%").replace("?", "%s").encode()
+    first, *rest = sql.split("?")
+    return "".join([first, *(f"${number}{part}" for number, part in enumerate(rest, 1))]).encode()
 
 
 class PostgresTx:

@@ -70,7 +70,7 @@ async def test_locked_tenants_keep_their_order_and_hold_up_no_other(store, datab
         return batcher.write(tenant, f"{tenant} {number}")
 
     batcher, applied, locked = WriteBatcher(store.db, apply), [], [f"locked-{n}" for n in range(8)]
-    with psycopg.connect(database_url) as holder:
+    with psycopg.connect(database_url, cursor_factory=psycopg.RawCursor) as holder:
         PostgresTx(holder).lock(*locked)
         waiting = [write(tenant, 1) for tenant in locked]
         await asyncio.wait_for(write("free", 1), 20)
