@@ -76,6 +76,7 @@ class Batch:
         """What `Stored` gains when this batch commits."""
         self._missing: set[tuple[str | None, bytes]] = set()
         self._past: dict[tuple[str, str | None], tuple[vault.RunMemory, list[vault.News]]] = {}
+        self._scopes: dict[tuple[str, str | None], Scope] = {}
         self._remembered = defaultdict[object, set[str]](set)
 
     async def store(self, rows: Sequence[Written]) -> None:
@@ -88,6 +89,8 @@ class Batch:
         self._scopes = {(scope.run_id, scope.thread): scope for scope in scopes if vault.has_past(scope)}
         self._past = {place: (self._memories.of(scope), []) for place, scope in self._scopes.items()}
         await db.read(lambda tx: self._look_up(tx, unknown))
+        for place, (memory, news) in self._past.items():
+            news[:] = news or await self._memories.scan(db, self._scopes[place], memory)
         pause_at = time.monotonic() + SHORTEST_SLICE
         for entry in self._entries.values():
             await self._mask(entry)
@@ -150,7 +153,7 @@ class Batch:
         if len(entry.vault_rows) > vault.ROWS_AT_ONCE:  # in one transaction, they would hold up every call
             await vault.save(self._store.db, self._keys, entry.vault_rows)
             entry.vault_rows = []
-            news += await self._store.db.read(lambda tx: self._memories.read(tx, scope, memory))
+            news += await self._memories.scan(self._store.db, scope, memory)
             recall = functools.partial(self._memories.recall, scope, memory, news)
             await self._threads.run(scope.keys.tenant, vault.size_of(news), recall, background=True)
         self._memories.keep(scope, memory)

@@ -109,6 +109,8 @@ class Redactor:
             return self._memories.read(tx, scope, memory) if has_rows else [], history.read(tx)
 
         news, earlier = await self._db.read(read) if history.places or has_rows else ([], [])
+        if has_rows and not news:
+            news = await self._memories.scan(self._db, scope, memory)
 
         def mask() -> tuple[Upstream, Restorer | None, list[Row], list[Row]]:
             self._memories.recall(scope, memory, news)
@@ -203,6 +205,7 @@ class Redactor:
     async def _recall(self, scope: Scope, memory: vault.RunMemory) -> None:
         if vault.has_past(scope):
             news = await self._db.read(lambda tx: self._memories.read(tx, scope, memory))
+            news = news or await self._memories.scan(self._db, scope, memory)
             await self._run(scope, vault.size_of(news), lambda: self._memories.recall(scope, memory, news))
             self._memories.keep(scope, memory)
 

@@ -29,7 +29,7 @@ NOBODY = ""
 UNFOLLOWED = "?"
 """Marks a value that is restored but teaches the run nothing, such as a name model's guess."""
 MEMORY_BYTES = 48 << 20
-LONE_CALL_BYTES = 2 << 20
+LONE_CALL_BYTES = 8 << 20
 PLACES_AT_ONCE = 500
 ROWS_AT_ONCE = 200
 ROW_BYTES = 100
@@ -77,7 +77,8 @@ class Place:
         self.seq = max([self.seq, *[row[0] for row in rows]])
 
     def weight(self) -> int:
-        return 2500 + self.known.weight + 400 * len(self.saved)
+        """An empty one counts for more than it takes, so that small runs never fill the memory."""
+        return 8000 + self.known.weight + 400 * len(self.saved)
 
 
 class News(NamedTuple):
@@ -143,8 +144,8 @@ class Memories:
             thread = memory.threads[scope.thread]
             self._threads.put((tenant, scope.thread), thread, min(thread.weight(), MEMORY_BYTES // 4))
 
-    def read(self, tx: Tx, scope: Scope, memory: RunMemory) -> list[News]:
-        """What `recall` needs. Where rows have gone, the place starts afresh."""
+    def read(self, tx: Tx, scope: Scope, memory: RunMemory, most: int = ROWS_AT_ONCE) -> list[News]:
+        """What `recall` needs, or nothing if that takes a `scan`. A place that lost rows starts afresh."""
         users, tenant, result = KeysByUser(tx, scope.keys), scope.keys.tenant, []
         exists = "SELECT 1 FROM vault WHERE tenant = ? AND place = ? AND owner = ? AND digest = ? AND at = ?"
         find = "SELECT seq, owner, digest, sealed, user_id, at FROM vault WHERE tenant = ? AND place = ?"
@@ -154,9 +155,15 @@ class Memories:
                 for user_id, (at, owner, digest) in place.oldest.copy().items()
             ):
                 place = Place(place.name, place.known if place is memory.own else Known())
-            rows = tx.all(f"{find} AND seq > ?", tenant, place.name, place.seq)
+            rows = tx.all(f"{find} AND seq > ? LIMIT ?", tenant, place.name, place.seq, most + 1)
+            if len(rows) > most:
+                return []
             result.append(News(place, [(*row, keys) for row in rows if (keys := users[row[4]])]))
         return result
+
+    async def scan(self, db: Database, scope: Scope, memory: RunMemory) -> list[News]:
+        """As `read`, for any number of rows, off the event loop."""
+        return await db.scan(lambda tx: self.read(tx, scope, memory, 1 << 40))
 
     def recall(self, scope: Scope, memory: RunMemory, news: Sequence[News]) -> None:
         """Learn the values of stored rows. It may be called off the event loop."""

@@ -84,6 +84,19 @@ async def test_many_values_cost_the_next_call_nothing(redactor, scope, counted, 
     assert mode == "mask" or out.restorer.text(sent[7]) == addresses[7]
 
 
+async def test_many_values_are_recalled_off_the_event_loop(store, redactor, scope, counted, database_url):
+    values = [f"zq{n}vx" for n in range(300)]
+    await redactor.declare(scope(), values)
+    scans, restarted = counted(vault.Memories, "scan"), Redactor(store)
+    assert all(map(PLACEHOLDER.fullmatch, (await restarted.outbound(scope(), values)).values)) and scans
+
+    await (heir := Redactor(store)).start()
+    heir.snapshot(scope(), "s1", values)
+    await heir.close()
+    [row] = await store.warehouse.rows("FROM snapshots")
+    assert len(PLACEHOLDER.findall(row["body"])) == len(values)
+
+
 async def test_what_another_replica_adds_or_retention_takes_is_noticed(store, redactor, scope, database_url):
     other = Redactor(store)
     await redactor.outbound(scope(), ["a@example.com"])
