@@ -61,7 +61,7 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "end user's threads": (f"/users?user={CUSTOMER}", "Where is order"),
         "scores, by route": ("/scores", "Where is order"),
         "scores, by agent, rare": (f"/scores?tenant={QUIETEST}&by=agent&name=supervisor", "/console/run?"),
-        "one run, two weeks old": (f"/run?{address}", "Earlier request"),
+        "one run, two weeks old": (f"/run?{address}", "is on its way"),
         f"approvals, {WAITING} waiting": ("/approvals", "Refund order 0"),
         "routing, latest labels": ("/routing", "Confusion matrix"),
         "waste, all tenants": ("/waste", "Lost cache hit"),
@@ -71,6 +71,8 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "graphs, one app": (f"/app?tenant={BUSIEST}&key=web", "supervisor → member_7"),
         "graphs, a version": ("/graph/versions?name=support", "Traffic"),
         "denials": ("/denials", "allow.models"),
+        "one denial": ("/denial?seq=15", "allow.models"),
+        "routing, one cell": ("/routing?expected=member_7&chosen=member_7", "/console/run?"),
         "routing, whole period": ("/routing?all=1", "Confusion matrix"),
     }
 

@@ -46,6 +46,8 @@ RUNS_READ = 80
 FIRST_SEARCH_SECONDS = 0.15
 SEARCH_SECONDS = 3
 """For somebody who has asked to look further."""
+FEWEST_PLACES = 500
+"""On a busy machine, the first page takes the longer time rather than read fewer."""
 MOST_WORDS = 10
 CALLS = "(SELECT *, local_time(started_at, utc_offset_minutes) AS local_started_at FROM ledger)"
 HELD = "SELECT min(seq) FROM run_stops WHERE opens <> 0 GROUP BY tenant, subject HAVING sum(opens) > 0"
@@ -103,16 +105,17 @@ async def _with_words(visit: Visit, whose: dict[str, object], words: list[str]) 
     if len(words) > MOST_WORDS:
         raise bad_request(f"A search takes at most {MOST_WORDS} words.")
     store, before = visit.gateway.store, visit.number("before")
-    seconds, deadline = SEARCH_SECONDS if before else FIRST_SEARCH_SECONDS, 0.0
+    began = 0.0
     found, excerpts, count, last, older = list[tuple[str, str, int]](), dict[RunKey, Excerpt](), 0, None, None
     async with contextlib.aclosing(
         search(store, words, whose | _during(visit, "recorded_at"), before)
     ) as places:
         async for place, excerpt in places:
-            deadline = deadline or time.monotonic() + seconds  # a wait for other pages takes none of it
+            began = began or time.monotonic()  # a wait for other pages does not count
+            seconds = SEARCH_SECONDS if before or count < FEWEST_PLACES else FIRST_SEARCH_SECONDS
             is_new = excerpt and place[:2] not in excerpts
             is_full = is_new and len(_fitting([*found, place[:3]], PAGE_RUNS)) == len(found)
-            if last and (is_full or time.monotonic() > deadline):
+            if last and (is_full or time.monotonic() >= began + seconds):
                 older = last.seq
                 break
             count, last = count + 1, place

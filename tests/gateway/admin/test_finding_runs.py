@@ -17,7 +17,7 @@ from tests.support.upstream import Say
 
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
-    monkeypatch.setattr(runs, "FIRST_SEARCH_SECONDS", 60)
+    monkeypatch.setattr(runs, "SEARCH_SECONDS", 60)
 
 
 async def listed(desk, query, visitor=None):
@@ -64,7 +64,6 @@ async def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on
 ):
     for number in range(4):
         await desk.chat(f"{'parcel' if number % 3 == 0 else 'invoice'} {number}", run=f"r{number}")
-    monkeypatch.setattr(runs, "FIRST_SEARCH_SECONDS", 0)
     monkeypatch.setattr(runs, "SEARCH_SECONDS", 0)
     found, pages = await listed(desk, "words=parcel")
     assert (list(dict.fromkeys(found)), pages >= 4) == (["r3", "r0"], True)
