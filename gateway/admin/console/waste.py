@@ -10,7 +10,7 @@ from sluiceway.gateway.admin.console.bills import Amounts, amounts_for
 from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.visits import UNTAGGED, Visit, tag_conditions
 from sluiceway.store.errors import bad_request
-from sluiceway.store.summaries import by_the_hour, whole
+from sluiceway.store.summaries import by_the_hour, summarised_before, whole
 from sluiceway.store.warehouse import as_dicts, where
 
 if TYPE_CHECKING:
@@ -59,8 +59,10 @@ async def show_waste(visit: NamedDependency[Visit]) -> Response[str]:
 
 def waste_of_run(duck: "DuckDBPyConnection", tenant: str, run_id: str, column: str) -> Rows:
     """A row for each kind. It has to be read before `duck` is narrowed, as a repeat can span two runs."""
+    recent = f"SELECT 1 FROM ledger WHERE seq >= {summarised_before(duck):d} AND run_id = ? LIMIT 1"
+    marks = whole(duck, "waste_marks") if duck.execute(recent, [run_id]).fetchall() else "waste_marks"
     sql = f"""SELECT kind, currency, sum({column}) AS amount, list(call_id ORDER BY started_at) AS calls
-        FROM {whole(duck, "waste_marks")} WHERE tenant = ? AND run_id = ? GROUP BY ALL ORDER BY 3 DESC"""
+        FROM {marks} WHERE tenant = ? AND run_id = ? GROUP BY ALL ORDER BY 3 DESC"""
     return [row | KINDS[row["kind"]]._asdict() for row in as_dicts(duck.execute(sql, [tenant, run_id]))]
 
 
