@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+from unittest import mock
 
 import agents
 import msgspec
@@ -198,6 +199,31 @@ async def test_runs_that_share_a_trace_stay_apart(site, traces_kept_at_home, upl
     assert [(each["route"], each["calls"]) for each in runs] == [(["shipping", "translator"], 4)] * 4
     assert [each["run_id"] for each in runs[:2]] == ["a", "b"]
     assert len({each["user_id"] for each in runs}) == 3
+
+
+@pytest.mark.parametrize("upload", [False, True])
+async def test_the_applications_own_trace_gets_no_tools_text(site, traces_kept_at_home, upload):
+    @agents.function_tool
+    def find(who: str) -> str:
+        return "bob@corp.com"
+
+    await site.start()
+    site.upstream.script(Say(tools=[("find", {"who": "ann@corp.com"})]), Say("Done."))
+    agents.set_trace_processors([processor := mock.Mock()])
+    app = agents.Agent(name="front", model=agents.OpenAIResponsesModel("fast", site.openai()), tools=[find])
+    with agents.trace("batch"):
+        await agents.Runner.run(app, "Go", run_config=tagged(url=site.url, upload_traces=upload))
+    exported = str([each.args[0].export() for each in processor.on_span_end.call_args_list])
+    assert ["ann@corp.com" in exported, "bob@corp.com" in exported] == [upload, upload]
+
+
+async def test_a_call_whose_end_user_cannot_be_tagged_is_not_sent(site, monkeypatch):
+    await site.start()
+    for name in ("get_current_span", "get_current_trace"):
+        monkeypatch.setattr(f"sluiceway.integrations.openai_agents.{name}", lambda: None)
+    with pytest.raises(SluicewayError, match="openai-agents"):
+        await run_agents(agents_app(site.openai()), "billing", run_config=tagged(url=site.url, user="ann"))
+    assert site.upstream.requests == []
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -22,6 +22,7 @@ from sluiceway.integrations.tagging import (
     tag_from,
     tag_headers,
 )
+from sluiceway.store.errors import SluicewayError
 from sluiceway.store.records.base import new_id
 
 __all__ = ["tagged"]
@@ -69,6 +70,8 @@ def tagged(
 
     async def before_call(data: CallModelData[Any]) -> ModelInputData:
         _note_call(data, gateway, user, run)
+        if user and _current_call() is None:  # the call would escape that user's budget and erasure
+            raise SluicewayError("tagged() cannot name the end user with this version of openai-agents.")
         filtered = own_filter(data) if own_filter else data.model_data
         return await filtered if inspect.isawaitable(filtered) else filtered
 
