@@ -55,6 +55,8 @@ class Subject(NamedTuple):
 def subjects_of(caller: Caller, is_placed: bool = True) -> list[Subject]:
     """Calls that are in no known run count as one run for each key and end user."""
     found = [_run(caller)]
+    if caller.outer_run:
+        found.append(Subject(("run", caller.outer_run), RUN_SECONDS))
     if not is_placed:
         found.append(Subject(("no run", caller.key, caller.user_id), HOUR))
     if caller.thread_digest:

@@ -43,6 +43,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The caller chose the run id. Otherwise the gateway made it up for this one call."""
     run_proven: bool = False
     """A token or a graph vouches for the run and the end user, so that headers cannot change them."""
+    outer_run: str | None = None
+    """One of several equal runs that may have caused this one. Its caps and its flow mark apply here."""
     hops: tuple[str, ...] = ()
     """The A2A agents that this call came through. Its length is the run's depth."""
     user: str | None = None

@@ -88,17 +88,20 @@ class RunAttributor:
         return _Placed(caller)
 
     async def place_tool_call(self, caller: Caller, names: Sequence[str], arguments: Object) -> Caller:
-        """`names` are those under which the model may know the tool. The run's end user is not taken on."""
+        """`names` are those under which the model may know the tool."""
         if caller.run_proven or caller.checks_calls:
             return caller
         is_named = caller.names_run_itself
         asking = caller if is_named else msgspec.structs.replace(caller, run_named=False)
         if (issue := await self._take_pending(asking, names, arguments)) is None:
             return caller
+        if issue.user_id and not caller.user_id:
+            caller = msgspec.structs.replace(caller, user_id=issue.user_id, user_in_body=True)
         agent, *path = await self._recorder.labels(caller, [issue.by.name or "", *issue.by.path])
         return msgspec.structs.replace(
             caller,
             run_id=issue.run_id,
+            outer_run=issue.outer_run,
             agent=caller.agent or agent or None,
             route=caller.route or "/".join(path) or None,
             parent_id=issue.call_id,
@@ -119,7 +122,10 @@ class RunAttributor:
 
         def take(tx: Tx) -> IssuedToolCall | None:
             tx.lock(f"pending {signatures[0]}")
-            return evidence.take(tx, pending(tx))
+            taken = evidence.take(tx, found := pending(tx))
+            if taken and any(each.user_id != taken.user_id for each in found):
+                taken.user_id = None  # a guess could file one end user's data under another
+            return taken
 
         return await self._store.db.write(take) if await self._store.db.read(pending) else None
 
@@ -135,10 +141,14 @@ class RunAttributor:
         placement = await self._store.db.read(read)
         run, position = placement.run, placement.position
         run.is_tagged = caller.route is not None
+        if (equal := placement.equal_calls) and not placement.is_joined:
+            taken = await self._store.db.write(lambda tx: placement.evidence.take_least_used(tx, equal))
+            run.outer_run = taken.outer_run or taken.run_id
         agent, *path = await self._recorder.labels(caller, [placement.agent or "", *position.path])
         placed = msgspec.structs.replace(
             caller,
             run_id=run.id,
+            outer_run=run.outer_run,
             agent=caller.agent or agent or None,
             route=caller.route or "/".join(path) or None,
             parent_id=position.parent_id,

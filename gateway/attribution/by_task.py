@@ -37,6 +37,7 @@ class ByTask:
                 lambda key: self._evidence.advance(key, Progress.RETURNED),
                 EXPECTED_SECONDS["output"],
             )
+            self._placement.equal_calls = candidates
             is_one_agent = len({each.agent for each in candidates}) == 1
             for each in untaken:
                 self._search.hop(self._search.run_of(each), each, each.agent if is_one_agent else None)

@@ -130,15 +130,15 @@ class Evidence:
         """The calls that may be on their way to their tool, newest first."""
         whose = [] if of_anyone else [self._scope]
         sql = (
-            f"SELECT scope, uses, {_COLUMNS} FROM issued_calls WHERE signature IN ({marks(signatures)})"
-            f" AND (is_open = 1 OR is_owed = 1){' AND scope = ?' * len(whose)}"
-            f" ORDER BY at DESC LIMIT {MOST_EXPECTED}"
+            f"SELECT scope, user_id, uses, {_COLUMNS} FROM issued_calls"
+            f" WHERE signature IN ({marks(signatures)}) AND (is_open = 1 OR is_owed = 1)"
+            f"{' AND scope = ?' * len(whose)} ORDER BY at DESC LIMIT {MOST_EXPECTED}"
         )
         found = []
-        for scope, uses, *row in tx.all(sql, *signatures, *whose):
+        for scope, user_id, uses, *row in tx.all(sql, *signatures, *whose):
             issue = self.opened(tuple(row), scope)
             if issue and issue.kind == "tool" and (issue.is_open or issue.at > self.now - AT_ONCE_SECONDS):
-                issue.uses = uses
+                issue.uses, issue.user_id = uses, user_id or None
                 found.append(issue)
         return found
 
@@ -149,6 +149,14 @@ class Evidence:
             owed = [(self._tenant, *each.key) for each in equal if not each.uses]
             tx.many(f"UPDATE issued_calls SET is_owed = 1 {_ONE} AND is_owed = 0", owed)
             tx.run(f"UPDATE issued_calls SET uses = uses + 1, is_owed = 0 {_ONE}", self._tenant, *taken.key)
+        return taken
+
+    def take_least_used(self, tx: Tx, equal: list[IssuedToolCall]) -> IssuedToolCall:
+        """Equal requests take one each, the oldest first, even when they come at the same moment."""
+        tx.lock(f"equal {self._scope}")
+        uses = f"SELECT uses FROM issued_calls {_ONE}"
+        taken = min(equal, key=lambda each: (tx.one(uses, self._tenant, *each.key) or (0,), each.at))
+        tx.run(f"UPDATE issued_calls SET uses = uses + 1 {_ONE}", self._tenant, *taken.key)
         return taken
 
     def claim(self, tx: Tx, key: RowKey) -> bool:

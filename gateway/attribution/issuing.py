@@ -180,6 +180,7 @@ class Issuer:
             placement.run.id,
             placement.position,
             self._call_id,
+            placement.run.outer_run,
             in_team=self._request.is_team,
             step=self._request.turn.steps + 1,
             trace_id=caller.trace_id if caller.span_id else None,

@@ -32,6 +32,8 @@ class Placement:
         """Another request may need its changes to the evidence before its reply has come."""
         self.claim: IssuedToolCall | None = None
         """The open call that it answers, which an equal request may be answering at this moment."""
+        self.equal_calls: list[IssuedToolCall] = []
+        """The calls of several runs, any of which may have handed it its task."""
         self.keeps_ids = False
         self.hops: list[NewHop] = []
         """Not yet recorded, and of any run."""

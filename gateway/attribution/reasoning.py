@@ -3,7 +3,7 @@
 The evidence, strongest first: a header that names the user's request; an id that the gateway saw issued; a
 history that has grown by a step that the gateway saw; a text that exactly one run is expecting; the
 fingerprint of an agent that has been named before. A history that fits several runs goes on with one that no
-other request has taken. A text that fits several is joined to none.
+other request has taken. A text that fits several is joined to none, but counts toward the caps of one.
 """
 
 from sluiceway.gateway.attribution.by_history import ByHistory

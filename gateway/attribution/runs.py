@@ -97,6 +97,8 @@ class Run(msgspec.Struct, omit_defaults=True):
     first_agent: str | None = None
     is_fragment: bool = False
     """It is part of some other run, and the evidence does not say which."""
+    outer_run: str | None = None
+    """As in `Caller`."""
     may_be_called: bool = False
     """It began while a tool was at work, which may turn out to have begun it."""
     resumes: str | None = None
@@ -195,6 +197,7 @@ class IssuedToolCall(msgspec.Struct, omit_defaults=True):
     run_id: str
     by: AgentPosition
     call_id: str
+    outer_run: str | None = None
     tool: str = ""
     agent: str | None = None
     """The name of whichever agent turns out to get the work."""
@@ -216,4 +219,5 @@ class IssuedToolCall(msgspec.Struct, omit_defaults=True):
     """How many requests have fitted both it and another run's."""
     uses: int = 0
     """How many calls to its tool have been taken for it."""
+    user_id: str | None = None
     at: float = 0

@@ -84,7 +84,7 @@ class Holds:
         budgets = [cap.dollars for cap in caps if cap.dollars is not None]
         is_enforced, is_counted = _is_enforced(policy, caller), starts_work and entry.call.attempt == 1
         if is_counted and policy.limits.run_calls is not None and not _is_only_capped(policy, caller):
-            caps.append(Cap(f"run:{caller.run_id}", "limits.run_calls", calls=policy.limits.run_calls))
+            caps.append(Cap(_run_scope(caller), "limits.run_calls", calls=policy.limits.run_calls))
         if alert := policy.budget.alert:
             watched = (cap for cap in caps if cap.scope.startswith(("tenant", "agent:")))
             entry.watches = [Watch(cap, tuple(sorted(set(alert.at))), entry.rate) for cap in watched]
@@ -130,4 +130,8 @@ def _budgets(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
             if (most := getattr(budget, length)) is not None:
                 yield Cap(scope, f"{rule}.{length}", most, period_at(length, moment, policy.timezone))
     if policy.budget.run is not None:
-        yield Cap(f"run:{caller.run_id}", "budget.run", policy.budget.run)
+        yield Cap(_run_scope(caller), "budget.run", policy.budget.run)
+
+
+def _run_scope(caller: Caller) -> str:
+    return f"run:{caller.outer_run or caller.run_id}"

@@ -40,7 +40,7 @@ class Marking:
         self.source = await self._flow.enter(
             caller,
             self.subjects,
-            () if caller.run_proven or caller.parent_id else reading.said_in(spoken),
+            () if caller.run_proven or caller.parent_id or caller.outer_run else reading.said_in(spoken),
             history=self._history,
             task=task_subject(caller, asked) if asked else None,
             sources=[exchange_subject(caller, *earlier)] if earlier else [],

@@ -268,6 +268,21 @@ async def test_equal_loops_each_go_on_with_one_run_up_to_its_cap(either_site, ca
     assert await site.sql("SELECT calls FROM runs") == [{"calls": 3}] * 3
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_equal_tasks_each_count_toward_the_cap_of_one_run(either_site, at_once):
+    either_site.policy("acme", limits={"run_calls": 3})
+    site = await either_site.start()
+    leads = [Talk(site, "Same", tools=[tool("billing", "task")]) for _ in range(3)]
+    for each in leads:
+        await each.ask(("billing", {"task": TASK}))
+    members, statuses = [Talk(site, TASK, "Bill.", [tool("look_up")]) for _ in leads], []
+    for _ in range(3):
+        asks = [each.ask(("look_up", {})) for each in members]
+        await asyncio.gather(*asks) if at_once else [await each for each in asks]
+        statuses.append([each.reply.status for each in members])
+    assert statuses == [[200] * 3, [200] * 3, [429] * 3]
+
+
 async def test_equal_loops_are_told_apart_by_their_earlier_turns(site):
     await site.start()
     talks = [Talk(site, "Yes", tools=[tool("look_up")]) for _ in range(2)]

@@ -49,7 +49,7 @@ async def test_a_call_joins_the_run_whose_model_asked_for_it(site, scripted, off
     assert (used["run_id"] == asked["run_id"]) == joins
 
 
-async def test_a_call_with_no_end_user_joins_a_users_run_and_budget_and_gains_nothing(site, scripted):
+async def test_a_call_with_no_end_user_joins_a_users_run_and_budget(site, scripted):
     rules = {"tools": {"refund": {"price": 1}}, "budget": {"run": 1.5}, "pii": {"upstream": "reversible"}}
     site.policy("acme", allow=EVERYTHING | {"mcp": ["*"]}, **rules)
     await site.start()
@@ -64,7 +64,8 @@ async def test_a_call_with_no_end_user_joins_a_users_run_and_budget_and_gains_no
 
     assert await refund(1, user="bob") == (False, False)
     assert [await refund(1), await refund(2)] == [(True, False), (True, True)]
-    assert (await site.calls())[-1]["user_id"] is None
+    calls = await site.calls()
+    assert calls[-1]["user_id"] == calls[0]["user_id"] is not None
 
     scripted.script(Say(tools=[("find", {"who": hidden})]))
     await site.chat("Hi", body={"user": "ann"}, run=run)
@@ -72,6 +73,18 @@ async def test_a_call_with_no_end_user_joins_a_users_run_and_budget_and_gains_no
     assert scripted.requests[-1].body["params"]["arguments"] == {"who": hidden}
     await call(site, "find", {"who": "ann@corp.com"})
     assert (await site.calls())[-1]["run_id"] == run
+
+
+async def test_a_call_that_several_end_users_wait_for_is_filed_under_none(site, scripted):
+    await site.start()
+    for name in ("ann", "bob"):
+        scripted.script(Say(tools=[("refund", {})]))
+        await site.chat(body={"user": name})
+    await call(site, "refund")
+    await call(site, "refund")
+    calls = await site.calls("run_id, user_id")
+    assert {each["run_id"] for each in calls[2:]} == {each["run_id"] for each in calls[:2]}
+    assert [each["user_id"] for each in calls[2:]] == [None, None]
 
 
 async def test_a_run_token_names_the_run(site, scripted):
