@@ -229,10 +229,10 @@ def outage(site, upstream, monkeypatch):
         db, clock = site.gateway.store.db, asyncio.get_running_loop().time
         write, ends_at = db.write, functools.cache(lambda: clock() + seconds)
 
-        async def flaky(work):
+        async def flaky(work, **options):
             if upstream.requests and "take_pending" in work.__qualname__ and clock() < ends_at():
                 raise StoreUnavailable("away")
-            return await write(work)
+            return await write(work, **options)
 
         monkeypatch.setattr(db, "write", flaky)
         monkeypatch.setattr(stored_journal, "RETRY_SECONDS", 0.01)
