@@ -78,11 +78,11 @@ class Model:
     fitted_on: Integers | None = None
     """The digests of the examples. Format 1 has none."""
     negations: Integers | None = None
-    """Those in the examples. Format 1 has no record of them."""
+    """Those in the examples. Format 1 has no record of them, so there every negation is new."""
 
     def has_new_negation(self, text: str) -> bool:
         """Terms count for a route even where they are denied, unless the examples showed otherwise."""
-        return self.negations is not None and any(each not in self.negations for each in negations(text))
+        return any(self.negations is None or each not in self.negations for each in negations(text))
 
     def score(self, counts: TermCounts, text: str = "") -> Floats:
         """Each route's score for a message that opens a topic. The encoder has a say if `text` is given."""

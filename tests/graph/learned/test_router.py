@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -5,10 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 from sluiceway.evals.fitting.fit import fit_router
+from sluiceway.graph.learned.model import Model
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.graph.learned.terms import MAX_CHARACTERS, normalise, split_words
 from sluiceway.redaction.placeholders import LENGTH
@@ -56,6 +59,14 @@ def test_a_router_of_format_1_decides_as_it_did_when_it_was_saved():
         (("orders", "shipping"), pytest.approx(0.9967, abs=1e-4)),
         (("refunds",), pytest.approx(0.9762, abs=1e-4)),
     ]
+
+
+def test_a_router_of_format_1_is_unsure_of_a_negation():
+    model = Model.load(Path(__file__).with_name("format-1"))
+    bolder = msgspec.structs.replace(model.settings, threshold=0.9)
+    router = LearnedRouter(dataclasses.replace(model, settings=bolder))
+
+    assert [router.predict(text).sure for text in ("请帮我退款", "别帮我退款")] == [True, False]
 
 
 def newer_format(folder):
