@@ -56,6 +56,9 @@ class Database(Protocol):
         Unless it `waits`, it raises `Locked` where some of its rows stay locked for more than a moment.
         """
 
+    async def sync(self) -> None:
+        """Wait until all that has been written would survive a power cut."""
+
     async def read(self, work: Callable[[Tx], T]) -> T:
         """Run a short look-up. Like a scan, it sees one snapshot throughout."""
 

@@ -152,6 +152,9 @@ class Postgres:
                     await asyncio.wait([future])
             raise
 
+    async def sync(self) -> None:
+        """Each commit has waited for the disk."""
+
     async def read(self, work: Callable[[Tx], T]) -> T:
         return await self._submit(BEGIN_READ, work)
 

@@ -108,6 +108,12 @@ class Sqlite:
             self._commit_queue()
         return await future
 
+    async def sync(self) -> None:
+        try:
+            await asyncio.to_thread(self._sync_log)
+        except OSError as error:
+            raise self._unavailable(error) from error
+
     async def read(self, work: Callable[[Tx], T]) -> T:
         try:
             return _in_snapshot(self._writer, work)

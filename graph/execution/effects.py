@@ -82,6 +82,7 @@ async def effect(
                         key, "intent", name=name, code=run.code, body=body, fingerprints=fingerprints
                     )
                 )
+                await journal.sync()  # if a power cut took the intent, the work would be done again
                 with contextlib.suppress(TimeoutError):
                     return await work()
             shown = details() if details else arguments

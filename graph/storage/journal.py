@@ -103,6 +103,9 @@ class Journal:
     async def commit(self, entry: JournalEntry | None, *records: Record) -> None:
         self.note(entry, *records)
 
+    async def sync(self) -> None:
+        """Wait until what is committed would survive a power cut."""
+
     def remember(self, name: str, value: Json) -> None:
         if name not in self.memory or self.memory[name] != value:
             self.note(JournalEntry(f"={name}", "memory", msgspec.Raw(encode(value))))

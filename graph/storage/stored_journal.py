@@ -92,6 +92,13 @@ class StoredJournal(Journal):
                 self._row = msgspec.structs.replace(self._row, crashes=0)
                 self._on_progress()
 
+    async def sync(self) -> None:
+        try:
+            await self._db.sync()
+        except StoreUnavailable as error:
+            self._halted = True
+            raise Halt from error
+
     def take_pending(self) -> Callable[[Tx], bool]:
         """The write of all that has been noted. It says whether this process still owns the run."""
         row, clears_crashes = self._row, self._has_progress and self._row.crashes

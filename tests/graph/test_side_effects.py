@@ -99,3 +99,21 @@ async def test_a_pause_that_cannot_be_stored_fails_its_run(run, prompt, seconds)
 
 async def test_stop_iteration_in_a_sync_node_fails_its_run(run):
     assert (await run(Graph(Text, node(lambda: next(iter(())), writes="output")))).reason == "RuntimeError"
+
+
+async def test_the_intent_is_on_the_disk_before_the_effect_begins(serve, monkeypatch):
+    order = []
+    pay = node(lambda: order.append("paid") or "Paid.", name="pay", writes="output", side_effect=True)
+    app = await serve(Graph(Text, pay))
+    db = app._gateway.store.db
+    sync = db.sync
+
+    async def noted_sync():
+        commits = await db.read(lambda tx: tx.all("SELECT seq FROM graph_journal"))
+        await sync()
+        order.append(f"synced {len(commits)}")
+
+    monkeypatch.setattr(db, "sync", noted_sync)
+    await app.run("g", "Hi")
+
+    assert order == ["synced 1", "paid"]
