@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from sluiceway import Agent, Context, Graph, Member, Remote, Supervisor, Text, node, parallel, tool
+from sluiceway.graph.storage.stored_journal import read_entries
 from tests.support.upstream import Raw, Say, json_reply
 
 
@@ -105,15 +106,15 @@ async def test_the_intent_is_on_the_disk_before_the_effect_begins(serve, monkeyp
     order = []
     pay = node(lambda: order.append("paid") or "Paid.", name="pay", writes="output", side_effect=True)
     app = await serve(Graph(Text, pay))
-    db = app._gateway.store.db
+    db, keys = app._gateway.store.db, await app._gateway.store.keyring.of("acme")
     sync = db.sync
 
     async def noted_sync():
-        commits = await db.read(lambda tx: tx.all("SELECT seq FROM graph_journal"))
+        entries, _ = await db.read(lambda tx: read_entries(tx, keys.for_user(tx, None), "r1"))
         await sync()
-        order.append(f"synced {len(commits)}")
+        order.append(entries[-1].kind)
 
     monkeypatch.setattr(db, "sync", noted_sync)
-    await app.run("g", "Hi")
+    await app.run("g", "Hi", run_id="r1")
 
-    assert order == ["synced 1", "paid"]
+    assert order == ["intent", "paid"]
