@@ -20,6 +20,12 @@ def unhurried(monkeypatch):
     monkeypatch.setattr(runs, "SEARCH_SECONDS", 60)
 
 
+@pytest.fixture
+def each_database(database_url, site):
+    if database_url:
+        site.configure(database=database_url)
+
+
 async def listed(desk, query, visitor=None):
     """The ids on every page of a list, and how many pages it has."""
     await desk.gateway.redactor.flush()
@@ -32,7 +38,7 @@ async def listed(desk, query, visitor=None):
     return found, pages
 
 
-async def test_words_are_found_in_the_run_that_said_them_however_they_were_encoded(desk, upstream):
+async def test_words_are_found_in_the_run_that_said_them_however_they_were_encoded(each_database, desk):
     first = Talk(desk, "我的快递还没到, 100% late_again", system="Mind the walrus.", run="first")
     await first.ask(("look_up", {"city": "乌鲁木齐"}), result=json.dumps({"状态": "滞留", "order": 7731}))
     await first.ask(answer=Say("Sorry, your Parcel is at the Café."))
@@ -94,7 +100,7 @@ async def test_runs_are_found_by_end_user_and_by_score(desk):
     assert [row["run_id"] for row in printed.json] == ["b", "a"]
 
 
-async def test_a_thread_costs_what_its_turns_do_also_where_the_client_keeps_the_history(desk):
+async def test_a_thread_costs_what_its_turns_do_also_where_the_client_keeps_the_history(each_database, desk):
     talk = Talk(desk, "Hello", user="ada")
     await talk.ask()
     talk.messages.append({"role": "user", "content": "And then?"})
