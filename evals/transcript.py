@@ -209,7 +209,9 @@ class _Writer:
         return [each for each in self.entries if each.kind in kinds and hop.kind not in each.seen_as]
 
     def _handback(self, hop: Hop) -> None:
-        self._add_once(Entry("handback", hop.name, text=member(hop.content, "reason"), hop=hop))
+        self._add_once(
+            Entry("handback", _actor(hop) or hop.name, text=member(hop.content, "reason"), hop=hop)
+        )
 
     def _failure(self, hop: Hop) -> None:
         text = _said(_reply(hop)) if "call_id" in hop.details else member(hop.content, "error")
