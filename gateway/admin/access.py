@@ -20,7 +20,7 @@ async def admin_name(http: Http) -> str:
     """The name by which the audit log knows the admin who sent this request. Anybody else is refused."""
     sign_on: SignOn = http.server.parts[SignOn]
     try:
-        require_token(http, http.server.admin_token)
+        await require_token(http, http.server.admin_token)
     except Refusal:
         if (person := await sign_on.bearer(http.scope, credential_in(http.headers))) is None:
             raise
@@ -30,8 +30,9 @@ async def admin_name(http: Http) -> str:
     return ADMIN
 
 
-def require_token(http: Http, *tokens: str | None) -> None:
-    given = key_digest(credential_in(http.headers) or "")
-    if not any(hmac.compare_digest(given, key_digest(token)) for token in tokens if token):
+async def require_token(http: Http, *tokens: str | None) -> None:
+    given = credential_in(http.headers) or ""
+    await http.server.parts[SignOn].guesses.screen(http.scope, given, *tokens)
+    if not any(hmac.compare_digest(key_digest(given), key_digest(token)) for token in tokens if token):
         message = "This path needs the config's `admin_token`, as `Authorization: Bearer TOKEN`."
         raise Refusal(401, "invalid_admin_token", message)

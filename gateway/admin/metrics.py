@@ -10,7 +10,7 @@ from sluiceway.metering.telemetry.exposition import CONTENT_TYPE
 @route("/metrics", "GET")
 async def metrics(http: Http, parts: AdminParts) -> None:
     """Serves the metrics in Prometheus's text format. It needs `metrics_token` or the admin token."""
-    require_token(http, http.server.admin_token, http.server.metrics_token)
+    await require_token(http, http.server.admin_token, http.server.metrics_token)
     with http.until_disconnect():  # a scrape that was given up does not count as read
         async for piece in parts.scrape(_prometheus(http)):
             if not http.has_started:

@@ -22,7 +22,7 @@ from sluiceway.policy.identity import key_digest
 from sluiceway.store.records.calls import Call
 from tests.support.processes import python
 
-ADMIN_TOKEN = "admin-token-for-tests"
+ADMIN_TOKEN = "admin-token-for-tests-of-32-chars"
 UPSTREAM_KEY = "sk-upstream-0123456789abcdef"
 EVERYTHING = {"models": ["*"], "agents": ["*"], "graphs": ["*"]}
 PLAIN_COLUMNS = Call.__struct_fields__[: Call.__struct_fields__.index("charge")]

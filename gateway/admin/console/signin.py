@@ -51,19 +51,22 @@ async def sign_in_by_link(request: AnyRequest) -> Response[str]:
     if viewer is None or viewer.tenant is not None:
         await gateway.sign_on.guesses.count(request.scope)
         return redirect(link("/login", refused=1))
+    await gateway.sign_on.guesses.screen(request.scope, token, gateway.server.admin_token)
     return await _admit(request, new_session(key_digest(token)), ROOT)
 
 
 @post("/login")
 async def sign_in(request: AnyRequest) -> Response[str]:
     form = await form_of(request)
-    digest, asked = key_digest(str(form.get("credential", "")).strip()), str(form.get("next", ""))
+    credential, asked = str(form.get("credential", "")).strip(), str(form.get("next", ""))
     gateway, page = gateway_of(request), own_page(asked)
-    viewer = await holder_of(gateway, digest)
+    viewer = await holder_of(gateway, key_digest(credential))
     if viewer is None:
         await gateway.sign_on.guesses.count(request.scope)
         return sign_in_page(request, page, "That is neither the admin token nor a key with console rights.")
-    return await _admit(request, new_session(digest), page)
+    if viewer.tenant is None:
+        await gateway.sign_on.guesses.screen(request.scope, credential, gateway.server.admin_token)
+    return await _admit(request, new_session(key_digest(credential)), page)
 
 
 @get("/sso")

@@ -122,6 +122,8 @@ async def visit_of(request: AnyRequest) -> Visit:
         viewer = await session_holder(gateway, cookie, asked)
     if viewer is None and (credential := credential_in(request.headers)):
         viewer = await holder_of(gateway, key_digest(credential))
+        if viewer is None or viewer.tenant is None:
+            await gateway.sign_on.guesses.screen(request.scope, credential, gateway.server.admin_token)
         if viewer is None and (person := await gateway.sign_on.bearer(request.scope, credential)):
             viewer = await person_as_viewer(gateway, person, asked)
             # A script would take the first tenant's report for the whole.

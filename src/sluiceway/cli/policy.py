@@ -11,6 +11,7 @@ from sluiceway.cli.opening import read_tenants
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.gateway.app.config import Config, load_config
+from sluiceway.gateway.sso.failures import LONG_TOKEN
 from sluiceway.graph.spec import SupervisorSpec
 from sluiceway.policy.decisions import USES, Kind
 from sluiceway.policy.expectations import ASKS, Expectation, Question, run_expectations
@@ -19,7 +20,6 @@ from sluiceway.policy.model import Policy
 from sluiceway.policy.yaml_files import as_written, place
 from sluiceway.store.errors import SluicewayError
 
-SHORTEST_ADMIN_TOKEN = 16
 SCHEMAS: dict[str, Any] = {"policy": Policy, "config": Config, "policy-test": list[Expectation]}
 
 
@@ -45,9 +45,9 @@ def check(config: Path, as_json: bool) -> None:
         for name, loaded in tenants.items()
         for at, doubt in doubts(loaded.policy, defined, needs)
     ]
-    token = settings.admin_token
-    if token and len(token) < SHORTEST_ADMIN_TOKEN and not token.startswith("${"):
-        warnings.append(f"admin_token has under {SHORTEST_ADMIN_TOKEN} characters, so it can be guessed.")
+    for name, token in ("admin_token", settings.admin_token), ("metrics_token", settings.metrics_token):
+        if token and len(token) < LONG_TOKEN and not token.startswith("${"):
+            warnings.append(f"{name} has under {LONG_TOKEN} characters, so it can be guessed or locked out.")
     if as_json:
         print_json(
             {"tenants": {name: loaded.version for name, loaded in tenants.items()}, "warnings": warnings}

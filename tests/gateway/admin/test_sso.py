@@ -222,6 +222,24 @@ async def test_guesses_at_the_form_are_limited_for_a_while(desk, monkeypatch):
     assert (await visitor.post("/console/login", credential="guess")).status == 401
 
 
+@pytest.mark.parametrize("guessed_at", ["/admin/v1/tenants", "/metrics", "/console/costs.csv"])
+async def test_past_the_limit_no_route_tells_a_short_token_from_a_guess(site, guessed_at, monkeypatch):
+    site.configure(admin_token="sk-1234", metrics_token="m" * 32)
+    await site.start()
+    for _ in range(MOST_FAILURES + 1):  # the right one is never counted
+        assert await status(site, "sk-1234", "/admin/v1/tenants") == 200
+    assert 429 not in [await status(site, f"sk-{n}", guessed_at) for n in range(MOST_FAILURES)]
+
+    for token in "sk-1234", "sk-1235":
+        for path in "/admin/v1/tenants", "/metrics", "/console/costs.csv", f"/console/login?token={token}":
+            assert await status(site, token, path) == 429
+        async with site.http.post(f"{site.url}/console/login", data={"credential": token}) as reply:
+            assert reply.status == 429
+    assert await status(site, "m" * 32, "/metrics") == (await site.chat()).status == 200
+    monkeypatch.setattr("sluiceway.gateway.sso.failures.WINDOW_SECONDS", 0)
+    assert await status(site, "sk-1234", "/admin/v1/tenants") == 200
+
+
 async def test_while_the_provider_is_down_people_are_refused_and_calls_go_on(browser, provider, monkeypatch):
     office = browser.site
     assert await browser.sign_in() == 200
