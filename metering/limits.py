@@ -53,6 +53,8 @@ class Traffic(msgspec.Struct, array_like=True):
     in_flight: int = 0
     requests: Window = msgspec.field(default_factory=Window)
     tokens: Window = msgspec.field(default_factory=Window)
+    buckets: dict[str, tuple[float, float]] = {}
+    """By limit, how much was used of what no budget bounds, and when."""
 
     def objection(self, per_minute: int | None, concurrency: int | None, now: float) -> Refusal | None:
         if concurrency is not None and self.in_flight >= concurrency:

@@ -125,6 +125,13 @@ class SharedTraffic:
             return known, None
         return await asyncio.shield(self._ask(apply))
 
+    async def change(self, apply: Callable[[Traffic, float], None]) -> None:
+        def applied(traffic: Traffic, now: float) -> Verdict:
+            apply(traffic, now)
+            return None, None
+
+        await asyncio.shield(self._ask(applied))
+
     def leave(self, limits: Limits, reserved: Reservation | None, used_tokens: int) -> None:
         """`limits` are those that the call came in under."""
 

@@ -44,6 +44,8 @@ class Authority:
         """Set by whoever issues tokens for tasks, so that a token does not long outlive its task."""
         self.catch_up: Callable[[], Awaitable[None]] | None = None
         """Brings `policies` up to date with the admin API's changes, wherever they were made."""
+        self.take_shared: Callable[[str, str, int, int, int], Awaitable[float]] | None = None
+        """Set among workers and replicas, so that `count` counts for them all."""
         self._store = store
         self._redactor = redactor
         self.denials = DenialLog(store)
@@ -173,7 +175,11 @@ class Authority:
         """Count what no budget bounds, or refuse it, even in `observe` mode. Below 0, it is a refund."""
         most, rule = getattr(self.policy(caller.tenant).limits, limit), f"limits.{limit}"
         what, seconds = _FREE_USES[limit]
-        if wait := self._buckets.take((caller.tenant, limit), amount, most, seconds):
+        if self.take_shared:
+            wait = await self.take_shared(caller.tenant, limit, amount, most, seconds)
+        else:
+            wait = self._buckets.take((caller.tenant, limit), amount, most, seconds)
+        if wait:
             message = f"This request passes the limit of {most} {what} (rule {rule})."
             retry_after = wait if amount <= most else None
             refusal = Refusal(429, "rate_limit_exceeded", message, rule=rule, retry_after=retry_after)

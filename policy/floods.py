@@ -7,6 +7,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -32,12 +33,14 @@ SUMMARIES = {
 class Buckets:
     """Token buckets. Their keys must come from policies, and never from callers."""
 
-    def __init__(self) -> None:
-        self._used: dict[Hashable, tuple[float, float]] = {}
+    def __init__(self, used: dict[Any, tuple[float, float]] | None = None, now: float | None = None) -> None:
+        """Buckets that several processes share come with the database's counts, and its time."""
+        self._used = {} if used is None else used
+        self._now = now
 
     def take(self, key: Hashable, amount: float, most: float, seconds: float) -> float:
         """`most` come back in `seconds`. Returns 0 if `amount` was taken, and else how long to wait."""
-        moment = time.monotonic()
+        moment = self._now or time.monotonic()
         used, at = self._used.get(key, (0, moment))
         used = max(0, used - (moment - at) * most / seconds) + amount
         if used > most and amount > 0:

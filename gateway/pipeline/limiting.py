@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from sluiceway.gateway.pipeline.state import CallState, NextCallStage
 from sluiceway.metering.limits import Reservation, Traffic
 from sluiceway.metering.shared_limits import SharedTraffic
 from sluiceway.policy.authority import Authority
+from sluiceway.policy.floods import Buckets
 from sluiceway.policy.identity import Caller
 from sluiceway.store.store import Store
 
@@ -69,6 +70,10 @@ class Limiter:
         self._authority = authority
         self._shared_in = shared_in
         self._shared: dict[str, SharedTraffic] = {}
+        self._spare = Counter[tuple[str, str]]()
+        self._taking = defaultdict[tuple[str, str], asyncio.Lock](asyncio.Lock)
+        if shared_in:
+            authority.take_shared = self._take
 
     async def limit(self, state: CallState, proceed: NextCallStage) -> None:
         """It comes before any work is done on a request, so that a flood is cheap to refuse."""
@@ -118,6 +123,25 @@ class Limiter:
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._shared.values()))
+
+    async def _take(self, tenant: str, limit: str, amount: int, most: int, seconds: int) -> float:
+        """Single uses are taken a thousandth of the limit at a time, so that few visit the database."""
+        shared, key, spare, wait = self._shared_traffic(tenant), (tenant, limit), 0, 0.0
+        assert shared
+
+        def take(traffic: Traffic, now: float) -> None:
+            nonlocal spare, wait
+            buckets, lot = Buckets(traffic.buckets, now), most // 1000 if amount == 1 else 0
+            wait = buckets.take(limit, amount, most, seconds)
+            spare = 0 if wait or buckets.take(limit, lot, most, seconds) else lot
+
+        async with self._taking[key]:
+            if amount == 1 and self._spare[key]:
+                self._spare[key] -= 1
+            else:
+                await shared.change(take)
+                self._spare[key] = spare
+        return wait
 
     def _shared_traffic(self, tenant: str) -> SharedTraffic | None:
         if self._shared_in and tenant not in self._shared:

@@ -10,6 +10,7 @@ import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
 from sluiceway.gateway.langgraph import quota
+from sluiceway.gateway.pipeline.limiting import Limiter
 from sluiceway.integrations.langgraph import GatewaySaver, link
 from sluiceway.policy import floods
 from sluiceway.store.errors import Refusal
@@ -95,6 +96,18 @@ async def test_state_requests_of_every_kind_share_one_limit(site, time):
     assert (await site.request("PUT", "/v1/state/a/b", 1, key="globex-key")).status == 200
     rows = await audited(await restarted(site), "limits.state_requests_per_minute")
     assert [each[:2] for each in rows] == [("denied", "rate_limit_exceeded"), ("denials_omitted", "3")]
+
+
+async def test_workers_take_a_limit_in_lots_and_never_pass_it(site):
+    gateway = (await site.start()).gateway
+    workers = [Limiter(gateway.authority, gateway.store) for _ in range(2)]
+
+    def take(turn, amount=1):
+        return workers[turn % 2]._take("acme", "uses", amount, 5000, 10**9)
+
+    assert await take(0, 4980) == 0
+    assert (await asyncio.gather(*map(take, range(60)))).count(0) == 20
+    assert [await take(1, -5), await take(0, 5)] == [0, 0]
 
 
 def save(saver, thread, size):

@@ -30,7 +30,12 @@ async def test_limits_budgets_sign_ins_and_the_admin_api(either_site):
     site.policy("acme", pii=QUIET, limits={"requests_per_minute": 7})
     site.policy("globex", pii=QUIET, limits={"tokens_per_minute": 300})
     site.policy("tight", pii=QUIET, budget={"month": 0.0015})
+    site.policy("busy", pii=QUIET, limits={"new_users_per_minute": 1, "state_requests_per_minute": 1})
     await site.spawn()
+
+    assert [(await site.chat(key="busy-key", user=name)).status for name in "abc"] == [200, 429, 429]
+    puts = await asyncio.gather(*(site.request("PUT", "/v1/state/a/b", 1, key="busy-key") for _ in range(4)))
+    assert sorted(each.status for each in puts) == [200, 429, 429, 429]
 
     burst = await asyncio.gather(*(site.chat() for _ in range(20)))
     assert sorted(each.status for each in burst) == [200] * 7 + [429] * 13
