@@ -12,6 +12,7 @@ from sluiceway.gateway.a2a.dialects import Dialect
 from sluiceway.gateway.a2a.request import PUSH_HOLDERS, Request
 from sluiceway.gateway.pipeline.slots import Slot
 from sluiceway.redaction.placeholders import PLACEHOLDER
+from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 
 _UNREAD = frozenset(
@@ -67,8 +68,11 @@ class _TextFile:
         kind = "".join(holder[named[each]] for each in ("mediatype", "mimetype") if each in named).lower()
         if kind.startswith("text/") or "json" in kind:
             for name in named.keys() & {"raw", "bytes", "filewithbytes"}:
-                with contextlib.suppress(ValueError):  # not UTF-8, and so like any other file
+                try:
                     return cls(holder, named[name])
+                except ValueError:
+                    message = "A text file cannot be masked unless it is UTF-8 (rule pii.upstream)."
+                    raise Refusal(403, "pii_blocked", message, rule="pii.upstream") from None
         return None
 
     def __getitem__(self, key: str) -> str:

@@ -1,5 +1,6 @@
 """The tenant's PII mode, on the way to an agent and back."""
 
+import base64
 import json
 
 import pytest
@@ -66,6 +67,16 @@ async def test_a_text_file_is_masked_and_any_other_passes(town, site, dialect):
     await collect((await town.client("help", dialect)).send_message(request))
     _, text, image = agent.turns[0].context.message.parts
     assert text.raw.decode().startswith("请联系[EMAIL_") and image.raw == TEXT.encode()
+
+
+async def test_a_text_file_that_is_not_utf8_is_refused(town, site, reversible):
+    agent = await town.agent("help")
+    await site.start()
+    part = {"raw": base64.b64encode(TEXT.encode("gbk")).decode(), "mediaType": "text/csv"}
+    reply = await town.send(
+        "help", params={"message": {"messageId": "1", "role": "ROLE_USER", "parts": [part]}}
+    )
+    assert reply.status == 403 and b"UTF-8" in reply.raw and agent.paths == []
 
 
 async def test_block_refuses_before_the_agent(town, site):
