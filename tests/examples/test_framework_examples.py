@@ -62,8 +62,7 @@ async def test_the_langgraph_example(site, run_example):
 
 async def test_the_config_and_policy_on_the_litellm_page(site, monkeypatch):
     page = (ROOT / "docs/start/from-litellm.md").read_text()
-    theirs, ours, policy = map(yaml.safe_load, examples("start/from-litellm.md", "yaml"))
-    assert {each["model_name"] for each in theirs["model_list"]} == set(ours["models"])
+    ours, policy = map(yaml.safe_load, examples("start/from-litellm.md", "yaml"))
     for name in re.findall(r"\$\{(\w+)\}", page):
         monkeypatch.setenv(name, f"value-of-{name}")
     for upstream in ours["upstreams"].values():

@@ -32,9 +32,10 @@ def sidecar(probe: str | None) -> None:
     SLUICEWAY_UPSTREAM_KEY              The provider's key.
     SLUICEWAY_UPSTREAM_URL              The provider's base URL. Default: OpenAI's.
     SLUICEWAY_LISTEN                    127.0.0.1:8400 (default), or unix:PATH.
-    SLUICEWAY_POLICY                    The text of a policy file.
+    SLUICEWAY_POLICY                    A policy's text, without `tenant` and `keys`.
     SLUICEWAY_SETTINGS                  The text of a sluiceway.yaml.
     SLUICEWAY_DATA, SLUICEWAY_DATABASE  The data folder, and a PostgreSQL URL.
+    SLUICEWAY_SECRET                    The master secret that goes with that database.
     SLUICEWAY_ADMIN_TOKEN               Opens /metrics and /console.
     """
     address = parse_address(os.environ.get("SLUICEWAY_LISTEN", "").strip() or DEFAULT_ADDRESS)
