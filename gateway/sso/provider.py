@@ -27,7 +27,8 @@ KEYS_SECONDS = 300
 RETRY_SECONDS = 2
 TIMEOUT_SECONDS = 5
 LEEWAY_SECONDS = 30
-ALGORITHMS = [*(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)), "Ed25519"]
+ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)]
+ALGORITHMS += ["Ed25519", "EdDSA"]  # RFC 9864 retired the second name, but providers still sign with it
 
 Claims = dict[str, Any]
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 from joserfc import jwt
-from joserfc.jwk import ECKey, KeySet, OctKey
+from joserfc.jwk import ECKey, KeySet, OctKey, OKPKey
 from yarl import URL
 
 from sluiceway.cli.main import main
@@ -206,6 +206,12 @@ async def test_keys_rotate_and_wrong_tokens_neither_flood_the_provider_nor_lock_
     assert statuses == [401] * MOST_FAILURES + [429]
     assert provider.key_reads < 6
     assert await status(office, provider.token()) == 200
+
+
+@pytest.mark.filterwarnings("ignore:EdDSA is deprecated")
+async def test_an_edwards_signature_passes_under_either_of_its_names(office, provider):
+    provider.key = OKPKey.generate_key("Ed25519", {"kid": "edwards"})
+    assert [await status(office, provider.token(alg=name)) for name in ("Ed25519", "EdDSA")] == [200, 200]
 
 
 async def test_guesses_at_the_form_are_limited_for_a_while(desk, monkeypatch):
