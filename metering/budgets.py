@@ -50,7 +50,6 @@ class Terms(msgspec.Struct, frozen=True):
     per_output_token: Decimal
     """For each token of the output limit that the gateway adds."""
     tool_uses: int | None = None
-    fetched_tokens: int | None = None
 
     def amount(self, output_limit: int) -> int:
         return self.fixed + math.ceil(self.per_output_token * output_limit)
@@ -72,7 +71,6 @@ class Hold(msgspec.Struct, frozen=True):
     amount: int
     output_limit: int | None = None
     tool_uses: int | None = None
-    fetched_tokens: int | None = None
 
 
 class BudgetBusy(Refusal):
@@ -113,7 +111,7 @@ def decide_hold(quote: Quote, caps: Sequence[tuple[Cap, CounterState]], rate: Ra
     limit = quote.output_limit
     if limit and terms.per_output_token:
         limit = min(limit, _output_limit(terms, free, remainder))
-    hold = Hold(terms.amount(limit), limit or None, terms.tool_uses, terms.fetched_tokens)
+    hold = Hold(terms.amount(limit), limit or None, terms.tool_uses)
     if hold.amount > remainder or remainder <= 0:
         raise _exceeded(tightest, remainder, hold, terms, rate)
     for remainder, held, cap in left:

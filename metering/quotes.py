@@ -14,10 +14,8 @@ from sluiceway.metering.prices import ZERO, Tariff
 from sluiceway.store.errors import Refusal
 
 CHAT_TEMPLATE_TOKENS = 80
-TOOL_LIMITS = ((5, 50_000), (5, 20_000), (3, 20_000), (2, 10_000), (1, 10_000), (1, 2000))
-"""The uses of hosted tools, and the tokens of a fetched page, that a budget allows as it gets tighter."""
-FETCH_MARGIN = 1.25
-"""Providers call their limit on a fetched page approximate."""
+TOOL_USES = (5, 3, 2, 1)
+"""The uses of hosted tools that a budget allows, as it gets tighter."""
 SERVER_TURNS = 10
 """How often Anthropic's server runs the model for one request before it pauses."""
 UNLIMITED = 2**31
@@ -35,7 +33,6 @@ class HostedTool(msgspec.Struct, frozen=True):
     max_uses: int | None = None
     """The caller's own limit."""
     takes_max_uses: bool = True
-    takes_content_limit: bool = False
     model: str | None = None
     """The model that it consults with the whole conversation."""
 
@@ -106,13 +103,13 @@ def quote(
         raise Refusal(403, "cost_unbounded", message, rule="budget")
     total = sum if factors.bills_every_model else max
     terms = []
-    for uses, fetched in TOOL_LIMITS if factors.tools else [(0, 0)]:
-        bounds = [_most(factors, each, consulted, uses, fetched) for each in (*own, *others)]
+    for uses in TOOL_USES if factors.tools else [0]:
+        bounds = [_most(factors, each, consulted, uses) for each in (*own, *others)]
         fixed, per_output_token = [
             Decimal(total([max(part[: len(own)]), *part[len(own) :]])) for part in zip(*bounds, strict=True)
         ]
         fixed += per_output_token * factors.output_tokens
-        terms.append(Terms(math.ceil(fixed), per_output_token, uses or None, fetched or None))
+        terms.append(Terms(math.ceil(fixed), per_output_token, uses or None))
     return Quote(terms, output_limit if factors.needs_output_limit else 0)
 
 
@@ -129,7 +126,7 @@ def unpriced(what: str, remedy: str = "`price`") -> Refusal:
 
 
 def _most(
-    factors: CostFactors, by: Candidate, consulted: Callable[[str], Candidate], allowed: int, fetched: int
+    factors: CostFactors, by: Candidate, consulted: Callable[[str], Candidate], allowed: int
 ) -> tuple[Decimal, Decimal]:
     """Picodollars for the input and the tools, and for each token of the output limit.
 
@@ -144,7 +141,7 @@ def _most(
     if factors.limits_each_turn:
         turns = min(turns, SERVER_TURNS)
     if turns > 1:
-        results = [_result_tokens(tool, fetched, window, consulted) for tool in factors.tools]
+        results = [_result_tokens(tool, window, consulted) for tool in factors.tools]
         uses = over_tools([0, *(count for count, tokens in zip(counts, results, strict=True) if tokens)])
         longest = min(first + max(results) * uses, window)
         read += (turns - 1) * min(first + math.ceil(max(results) * max(uses + 1 - turns / 2, 0)), window)
@@ -174,9 +171,7 @@ def _tool_uses(factors: CostFactors, allowed: int) -> list[int]:
     return [(tool.max_uses or share) if tool.takes_max_uses else UNLIMITED for tool in factors.tools]
 
 
-def _result_tokens(tool: HostedTool, fetched: int, window: int, consulted: Callable[[str], Candidate]) -> int:
-    if tool.takes_content_limit:
-        return math.ceil((tool.result_tokens or fetched) * FETCH_MARGIN)
+def _result_tokens(tool: HostedTool, window: int, consulted: Callable[[str], Candidate]) -> int:
     if tool.model:
         return tool.result_tokens or consulted(tool.model).model.max_output
     return window if tool.result_tokens is None else tool.result_tokens

@@ -38,6 +38,7 @@ DELTA_FIELDS = {
 DELTA_KINDS: dict[str, DeltaKind] = {"text_delta": "text", "input_json_delta": "arguments"}
 """Those that the gateway may change. Thinking is signed, and a compaction comes in one piece."""
 COUNTED_TOOLS = ("web_search", "web_fetch", "advisor")
+FETCHED_TOKENS = 50_000
 """The built-in tools that take `max_uses`."""
 LONGER_TOOL_PROMPT = 350
 BUILT_IN_TOOL_TOKENS = 1000
@@ -122,7 +123,7 @@ class Messages(ModelRequest):
             if anthropic_kind(tool) in COUNTED_TOOLS:
                 tool["max_uses"] = count(tool.get("max_uses")) or share
             if anthropic_kind(tool) == "web_fetch":
-                tool["max_content_tokens"] = count(tool.get("max_content_tokens")) or limits.fetched_tokens
+                tool["max_content_tokens"] = count(tool.get("max_content_tokens")) or FETCHED_TOKENS
 
     def upstream_headers(self, to: Destination, tenant: str) -> CIMultiDict[str]:
         headers = super().upstream_headers(to, tenant)
@@ -312,8 +313,8 @@ def _hosted(tool: OfferedTool) -> HostedTool | None:
     uses = count(given.get("max_uses"))
     if kind == "web_search":
         return HostedTool(kind, SEARCH_TOKENS, max_uses=uses)
-    if kind == "web_fetch":
-        return HostedTool(kind, count(given.get("max_content_tokens")), False, uses, takes_content_limit=True)
+    if kind == "web_fetch":  # `max_content_tokens` does not apply to a PDF, so it bounds nothing
+        return HostedTool(kind, has_fee=False, max_uses=uses)
     if kind == "advisor":
         return HostedTool(
             kind, count(given.get("max_tokens")), max_uses=uses, model=string(given, "model") or "?"

@@ -63,7 +63,6 @@ class Limits(NamedTuple):
     fields: Object
     """They take the place of the caller's output limits."""
     tool_uses: int | None = None
-    fetched_tokens: int | None = None
 
 
 class ModelRequest(ABC):

@@ -157,7 +157,7 @@ class ModelTarget(Target):
                 codec.body, self._limit, hold.output_limit or 0, to.provider
             )
             fields |= self._metering.quoter.price_limit(self._factors, to, codec.body)
-            limits = Limits(fields, hold.tool_uses, hold.fetched_tokens)
+            limits = Limits(fields, hold.tool_uses)
         if self._translation:
             self._translation.drop(self._metering.corrections.get(self._key, Corrections()).hints)
             return codec.encode(to, self._caller.tenant, self._translation.limits(limits), ())

@@ -61,6 +61,20 @@ def messages_request(rng, text):
     return "messages", body
 
 
+async def test_a_fetched_pdf_is_held_though_no_limit_applies_to_it(site, upstream):
+    site.configure(**billing.settings(upstream))
+    site.policy("acme", budget={"day": "0.4"})
+    await site.start()
+    upstream.answer = biller = billing.Biller(delay=0)
+    fetch = {"type": "web_fetch_20260318", "name": "web_fetch", "max_content_tokens": 900}
+    body = {"model": "claude-haiku-4-5", "max_tokens": 200, "messages": HELLO, "tools": [fetch]}
+
+    replies = [await site.request("POST", "/v1/messages", body) for _ in range(4)]
+
+    assert (replies[0].status, replies[-1].status) == (200, 429)
+    assert Decimal("0.15") < biller.bill <= Decimal("0.4")
+
+
 @pytest.mark.parametrize(("seed", "cap"), [(1, "0.05"), (2, "0.4"), (3, "2"), (4, "8"), (5, "30")])
 async def test_mixed_traffic_from_many_callers_never_passes_a_cap(site, upstream, monkeypatch, seed, cap):
     monkeypatch.setattr(ledger, "WAIT_SECONDS", 0.1)

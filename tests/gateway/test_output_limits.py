@@ -263,7 +263,7 @@ async def test_text_is_held_for_any_tokenizer_and_with_none(site, tiktoken, text
 
 async def test_hosted_tools_get_limits_that_shrink_with_the_budget_and_keep_the_callers_own(site, upstream):
     await serve(site, "anthropic", cap=50)
-    site.policy("globex", budget={"day": "0.05"})
+    site.policy("globex", budget={"day": "0.4"})
     await eventually(lambda: site.gateway.authority.policy("globex").budget.day)
     fetch = {"type": "web_fetch_20260318", "name": "web_fetch"}
     own = fetch | {"max_uses": 8, "max_content_tokens": 900}
@@ -278,7 +278,7 @@ async def test_hosted_tools_get_limits_that_shrink_with_the_budget_and_keep_the_
         for each in upstream.requests
         for tool in each.body["tools"]
     ]
-    assert sent == [(5, 50_000), (1, 10_000), (8, 900)]
+    assert sent == [(5, 50_000), (1, 50_000), (8, 900)]
 
 
 async def test_a_compaction_and_each_turn_of_the_servers_loop_are_held(site):

@@ -145,8 +145,8 @@ class Biller:
             uses = min(tool.get("max_uses") or body.get("max_tool_calls") or 9, 9)
             if tool["type"].startswith("web_search"):
                 results, searches = [*results, *[SEARCH_RESULT] * uses], searches + uses
-            else:
-                results += [min(tool.get("max_content_tokens") or FETCHED_PAGE, FETCHED_PAGE)] * uses
+            else:  # a PDF, to which `max_content_tokens` does not apply
+                results += [FETCHED_PAGE] * uses
         return results, searches
 
     def _reply(self, received, name, read, written, searches):

@@ -149,7 +149,7 @@ class Lines:
         if plan.most is not None:
             quote = await target.quote(Decimal(0))
             terms, limit = quote.terms[0], quote.output_limit
-            hold = Hold(terms.amount(limit), limit or None, terms.tool_uses, terms.fetched_tokens)
+            hold = Hold(terms.amount(limit), limit or None, terms.tool_uses)
             plan.most += hold.amount
         body = (await target.encode(attempt.call, hold)).body
         assert isinstance(body, bytes)
