@@ -48,7 +48,7 @@ class Pacer:
     def paying(self, caller: Caller, run_id: str, task: object = None) -> Caller:
         """The caller for a run whose cost counts toward `task`, or else toward a task of its own."""
         self._tasks[caller.tenant, run_id] = task or run_id
-        return msgspec.structs.replace(caller, run_id=run_id, cost_cap=self.cap)
+        return msgspec.structs.replace(caller, run_id=run_id, is_eval=True, cost_cap=self.cap)
 
     def stop(self, reason: str) -> None:
         self.stopped = self.stopped or reason

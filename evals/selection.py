@@ -29,6 +29,10 @@ GROUPINGS = {
 LABELLING_PREFIX = "eval-labelling."
 """Starts the run ids of the calls that propose labels. They are in the ledger, but are nobody's route."""
 NOT_LABELLING = f"NOT starts_with(run_id, '{LABELLING_PREFIX}')"
+SCORING_BATCH = "scoring"
+SCORING_PREFIX = f"eval.{SCORING_BATCH}_"
+"""Starts the ids of the runs by which the console scores a version. They are no traffic of the tenant's."""
+NOT_SCORING = f"NOT starts_with(run_id, '{SCORING_PREFIX}')"
 
 # Two parts of the id of a batch's run, as `trial_prefix` writes them. Each is empty where it is left out.
 CONVERSATION = r"regexp_extract(run_id, '^eval\.[^.]+\.c([0-9a-f]+)\.', 1)"
@@ -47,7 +51,7 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     since: datetime | None = None
     until: datetime | None = None
     is_eval: bool | None = None
-    """False leaves out the runs that `eval run` made."""
+    """False leaves out the runs that `eval run` made. The console's scoring runs have to be asked for."""
 
     def query(self) -> tuple[str, list[object]]:
         """A query for the selected rows of `runs`, and its parameters."""
@@ -63,6 +67,8 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         }
         filters, values = where(conditions)
         sql = f"SELECT * FROM runs WHERE {NOT_LABELLING} AND {filters}"
+        if not (self.batch or self.run or self.is_eval):
+            sql += f" AND {NOT_SCORING}"
         if self.batch:
             trial = f"tenant, input_digest, context_digest, {CONVERSATION}, {REPEAT}"
             sql += f" QUALIFY row_number() OVER (PARTITION BY {trial} ORDER BY started_at DESC) = 1"

@@ -246,7 +246,7 @@ class Authority:
         if caller.is_application:
             own = await self.admit(caller.tenant, tags)
             return msgspec.structs.replace(
-                own, run_id=caller.run_id, run_named=True, cost_cap=caller.cost_cap
+                own, run_id=caller.run_id, run_named=True, is_eval=caller.is_eval, cost_cap=caller.cost_cap
             )
         trace = _TRACEPARENT.match(tags.traceparent or "")
         return msgspec.structs.replace(

@@ -64,9 +64,11 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     checks_calls: bool = False
     """A graph's own loop reads the reply. It checks each tool that it runs, and corrects an invented name."""
     inferred: bool = False
+    is_eval: bool = False
+    """The operator's experiment, for which the tenant is not charged. No header or run id can claim this."""
     cost_cap: CostCap | None = None
     is_application: bool = False
-    """In a token: it stands in for an application's own key, and fixes only the run and the cost cap."""
+    """In a token: it stands in for an application's own key, and fixes only the run and who pays."""
     trace_id: str | None = None
     span_id: str | None = None
     """The span that anything done for this caller sits under."""
@@ -88,7 +90,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def paying_user(self) -> str | None:
         """An eval that plays an end user's words is erased with them, but spends none of their budget."""
-        return None if self.cost_cap and self.user is None else self.user_id
+        return None if self.is_eval and self.user is None else self.user_id
 
     @property
     def speaks_for_all(self) -> bool:

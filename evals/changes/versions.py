@@ -19,7 +19,7 @@ from sluiceway.evals.changes.subjects import GraphSubject
 from sluiceway.evals.labels.files import LabelRow, conversations
 from sluiceway.evals.labels.stored import labelled_inputs
 from sluiceway.evals.scoring.outcomes import Rules
-from sluiceway.evals.selection import Selection
+from sluiceway.evals.selection import SCORING_BATCH, Selection
 from sluiceway.graph.runtime import Runtime
 from sluiceway.graph.spec import SupervisorSpec
 from sluiceway.graph.storage.stored import seal, unseal
@@ -39,7 +39,6 @@ CONCURRENCY = 2
 """For each side. It is low because live traffic shares the tenant's rate limit."""
 PROGRESS_SECONDS = 1
 TABLE = "graph_scores"
-BATCH = "scoring"
 
 log = logging.getLogger(__name__)
 
@@ -179,6 +178,7 @@ class Scorer:
         users = await self._end_users(score.tenant, rows)
         lines = [[Line(r.input, r.reply, r.line, users.get(each[-1].run)) for r in each] for each in latest]
         batches = await self._play(score, lines)
+        await self._redactor.flush()  # the result is shown with the inputs that flipped
         score.problem = next((each.stopped for each in batches if each.stopped), None)
         renamed = edits.other_names(graph, score.version)
         comparison = await compare(
@@ -186,7 +186,7 @@ class Scorer:
             batches[0].name,
             batches[1].name,
             [_by_input(row, renamed) for row in rows],
-            replace(selection, since=score.at),
+            replace(selection, since=score.at, is_eval=True),
             rules=Rules(depth=_depth(edits.supervisor(graph, score.version))),
             renamed=renamed,
         )
@@ -206,7 +206,7 @@ class Scorer:
                 score.played, score.total, score.spent = sum(done), sum(due), sum(costs, Decimal(0))
 
             plan = Plan(
-                name=new_id(BATCH),
+                name=new_id(SCORING_BATCH),
                 tenant=score.tenant,
                 graph=score.graph,
                 version=version,
@@ -232,10 +232,6 @@ class Scorer:
             [row.run for row in rows],
         )
         return {each["run_id"]: each["user_id"] for each in found}
-
-
-def is_scoring(run_id: str) -> bool:
-    return run_id.startswith(f"eval.{BATCH}_")
 
 
 def _write(tx: Tx, keys: TenantKeys, score: Score) -> None:

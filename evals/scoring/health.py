@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sluiceway.evals.route import FAILED
 from sluiceway.evals.scoring.outcomes import Outcome
 from sluiceway.evals.scoring.report import AgentHealth
-from sluiceway.evals.selection import EVERY_RUN, NOT_LABELLING, Selection
+from sluiceway.evals.selection import EVERY_RUN, NOT_LABELLING, NOT_SCORING, Selection
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -27,11 +27,13 @@ def health(
         for agent, visits in Counter(name for name in outcome.whole_route if name != FAILED).items():
             of(agent).runs += outcome.spend.runs
             of(agent).loops += outcome.spend.runs * (visits > 1)
-    selected = "" if selection == EVERY_RUN else "SEMI JOIN judged USING (tenant, run_id)"
+    selected = "SEMI JOIN judged USING (tenant, run_id)"
+    if selection == EVERY_RUN:
+        selected = f"WHERE {NOT_LABELLING} AND {NOT_SCORING}"
     for agent, calls, retries, tokens, history in duck.execute(
         f"""SELECT coalesce(agent, route), count(*), count_if(attempt > 1),
             sum(input_tokens), sum(history_tokens)
-        FROM ledger {selected} WHERE {NOT_LABELLING} GROUP BY ALL"""
+        FROM ledger {selected} GROUP BY ALL"""
     ).fetchall():
         row = of(agent)
         row.calls, row.retries, row.input_tokens = calls, retries, tokens

@@ -63,7 +63,7 @@ class PipelineModels:
             input_tokens=call.input_tokens,
             output_tokens=call.output_tokens,
             cost_usd=call.cost_usd,
-            charges={call.currency: call.charge} if call.currency and call.charge else {},
+            charges={call.currency: call.charge} if call.currency and call.charge is not None else {},
         )
 
     def context_window(self, model: str) -> int | None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 from sluiceway.gateway.http.memory import current_reservation
@@ -17,7 +18,7 @@ from sluiceway.metering.ledger import Ledger
 from sluiceway.metering.periods import LENGTHS, period_at
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
-from sluiceway.policy.model import Billing, PeriodBudget, Policy
+from sluiceway.policy.model import PeriodBudget, Policy
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import now
 
@@ -35,8 +36,7 @@ class Holds:
 
     async def hold(self, attempt: Attempt, proceed: NextAttemptStage) -> Failure | None:
         """Open the call in the ledger, with a hold on every budget that applies."""
-        if billing := self._authority.policy(attempt.call.tenant).billing:
-            _bill(attempt.entry, billing)
+        _bill(attempt.entry, self._authority.policy(attempt.call.tenant), attempt.state.caller)
         if not attempt.target.request.is_recorded:
             attempt.is_settled = True
             return await proceed(attempt)
@@ -99,10 +99,20 @@ class Holds:
             attempt.hold = entry.hold
 
 
-def _bill(entry: OpenCall, billing: Billing) -> None:
-    offset = entry.call.started_at.astimezone(ZoneInfo(billing.timezone)).utcoffset() or timedelta()
-    entry.call.utc_offset_minutes = offset // timedelta(minutes=1)
-    entry.rate = Rate(billing.currency, billing.per_dollar)
+def _bill(entry: OpenCall, policy: Policy, caller: Caller) -> None:
+    call = entry.call
+    if billing := policy.billing:
+        offset = call.started_at.astimezone(ZoneInfo(billing.timezone)).utcoffset() or timedelta()
+        call.utc_offset_minutes = offset // timedelta(minutes=1)
+        entry.rate = Rate(billing.currency, billing.per_dollar)
+    if caller.is_eval:
+        call.charge, call.currency, entry.rate = Decimal(0), entry.rate and entry.rate.currency, None
+        entry.counters = [(_scope(policy, caller, scope), row) for scope, row in entry.counters]
+
+
+def _scope(policy: Policy, caller: Caller, scope: str) -> str:
+    """A billed tenant's budget is the customer's money. Evals are held to its amounts, but counted apart."""
+    return f"eval:{scope}" if caller.is_eval and policy.billing else scope
 
 
 def _is_enforced(policy: Policy, caller: Caller) -> bool:
@@ -128,7 +138,8 @@ def _budgets(policy: Policy, caller: Caller, moment: datetime) -> Iterator[Cap]:
     for scope, rule, budget in budgets:
         for length in LENGTHS:
             if (most := getattr(budget, length)) is not None:
-                yield Cap(scope, f"{rule}.{length}", most, period_at(length, moment, policy.timezone))
+                period = period_at(length, moment, policy.timezone)
+                yield Cap(_scope(policy, caller, scope), f"{rule}.{length}", most, period)
     if policy.budget.run is not None:
         yield Cap(_run_scope(caller), "budget.run", policy.budget.run)
 

@@ -1,4 +1,6 @@
--- Summaries for drawing graphs. Each call is in one row of one of them, so their sums are the ledger's.
+-- Summaries for drawing graphs. Each call is in one row of one of them, so their sums are the ledger's,
+-- less the runs by which the console scores a version, which are no traffic.
+CREATE OR REPLACE MACRO is_traffic(run_id) AS NOT starts_with(run_id, 'eval.scoring_');
 
 -- By the step that a call was made in, and the step before that one. A row with no `place` counts finished runs.
 CREATE OR REPLACE MACRO graph_hours_of(low, high) AS TABLE
@@ -8,7 +10,7 @@ WITH taken AS MATERIALIZED (
         array_to_string(path || [node], '/') AS place, kind IN ('node', 'handback') AND status <> 'waiting' AS is_visit,
         last_value(CASE WHEN is_visit THEN place END IGNORE NULLS) OVER earlier AS came_from,
         last_value(CASE WHEN is_visit THEN status = 'failed' END IGNORE NULLS) OVER earlier AS after_error
-    FROM step_attempts WHERE seq >= low - 16384 AND seq < high AND graph IS NOT NULL
+    FROM step_attempts WHERE seq >= low - 16384 AND seq < high AND graph IS NOT NULL AND is_traffic(run_id)
     WINDOW earlier AS (
         PARTITION BY hash(tenant, run_id, path, parent_span_id) ORDER BY started_at
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
@@ -18,7 +20,7 @@ WITH taken AS MATERIALIZED (
         tenant, run_id, parent_span_id AS span_id, graph_name AS graph, graph_version AS version, started_at, agent, route,
         utc_offset_minutes, currency_of(currency) AS currency, (status >= 400)::INT AS failed_calls, cost_usd,
         charge_of(charge, cost_usd) AS charge
-    FROM ledger WHERE seq >= low AND seq < high AND graph_name IS NOT NULL
+    FROM ledger WHERE seq >= low AND seq < high AND graph_name IS NOT NULL AND is_traffic(run_id)
 ), events AS (
     SELECT made.*, coalesce(place, route) AS place, came_from, after_error, 1 AS calls
     FROM made LEFT JOIN taken USING (tenant, run_id, span_id)
@@ -33,6 +35,7 @@ WITH taken AS MATERIALIZED (
     UNION ALL BY NAME
     SELECT tenant, graph, version, started_at, 1 AS visits, (status = 'failed')::INT AS failures
     FROM run_updates WHERE seq >= low AND seq < high AND graph IS NOT NULL AND status NOT IN ('running', 'waiting')
+        AND is_traffic(run_id)
 )
 SELECT
     date_trunc('hour', started_at) AS hour,

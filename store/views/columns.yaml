@@ -41,7 +41,7 @@ views:
       reasoning_tokens: Output spent on reasoning.
       history_tokens: The share of the input, by length, that is earlier turns sent again.
       cost_usd: NULL if no price is known. An A2A call costs 0, and the agent's own calls have their own rows.
-      charge: What the tenant is charged, at its rate and markup when the call began. Without `billing` it is the cost.
+      charge: What the tenant is charged, at its rate and markup when the call began. Without `billing` it is the cost. For evals it is 0.
       currency: The currency of `charge`. Group by it whenever you add charges.
       local_started_at: When it started, by the clock of the time zone that the tenant then had.
       cache_savings_usd: What the prompt cache saved.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from litestar import Response, get
 from litestar.di import NamedDependency
 
-from sluiceway.evals.changes.versions import is_scoring
+from sluiceway.evals.selection import SCORING_PREFIX
 from sluiceway.evals.trajectory import NoSuchRun, Trajectory, read_trajectory
 from sluiceway.evals.transcript import transcript
 from sluiceway.evals.turns import TURNS_SHOWN, Turn, earlier_turns
@@ -80,7 +80,7 @@ async def _earlier(visit: Visit, run: dict[str, Any]) -> list[Turn]:
 def _named(visit: Visit) -> tuple[str, str]:
     if visit.tenant is None or "id" not in visit.query:
         raise not_found("run")
-    if visit.viewer.tenant and is_scoring(visit.query["id"]):  # it holds instructions that may not be live
+    if visit.viewer.tenant and visit.query["id"].startswith(SCORING_PREFIX):  # its prompts may not be live
         raise Refusal(
             403, "permission_denied", "An admin made this run as a test, so only admins can open it."
         )

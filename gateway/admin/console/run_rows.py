@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.evals.search import PLACES, Place, requests_in
+from sluiceway.evals.selection import SCORING_PREFIX
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.policy.end_users import user_names, users_named
 from sluiceway.store.summaries import narrow_to_runs
@@ -23,6 +24,8 @@ Rows = Sequence[dict[str, Any]]
 async def whose_runs(visit: Visit) -> dict[str, object]:
     """For `where`. The filter `user` takes a name. Links give the id, which keeps names out of addresses."""
     conditions: dict[str, object] = {"tenant = ?": visit.tenant}
+    if visit.viewer.tenant:
+        conditions["NOT starts_with(run_id, ?)"] = SCORING_PREFIX
     if given := visit.query.get("user", "").strip():
         ids = await users_named(visit.gateway.store, visit.tenant, given) or [given]
         conditions |= (

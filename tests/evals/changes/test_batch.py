@@ -107,6 +107,19 @@ async def test_runs_far_dearer_than_the_first_cannot_pass_the_cap(site, upstream
     assert "--max-cost" in result.stopped
 
 
+async def test_a_batch_is_bound_by_a_customers_budget_but_neither_spends_it_nor_is_charged(site):
+    site.policy("acme", budget={"total": 0.002}, billing={"currency": "CNY", "rate": 7})
+
+    result = await batch(site, [f"billing {n}" for n in range(30)], concurrency=1)
+    posing = {"x-sluiceway-run": "eval.trial.run_1"}
+    own = await site.request("POST", "/v1/runs", {"graph": "support", "input": "billing"}, headers=posing)
+
+    assert "budget.total" in result.stopped and 0 < result.cost_usd <= Decimal("0.002")
+    assert (own.json["status"], own.json["charge"]) == ("done", pytest.approx(3 * 7 * CALL_COST))
+    [bill] = await site.sql("SELECT currency, sum(charge)::DOUBLE AS charge FROM calls GROUP BY ALL")
+    assert bill == {"currency": "CNY", "charge": pytest.approx(own.json["charge"])}
+
+
 async def test_router_only_calls_no_member_and_concurrency_is_bounded(site, upstream):
     at_once = []
 

@@ -14,6 +14,7 @@ import pytest
 import yaml
 from playwright.async_api import expect
 
+from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.gateway.app.config import load_config
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.policy.audit import verify
@@ -430,6 +431,29 @@ async def test_scoring_spends_no_end_users_budget_and_is_erased_with_them(desk, 
     assert erased.status < 300, erased.raw
     assert "订单7" not in (await admin.page("edit-1")).text
     assert await desk.table("SELECT id FROM graph_runs") == []
+
+
+async def test_scoring_is_neither_charged_to_a_customer_nor_their_traffic(desk, admin):
+    desk.console_policy("acme", budget={"total": 5}, billing={"currency": "CNY", "rate": 7})
+    await eventually(lambda: desk.gateway.authority.policy("acme").billing)
+    await label(desk, "parcel", "shipping")
+    await admin.save({"s.instruction": "Choose."})
+    theirs = await desk.signed_in("acme-lead")
+
+    async def seen():
+        bill = await desk.sql("SELECT currency, sum(charge) FROM calls GROUP BY ALL")
+        drawn = await desk.sql("SELECT sum(calls), sum(visits) FROM graph_hours_of(0, 1000000)")
+        spent = await desk.table("SELECT period, spent FROM spend WHERE scope = 'tenant' ORDER BY period")
+        listed = [
+            (await theirs.get(f"/console/runs{q}")).links("/console/run?") for q in ("", "?words=parcel")
+        ]
+        return bill, drawn, spent, listed, (await score_routes(desk.gateway.store)).health
+
+    before = await seen()
+    assert "1 of 1 right" in await admin.score("edit-1")
+
+    assert await seen() == before
+    assert await desk.sql("SELECT DISTINCT cost_usd > 0 AS paid FROM runs WHERE is_eval") == [{"paid": True}]
 
 
 async def test_scoring_holds_up_nothing_and_a_restart_ends_it(desk, admin, upstream):
