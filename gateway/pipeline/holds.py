@@ -106,7 +106,8 @@ def _bill(entry: OpenCall, policy: Policy, caller: Caller) -> None:
         call.utc_offset_minutes = offset // timedelta(minutes=1)
         entry.rate = Rate(billing.currency, billing.per_dollar)
     if caller.is_eval:
-        call.charge, call.currency, entry.rate = Decimal(0), entry.rate and entry.rate.currency, None
+        call.charge, call.currency = Decimal(0), billing.currency if billing else None
+        entry.rate = None  # the operator reads its refusals, in dollars
         entry.counters = [(_scope(policy, caller, scope), row) for scope, row in entry.counters]
 
 
