@@ -48,14 +48,12 @@ def desk(site, upstream):
 
 async def test_the_evals_page(site):
     scoring, proving, replaying = examples("build/evals.md", "console")
-    (site.folder / "by-run.jsonl").write_text(examples("build/evals.md", "json")[0])
 
     assert "Compared batch old with batch new on 4 inputs." in await follow(site, proving)
     assert "Scored 8 of 8 runs" in await follow(site, scoring)
     assert "4 kept their route" in await follow(site, replaying)
     assert "Gate passed" in (site.folder / "report.html").read_text()
-    assert read_labels(site.folder / "by-run.jsonl")[0].run == "ticket-4711"
-    (site.folder / "thread.jsonl").write_text(examples("build/evals.md", "json")[1])
+    (site.folder / "thread.jsonl").write_text(examples("build/evals.md", "json")[0])
     assert [row.thread for row in read_labels(site.folder / "thread.jsonl")] == ["c1", "c1"]
 
 

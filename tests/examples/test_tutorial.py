@@ -142,8 +142,4 @@ async def test_a_reader_builds_a_supervisor_fixes_its_worst_misroute_and_gates_i
 
     assert await in_ci(gate := reader.take("sh")) == 0
     config.write_text(unfixed)
-    assert await in_ci(gate) == 1
-
-    reader.save("python", "desk.py")
-    reader.save("yaml", config, before=unfixed.partition("graphs:")[0])
-    assert (await in_ci(reader.take("sh")), reader.blocks) == (0, [])
+    assert (await in_ci(gate), reader.blocks) == (1, [])

@@ -64,7 +64,7 @@ def test_the_example_nodes_fit_the_example_state():
     other = Graph(Text, Agent("fast", name="inner"))
     names = defined_by(state + nodes, Annotated=Annotated, node=noting, crm=crm, other_graph=other)
 
-    assert len(made) == 5 and Graph(names["Shop"], *made)
+    assert len(made) == 4 and Graph(names["Shop"], *made)
 
 
 async def test_the_python_supervisor_refunds_after_an_approval(serve, upstream):
@@ -72,23 +72,15 @@ async def test_the_python_supervisor_refunds_after_an_approval(serve, upstream):
     refund = ("refund", {"order": "A1", "amount": 5})
     upstream.script(Say(tools=[("refunds", {"task": "A1"})]), Say(tools=[refund]), Say("Done."))
 
-    view = await app.approve(await app.run("g", "Refund A1"))
+    view = await app.approve(await app.run("g", "Refund A1", user="ann"))
 
-    assert (view.output, upstream.requests[2].body["messages"][-1]["content"]) == ("Done.", "Refunded $5.00.")
-
-
-async def test_the_tool_is_told_who_is_asking(run, upstream):
-    cancel_order = defined_by(blocks("build/supervisors.md", "python")[1])["cancel_order"]
-    upstream.script(Say(tools=[("cancel_order", {"order": "A1"})]))
-
-    await run(Agent("fast", tools=[cancel_order]), user="ann")
-
-    assert upstream.requests[1].body["messages"][-1]["content"] == "Cancelled A1 for ann, at acme."
+    assert view.output == "Done."
+    assert upstream.requests[2].body["messages"][-1]["content"] == "Refunded $5.00 to ann."
 
 
 async def test_the_router_follows_one_chain(run, upstream):
     chains = {f"{name}_chain": node(name.upper, name=name, writes="output") for name in ("order", "refund")}
-    router = defined_by("router = " + blocks("build/supervisors.md", "python")[2], **chains)["router"]
+    router = defined_by("router = " + blocks("build/supervisors.md", "python")[1], **chains)["router"]
     upstream.script(Say(tools=[("refund", {"confidence": 0.9})]))
 
     assert (await run(Graph(Text, router))).output == "REFUND"
@@ -113,9 +105,7 @@ async def test_the_yaml_supervisor_answers_an_sdk_and_curl(site, upstream, capsy
     assert b'"status":"waiting"' in (await curl.communicate())[0]
 
 
-@pytest.mark.parametrize(
-    "example", blocks("build/durable-runs.md", "yaml"), ids=["pauses", "versions", "put back"]
-)
+@pytest.mark.parametrize("example", blocks("build/durable-runs.md", "yaml"), ids=["pauses", "versions"])
 def test_the_config_of_pauses_and_versions_loads(tmp_path, monkeypatch, example):
     monkeypatch.setenv("WEBHOOK_SECRET", "whsec_" + "A" * 43 + "=")
     (tmp_path / "sluiceway.yaml").write_text(example)

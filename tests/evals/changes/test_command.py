@@ -56,6 +56,8 @@ async def test_an_apps_batches_are_scored_and_compared_like_a_graphs(site, upstr
     result = (await command(site, "eval", "compare", "old", "new", "--labels", "labels.jsonl", "--json")).json
 
     assert (good.code, bad.code, result["scored"]) == (0, 1, 2)
+    totals = (await command(site, "costs", "--by", "tenant", "--json")).json
+    assert [(float(row["cost_usd"]) > 0, float(row["charge"])) for row in totals] == [(True, 0)]
     assert [(each["input"], each["before"], each["after"]) for each in result["flips"]] == [
         ("refunds question 0", ["refunds"], ["billing"])
     ]
