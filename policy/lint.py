@@ -1,5 +1,6 @@
 """What is valid in a policy but probably not meant."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from sluiceway.policy.decisions import USES, Kind, decide, listed, matches, section_of
@@ -9,10 +10,22 @@ from sluiceway.policy.yaml_files import KeyPath, suggestion
 from sluiceway.store.records.base import now
 
 
+def undefined_names(policy: Policy, defined: Mapping[str, Collection[str]]) -> Iterator[tuple[KeyPath, str]]:
+    """`defined` has the config's models, agents, MCP servers and graphs."""
+    lists = {("allow",): policy.allow} | {
+        ("agents", agent, "allow"): rules.allow for agent, rules in policy.agents.items()
+    }
+    for (at, allow), (section, names) in itertools.product(lists.items(), defined.items()):
+        for number, name in enumerate(getattr(allow, section) or ()):
+            may_match = "*" in name and any("*" in each or matches((name,), each) for each in names)
+            if not (name == "*" or may_match or matches(tuple(names), name)):
+                yield (*at, section, number), f"`{name}` is not in the config. {suggestion(name, names)}"
+
+
 def doubts(
     policy: Policy, defined: Mapping[str, Collection[str]], needs: Mapping[str, Collection[tuple[Kind, str]]]
 ) -> Iterator[tuple[KeyPath, str]]:
-    """`defined` has the config's models, agents and graphs, and `needs` what each graph may call."""
+    """`needs` has what each graph may call."""
     for number, key in enumerate(policy.keys):
         if key.has_expired(now()):
             yield ("keys", number), f"the key `{key.name}` has expired."
@@ -29,10 +42,7 @@ def doubts(
     for name, tool in policy.tools.items():
         if tool.targets is not None and not has_flow_rules(policy):
             yield ("tools", name), f"no tool is `untrusted`, so the `targets` of `{name}` are never checked."
-    for section, names in defined.items():
-        for number, name in enumerate(getattr(policy.allow, section) or ()):
-            if "*" not in name and not matches(tuple(names), name):
-                yield ("allow", section, number), f"`{name}` is not in the config. {suggestion(name, names)}"
+    yield from undefined_names(policy, defined)
     for graph, calls in needs.items():
         for kind, name in dict.fromkeys(calls) if graph in (policy.allow.graphs or ()) else ():
             if not decide(policy, (), kind, name).allowed:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import msgspec
 import yaml
@@ -31,6 +31,7 @@ NO_LINE = -1
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_RUN_ON_SECRET = re.compile(r"((?:key|token|secret|database)[:：=]).+", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WANTED: dict[type[types.Type], tuple[type, str]] = {
     types.IntType: (int, "a whole number, such as 600"),
@@ -93,6 +94,35 @@ class Document:
         except RecursionError:
             raise SluicewayError(f"{self.path}: an anchor refers to itself.") from None
         return result
+
+    def prune(self, kind: type, needed: Callable[[KeyPath], bool] = lambda _: True) -> dict[KeyPath, str]:
+        """Leave out each key, or each entry of a section of names, that has a mistake, and return those."""
+        fields = {each.name: each for each in msgspec.structs.fields(kind)}
+        if not isinstance(root := self.root, MappingNode):
+            return {}
+        entries, mistakes = _entries(root), dict[KeyPath, str]()
+        required = {name: each for name, each in entries.items() if name in fields and fields[name].required}
+
+        def is_sound(at: KeyPath, key: Node, value: Node) -> bool:
+            try:
+                self.part(_with(root, (required | {str(at[0]): (key, value)}).values())).convert(kind, needed)
+            except SluicewayError as error:
+                mistakes[at] = str(error)
+            return at not in mistakes
+
+        kept: list[tuple[Node, Node]] = []
+        for name, (key, value) in entries.items():
+            if name in fields and get_origin(fields[name].type) is dict and isinstance(value, MappingNode):
+                named = _entries(value).items()
+                sound = [each for own, each in named if is_sound((name, own), key, _with(value, [each]))]
+                kept.append((key, _with(value, sound)))
+            elif is_sound((name,), key, value) or name in required:
+                kept.append((key, value))
+        self.root = _with(root, kept)
+        return mistakes
+
+    def names(self, section: str) -> list[str]:
+        return list(_entries(node)) if isinstance(node := self.find(section), MappingNode) else []
 
     def find(self, *path: str | int) -> Node | None:
         node: Node | None = self.root
@@ -178,7 +208,11 @@ def _merged(base: Node, over: Node) -> Node:
     entries = _entries(base)
     for name, (key, value) in _entries(over).items():
         entries[name] = key, _merged(entries[name][1], value) if name in entries else value
-    return MappingNode(over.tag, list(entries.values()), over.start_mark, over.end_mark)
+    return _with(over, entries.values())
+
+
+def _with(node: MappingNode, entries: Iterable[tuple[Node, Node]]) -> MappingNode:
+    return MappingNode(node.tag, list(entries), node.start_mark, node.end_mark)
 
 
 def _is_null(node: Node) -> bool:
@@ -224,7 +258,7 @@ def _convert(node: Node, wanted: types.Type, path: KeyPath, needed: Callable[[Ke
             ]
             return items if isinstance(wanted, types.ListType) else tuple(items)
     try:
-        return _scalar(_expand(node.value, needed(path)), wanted)
+        return _scalar(expand(node.value, needed(path)), wanted)
     except ValueError as error:
         raise _mistake(node, path, str(error)) from None
 
@@ -248,7 +282,8 @@ def _struct(
     values = {}
     for name, (key, value) in _entries(node).items():
         if name not in fields:
-            raise _mistake(key, path, f"unknown key `{name}`. {_key_hint(name, fields)}")
+            shown = _RUN_ON_SECRET.sub(r"\1…", name)
+            raise _mistake(key, path, f"unknown key `{shown}`. {_key_hint(name, fields)}")
         field = fields[name]
         heading_alone = _is_null(value) and not field.required and _node_kind(field.type) is not ScalarNode
         if not heading_alone:
@@ -271,7 +306,7 @@ def _key_hint(name: str, known: Iterable[str]) -> str:
     )
 
 
-def _expand(text: str, needed: bool) -> str:
+def expand(text: str, needed: bool) -> str:
     def value(match: re.Match[str]) -> str:
         found = os.environ.get(match[1]) or match[2]
         if found is None and needed:

@@ -125,6 +125,8 @@ class Postgres:
                 "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
             ) from None
         except psycopg.Error as error:
+            if re.match(r"\w+://[^?]*[@/][^?]*@", url):  # the error would quote a part of the password
+                raise StoreUnavailable("In `database`, write a password's @ as %40 and / as %2F.") from None
             raise _unavailable(error) from error
         self._pool = ConnectionPool(
             url,

@@ -51,15 +51,20 @@ async def migrate(db: Database, folder: Path) -> Keyring:
         await db.write(lambda tx: tx.run(_DONE, step))  # noqa: B023 - it is awaited at once
 
 
+def pending(applied: set[str]) -> list[str]:
+    known = numbered_files("migrations").keys()
+    if unknown := applied - known:
+        raise SluicewayError(newer("The database", max(unknown)))
+    return sorted(known - applied)
+
+
 def _apply_sql(tx: Tx, column_types: dict[str, str]) -> tuple[str, str | None]:
     """Returns the random id that this database got when it was made, and the Python step that is due."""
     migrations, step = numbered_files("migrations"), None
     tx.lock("migrations")
     tx.run("CREATE TABLE IF NOT EXISTS migrations (name TEXT PRIMARY KEY)")
     applied = {name for (name,) in tx.all("SELECT name FROM migrations")}
-    if unknown := applied - migrations.keys():
-        raise SluicewayError(newer("The database", max(unknown)))
-    for name in sorted(migrations.keys() - applied):
+    for name in pending(applied):
         if name.endswith(".sql"):
             tx.script(Template(migrations[name]).safe_substitute(column_types))
         elif applied:  # a new database has no rows to convert

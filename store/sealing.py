@@ -182,6 +182,13 @@ class Keyring:
         keys = self._keys[tenant]
         return await self._db.read(lambda tx: keys.for_user(tx, user_id)) if user_id else keys
 
+    async def unlock(self) -> None:
+        """Load the gateway's own key, if there is one yet, and write nothing. Raises for a wrong secret."""
+        sql = "SELECT wrapped FROM tenant_keys WHERE tenant = ?"
+        if row := await self._db.read(lambda tx: tx.one(sql, GATEWAY)):
+            master = _wrapper(self._secret_of(row[0]), self.installation)
+            self._keys[GATEWAY] = TenantKeys(GATEWAY, master.unseal(row[0], GATEWAY))
+
     async def rotate(self, new_secret: str | None = None) -> int:
         """Rewrap every key under `new_secret`, or else under a new secret file. Returns how many."""
         secret = new_secret or _new_secret()
@@ -214,24 +221,26 @@ class Keyring:
         """The secret that opens the gateway's own key. Read each time, as another process may rotate it."""
         tx.lock("tenant_keys")
         row = tx.one("SELECT wrapped FROM tenant_keys WHERE tenant = ?", GATEWAY)
-        candidates = self._secrets()
         if row is None:
-            if not candidates:
+            if not (candidates := self._secrets()):
                 candidates = [_new_secret()]
                 _write_private(self._file, candidates[0])
             master = _wrapper(candidates[0], self.installation)
             _make_key(tx, master, GATEWAY)
             return master
-        if not candidates:
+        secret = self._secret_of(row[0])
+        if secret == _read_secret(self._next_file):
+            _write_private(self._file, secret)  # finish a rotation that was cut short
+        return _wrapper(secret, self.installation)
+
+    def _secret_of(self, wrapped: bytes) -> str:
+        if not (candidates := self._secrets()):
             raise SluicewayError(
                 f"The secret for this data is missing. Restore {self._file} or set {SECRET_VARIABLE}."
             )
         for secret in candidates:
-            master = _wrapper(secret, self.installation)
-            if _opens(master, row[0]):
-                if secret == _read_secret(self._next_file):
-                    _write_private(self._file, secret)  # finish a rotation that was cut short
-                return master
+            if _opens(_wrapper(secret, self.installation), wrapped):
+                return secret
         source = SECRET_VARIABLE if secret_in(SECRET_VARIABLE) else self._file
         raise SluicewayError(f"{source} is not the secret that this data was sealed with.")
 

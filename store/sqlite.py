@@ -272,6 +272,22 @@ class Sqlite:
             os.fsync(wal.fileno())
 
 
+class ReadOnlySqlite(Sqlite):
+    """For `read` alone. It leaves the folder as it was."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path = path.resolve()
+        # With no log, nobody has the file open, and an ordinary reader would leave a log behind.
+        mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+        with self._available():
+            flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+            self._writer = apsw.Connection(f"{path.as_uri()}?{mode}", flags)
+            self._writer.set_busy_timeout(int(BUSY_SECONDS * 1000))
+
+    async def close(self) -> None:
+        self._writer.close()
+
+
 def _in_snapshot(connection: apsw.Connection, work: Callable[[Tx], T]) -> T:
     connection.execute("BEGIN")
     try:

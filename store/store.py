@@ -11,7 +11,7 @@ from sluiceway.store.errors import SluicewayError, StoreUnavailable
 from sluiceway.store.process import Process
 from sluiceway.store.schema import migrate
 from sluiceway.store.sealing import Keyring
-from sluiceway.store.sqlite import Sqlite
+from sluiceway.store.sqlite import ReadOnlySqlite, Sqlite
 from sluiceway.store.warehouse import Warehouse
 
 
@@ -59,18 +59,29 @@ async def open_if_it_has(
         yield None
         return
     try:
-        sql = (
-            "SELECT 1 WHERE to_regclass(?) IS NOT NULL"
-            if database_url
-            else "SELECT 1 FROM sqlite_schema WHERE name = ?"
-        )
-        if await db.read(lambda tx: tx.one(sql, table)):
-            [(installation,)] = await db.read(lambda tx: tx.all("SELECT id FROM installation"))
-            yield db, Keyring(db, folder, installation)
-        else:
-            yield None
+        yield (db, await keyring_of(db, folder)) if await has_table(db, table) else None
     finally:
         await db.close()
+
+
+def open_to_read(folder: Path, database_url: str | None) -> Database | None:
+    """None where SQLite's file has yet to be made."""
+    path = folder / "sluiceway.sqlite"
+    return _postgres(database_url) if database_url else ReadOnlySqlite(path) if path.exists() else None
+
+
+async def has_table(db: Database, table: str) -> bool:
+    sql = (
+        "SELECT 1 FROM sqlite_schema WHERE name = ?"
+        if isinstance(db, Sqlite)
+        else "SELECT 1 WHERE to_regclass(?) IS NOT NULL"
+    )
+    return bool(await db.read(lambda tx: tx.one(sql, table)))
+
+
+async def keyring_of(db: Database, folder: Path) -> Keyring:
+    [(installation,)] = await db.read(lambda tx: tx.all("SELECT id FROM installation"))
+    return Keyring(db, folder, installation)
 
 
 def _postgres(url: str) -> Database:

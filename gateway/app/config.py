@@ -1,5 +1,6 @@
 """`sluiceway.yaml`: upstreams, models, agents, MCP servers, graphs and where things are kept."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -94,11 +95,19 @@ class Config(Section, frozen=True, kw_only=True):
 
 def load_config(path: Path, *, calls_out: bool = True) -> Config:
     """Read and check the file. A command that calls nobody needs no variables but those of the storage."""
-    if not path.exists():
-        raise SluicewayError(f"There is no {path}. Run `sluiceway init`, or name a file with --config.")
-    document = Document(path)
+    document = config_document(path)
     config = read_config(document, calls_out=calls_out)
     check_references(document, config)
+    return with_full_paths(config, path)
+
+
+def config_document(path: Path) -> Document:
+    if not path.exists():
+        raise SluicewayError(f"There is no {path}. Run `sluiceway init`, or name a file with --config.")
+    return Document(path)
+
+
+def with_full_paths(config: Config, path: Path) -> Config:
     folder = path.absolute().parent
     return msgspec.structs.replace(
         config,
@@ -117,27 +126,35 @@ def read_config(document: Document, *, calls_out: bool = True) -> Config:
 
 
 def check_references(document: Document, config: Config) -> None:
-    def undefined(at: KeyPath, name: str, section: str, known: list[str]) -> SluicewayError:
-        return document.mistake(at, f"`{name}` is not in {section}. {suggestion(name, known)}")
+    for mistake in bad_references(document, config):
+        raise mistake
+
+
+def bad_references(document: Document, config: Config) -> Iterator[SluicewayError]:
+    def undefined(at: KeyPath, name: str, section: str, known: list[str]) -> Iterator[SluicewayError]:
+        if name not in document.names(section.strip("`")):  # or else its entry has a mistake of its own
+            yield document.mistake(at, f"`{name}` is not in {section}. {suggestion(name, known)}")
 
     for name, upstream in config.upstreams.items():
         if upstream.provider and upstream.provider not in provider_names():
-            raise undefined(
+            yield from undefined(
                 ("upstreams", name, "provider"), upstream.provider, "the list of providers", provider_names()
             )
     for name, model in config.models.items():
         if name.startswith(GRAPH_PREFIX):
-            raise document.mistake(
+            yield document.mistake(
                 ("models", name), f"names that start with {GRAPH_PREFIX} are kept for graphs."
             )
         for used in model.weights:
             if used not in config.upstreams:
-                raise undefined(("models", name, "upstream"), used, "`upstreams`", [*config.upstreams])
+                yield from undefined(("models", name, "upstream"), used, "`upstreams`", [*config.upstreams])
         for key in ("fallbacks", "context_fallbacks"):
             for number, fallback in enumerate(getattr(model, key)):
                 if config.model(fallback) is None:
-                    raise undefined(("models", name, key, number), fallback, "`models`", [*config.models])
+                    yield from undefined(
+                        ("models", name, key, number), fallback, "`models`", [*config.models]
+                    )
     for name, graph in config.graphs.items():
         for at, section, used in references(graph):
             if not (config.model(used) if section == "models" else used in getattr(config, section)):
-                raise undefined(("graphs", name, *at), used, f"`{section}`", [*getattr(config, section)])
+                yield from undefined(("graphs", name, *at), used, f"`{section}`", [*getattr(config, section)])

@@ -2,10 +2,12 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sluiceway.gateway.app.config import Config
 from sluiceway.graph.runtime import Runtime
+from sluiceway.store.database import Database
 from sluiceway.store.errors import SluicewayError
 from sluiceway.store.sealing import SECRET_VARIABLE
 from sluiceway.store.store import Store
@@ -24,18 +26,24 @@ def check_settings(config: Config) -> None:
 
 
 async def check_folder(config: Config, store: Store) -> None:
+    if config.database:
+        check_sharing(config, store.folder, await has_keys(store.db))
+
+
+async def has_keys(db: Database) -> bool:
+    return bool(await db.read(lambda tx: tx.one("SELECT 1 FROM tenant_keys LIMIT 1")))
+
+
+def check_sharing(config: Config, folder: Path, is_sealed: bool) -> None:
     """One gateway can keep its secret in a file. Replicas, each with its own folder, cannot."""
-    if not config.database:
-        return
-    is_sealed = await store.db.read(lambda tx: tx.one("SELECT 1 FROM tenant_keys LIMIT 1"))
-    if not is_sealed and (store.folder / "sluiceway.sqlite").exists():
+    if not is_sealed and (folder / "sluiceway.sqlite").exists():
         raise SluicewayError(
-            f"`database` is empty, and {store.folder} holds an embedded installation."
+            f"`database` is empty, and {folder} holds an embedded installation."
             " Run `sluiceway move-to-postgres` to take it along, or set `data` to another folder."
         )
     if os.environ.get(SECRET_VARIABLE):
         return
-    need, file = f"Replicas need the same {SECRET_VARIABLE}, and it is not set.", store.folder / "secret"
+    need, file = f"Replicas need the same {SECRET_VARIABLE}, and it is not set.", folder / "secret"
     if file.exists():
         log.warning("%s Before you add one, set it everywhere to the text of %s.", need, file)
     elif is_sealed:

@@ -13,7 +13,7 @@ from sluiceway.gateway.upstreams.settings import UpstreamSettings
 from sluiceway.metering.providers import ApiName, Provider, provider_at, provider_named
 
 REMEMBERED_NAMES = 1000
-WITHOUT_DEPLOYMENT = ("/responses", "/conversations", "/files", "/batches")
+WITHOUT_DEPLOYMENT = ("/responses", "/conversations", "/files", "/batches", "/models")
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,6 +76,10 @@ class PipelineTools:
     def timeout(self, server: str) -> float | None:
         return settings.timeout if (settings := self._proxy.servers.get(server)) else None
 
+    async def close(self) -> None:
+        while self._connections:
+            await self._close(self._connections.popitem()[1])
+
     async def _connect(self, caller: Caller, server: str) -> _Connection:
         key = caller.tenant, caller.user_id, caller.run_id, server
         connection = self._connections.pop(key, None) or await self._open(caller, server)

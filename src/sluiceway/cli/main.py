@@ -17,6 +17,7 @@ SECTIONS = {
         "init": ("setup:init", "Write a config file and a folder for policies."),
         "key": ("keys:key", "Make, list and revoke tenants' keys."),
         "serve": ("serve:serve", "Run the gateway."),
+        "doctor": ("doctor.command:doctor", "Check the set-up, and name the remedy for each fault."),
         "sidecar": ("sidecar:sidecar", "Run a gateway beside one agent, which then needs no key."),
     },
     "Report": {

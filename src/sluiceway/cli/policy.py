@@ -20,6 +20,7 @@ from sluiceway.policy.model import Policy
 from sluiceway.policy.yaml_files import as_written, place
 from sluiceway.store.errors import SluicewayError
 
+NAMED = ("models", "agents", "mcp", "graphs")
 SCHEMAS: dict[str, Any] = {"policy": Policy, "config": Config, "policy-test": list[Expectation]}
 
 
@@ -38,16 +39,14 @@ def check(config: Path, as_json: bool) -> None:
     if problems := known.problems():
         raise SluicewayError("\n".join(problems))
     tenants = known.policies.by_tenant
-    defined = {kind: list(getattr(settings, kind)) for kind in ("models", "agents", "mcp", "graphs")}
-    needs = {name: list(_needs(graph.supervisor)) for name, graph in settings.graphs.items()}
+    defined = {kind: list(getattr(settings, kind)) for kind in NAMED}
+    needs = needs_of_graphs(settings)
     warnings = [
         str(known.document(name).mistake(at, doubt))
         for name, loaded in tenants.items()
         for at, doubt in doubts(loaded.policy, defined, needs)
     ]
-    for name, token in ("admin_token", settings.admin_token), ("metrics_token", settings.metrics_token):
-        if token and len(token) < LONG_TOKEN and not token.startswith("${"):
-            warnings.append(f"{name} has under {LONG_TOKEN} characters, so it can be guessed or locked out.")
+    warnings += weak_tokens(settings)
     if as_json:
         print_json(
             {"tenants": {name: loaded.version for name, loaded in tenants.items()}, "warnings": warnings}
@@ -56,6 +55,16 @@ def check(config: Path, as_json: bool) -> None:
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(f"The config and {len(tenants)} {'policy' if len(tenants) == 1 else 'policies'} are valid.")
+
+
+def weak_tokens(config: Config) -> Iterator[str]:
+    for name, token in ("admin_token", config.admin_token), ("metrics_token", config.metrics_token):
+        if token and len(token) < LONG_TOKEN and not token.startswith("${"):
+            yield f"{name} has under {LONG_TOKEN} characters, so it can be guessed or locked out."
+
+
+def needs_of_graphs(config: Config) -> dict[str, list[tuple[Kind, str]]]:
+    return {name: list(_needs(graph.supervisor)) for name, graph in config.graphs.items()}
 
 
 def _needs(supervisor: SupervisorSpec | None) -> Iterator[tuple[Kind, str]]:

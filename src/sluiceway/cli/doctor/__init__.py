@@ -1,0 +1,1 @@
+"""`doctor`: checking a set-up without changing it."""
