@@ -26,6 +26,8 @@ _SOURCE_CODE = re.compile(
     r"\s*(?:[0-9]+\t|r?'|(?:from|import|return|def|var|let|const) )|\s.*, |.*, .*[,;]\s*$|.*\w\(\w+,"
 )
 """Lists of names in a program, and a listing's line numbers."""
+_IN_MARKUP = re.compile(r" *+(?:[*_`]|<\w+>)++([^*_`<]++)(?:[*_`]|</\w+>|&nbsp;)++")
+"""Models put a row's name in bold."""
 _LONE_RETURN = re.compile(r"\r(?!\n)")
 _BLANK_LINES = re.compile(r"(?:[ \r]*+\n)*+")
 _RULE = re.compile(r"[ |:+-]+\r?\n")
@@ -62,6 +64,8 @@ def tables(text: str) -> Iterator[Table]:
             if len(row) < 2 or is_prose or ((at == first or opening > at) and len(row) != len(header)):
                 break
             for column in kinds.keys() & range(len(row)):
+                if kinds[column] == MAYBE_PERSON and (marked := _IN_MARKUP.fullmatch(text, *row[column])):
+                    row[column] = marked.span(1)
                 kind = told_type(titles[column], "", text[slice(*row[column])])
                 if kind and (kind != MAYBE_PERSON or about_people):
                     told.append(Span(*row[column], "PERSON" if kind == MAYBE_PERSON else kind))

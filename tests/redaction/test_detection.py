@@ -331,6 +331,7 @@ def test_json_is_read_by_its_keys_and_stays_valid(marked):
         'Rows:\n"note";"last_name";"dob"\n"a;\n""b""";"«de la Cruz»";«1988-03-14»\nDone',
         "姓名\t电话\t金额\n«阿明»\t«62345678»\t62345679",
         "| Name | Mobile | Total |\n|---|---|--:|\n| «Cher» | «5550132» | 5550133 |",
+        "| name | phone |\n|---|---|\n| **«张三»** | «5550132» |\n| <b>«Cher»</b> | «5550133» |",
         ",surname,qty\n0,«okafor»,2\n1,«ng»",
         r'{"result": "sku,password\nA1,«swordfish»", "next": "a,b"}',
     ],
