@@ -28,6 +28,8 @@ async def test_only_the_admin_gets_in(site):
     site.configure(metrics_token="for-prometheus")
     await site.start()
     assert (await site.request("GET", "/metrics", key="for-prometheus")).status == 200
+    for path in "/console/costs.csv", "/v1/models":
+        assert (await site.request("GET", path, key="for-prometheus")).status == 401
     console_key = await sign_up(site, "initech") and await new_key(
         site, "initech", console=True, approver=True
     )

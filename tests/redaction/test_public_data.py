@@ -1,4 +1,4 @@
-"""The figures that benchmarks/README.md gives."""
+"""The figures that README.md and benchmarks/README.md give."""
 
 import pytest
 
@@ -22,16 +22,16 @@ def rows(folder, name):
 def test_english_identifiers_and_addresses():
     score = pii_scores.score(rows("pii", "presidio_synth_v2"), find)
     for kind in ("EMAIL_ADDRESS", "CREDIT_CARD", "IBAN_CODE", "US_SSN", "IP_ADDRESS"):
-        assert score.share(kind) >= 0.97, kind
-    assert score.share("PHONE_NUMBER") >= 0.85
-    assert score.share("STREET_ADDRESS") >= 0.50
+        assert score.share(kind) == 1, kind
+    assert score.share("PHONE_NUMBER") == 1
+    assert score.share("STREET_ADDRESS") >= 0.84
     assert score.over_masking <= 0.01
 
 
 def test_chinese_phones_and_addresses():
     score = pii_scores.score(rows("pii", "crosswoz_zh_address_phone_val"), find)
-    assert score.share("PHONE_NUMBER") >= 0.97
-    assert score.share("ADDRESS") >= 0.80
+    assert score.share("PHONE_NUMBER") == 1
+    assert score.share("ADDRESS") >= 0.965
 
 
 def test_every_generated_chinese_identifier_is_hidden():
@@ -41,7 +41,7 @@ def test_every_generated_chinese_identifier_is_hidden():
 
 @pytest.mark.parametrize(
     ("name", "kind", "least"),
-    [("presidio_synth_v2", "PERSON", 0.88), ("wnut17_en_val", "person", 0.55), ("uner_zh_val", "PER", 0.68)],
+    [("presidio_synth_v2", "PERSON", 0.9), ("wnut17_en_val", "person", 0.64), ("uner_zh_val", "PER", 0.715)],
 )
 def test_names_in_rows_not_trained_on(name, kind, least):
     score = pii_scores.score(pii_scores.not_trained_on(rows("pii", name)), find)

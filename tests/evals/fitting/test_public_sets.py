@@ -47,6 +47,17 @@ def served(folder, training, unseen):
     return results
 
 
+def right_with_no_model(folder, unseen):
+    """The router that was fitted there follows its own guesses, sure or not."""
+    router, results = LearnedRouter.load(folder), []
+    for thread in unseen:
+        conversation = router.conversation()
+        for row in thread:
+            results.append((row.expected, conversation.predict(row.input)))
+            conversation.answered(row.reply)
+    return accuracy(results)
+
+
 def assert_sure(results, least):
     sure = [(expected, guess) for expected, guess in results if guess.sure]
     assert len(sure) / len(results) >= least
@@ -57,6 +68,7 @@ def assert_sure(results, least):
 def test_crosswoz_conversations(tmp_path):
     threads = conversations(public("crosswoz_zh_turns_val"))
     assert_sure(served(tmp_path, threads[:300], threads[300:]), 0.85)
+    assert right_with_no_model(tmp_path, threads[300:]) >= 0.98
 
 
 @pytest.mark.slow
@@ -73,9 +85,9 @@ def test_crosswoz_conversations_with_a_router_of_single_messages(tmp_path):
 @pytest.mark.on_request
 @pytest.mark.timeout(900)
 def test_schema_guided_conversations(tmp_path):
-    assert_sure(
-        served(tmp_path, *(conversations(public(f"sgd_turns_{part}")) for part in ("train", "val"))), 0.75
-    )
+    training, unseen = (conversations(public(f"sgd_turns_{part}")) for part in ("train", "val"))
+    assert_sure(served(tmp_path, training, unseen), 0.75)
+    assert right_with_no_model(tmp_path, unseen) >= 0.955
 
 
 def test_xsid_chinese(tmp_path):
