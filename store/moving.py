@@ -23,8 +23,7 @@ async def move(folder: Path, url: str) -> tuple[dict[str, int], Path]:
     """Returns each table's number of rows, and where the SQLite file was set aside."""
     source, aside = folder / "sluiceway.sqlite", folder / "sluiceway.sqlite.moved"
     if not source.exists():
-        done = " It has been moved already." if aside.exists() else ""
-        raise SluicewayError(f"There is no {source} to move.{done}")
+        raise SluicewayError(f"There is no {source} to move. Has it been moved already?")
     async with open_store(folder) as store:  # which brings its schema up to date
         if store.process.neighbours():
             raise SluicewayError(f"A gateway or a command is using {folder}. Stop it first.")

@@ -39,6 +39,7 @@ async def test_all_of_an_installation_carries_on_from_another_folder(
     secret = (site.data / "secret").read_text()
     assert f"All {audit.entries} entries" in moved.out and "set SLUICEWAY_SECRET" in moved.out, moved.err
     assert secret not in moved.out
+    assert list(site.data.glob("*.sqlite*")) == []
 
     monkeypatch.setenv("SLUICEWAY_SECRET", secret)
     (replica,) = replicas(1, graphs=GRAPHS)

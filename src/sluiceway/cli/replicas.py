@@ -59,19 +59,27 @@ def export(
 @config_option
 @json_option
 def move_to_postgres(config: Path, as_json: bool) -> None:
-    """Move the SQLite data into the empty PostgreSQL that `database` names. Stop the gateway first."""
+    """Move the SQLite data into the empty PostgreSQL that `database` names. Stop the gateway first.
+
+    The SQLite file is deleted once the move has been verified.
+    """
     settings = load_config(config, calls_out=False)
     if not settings.database:
         raise SluicewayError(f"Set `database` in {config} to the PostgreSQL to move into.")
     folder = Path(settings.data)
     counts, aside = asyncio.run(moving.move(folder, settings.database))
     verdict = with_store(config, verify)
+    if not verdict.problem:
+        aside.unlink()  # erasure would never reach it
     if as_json:
-        print_json({"rows": counts, "audit": verdict._asdict(), "old_file": aside})
+        print_json(
+            {"rows": counts, "audit": verdict._asdict(), "old_file": aside if verdict.problem else None}
+        )
     else:
         click.echo(f"Moved {sum(counts.values())} rows of {len(counts)} tables.")
         click.echo(verdict.problem or f"All {verdict.entries} entries of the audit log are intact.")
-        click.echo(f"The old file is now {aside}. Erasure does not reach it, so delete it when you are sure.")
+        if verdict.problem:
+            click.echo(f"The old file is kept as {aside}, for you to compare and then delete.")
         if not os.environ.get(SECRET_VARIABLE):
             click.echo(f"On every replica, set {SECRET_VARIABLE} to the text of {folder / 'secret'}.")
     click.get_current_context().exit(1 if verdict.problem else 0)
