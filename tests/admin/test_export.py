@@ -101,10 +101,10 @@ async def test_an_export_has_all_that_erasure_removes_and_nothing_of_others(eith
     await leave_traces(site, "gooseberry", "ann", "globex-key")
     await site.chat("I want a persimmon")
     await site.gateway.redactor.flush()
-    with monkeypatch.context() as stalled:
-        stalled.setattr("sluiceway.redaction.unmasked.remove", lambda *_: set())
-        await site.chat("not masked yet", user="ann")
-        await site.gateway.redactor.flush()
+    # Stalled to the end, or else recovery might mask it before the export, or between the two counts.
+    monkeypatch.setattr("sluiceway.redaction.unmasked.remove", lambda *_: set())
+    await site.chat("not masked yet", user="ann")
+    await site.gateway.redactor.flush()
 
     reply = await admin(site, "GET", "tenants/acme/users/ann")
 
