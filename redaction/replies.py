@@ -147,6 +147,14 @@ class StreamMasker:
         self._gone = 0
         self._unread = 0
 
+    def save(self) -> Json:
+        return [self._text, self._gone, self._unread, self._restoring.save() if self._restoring else ""]
+
+    def resume(self, saved: Json) -> None:
+        self._text, self._gone, self._unread, held = saved
+        if self._restoring:
+            self._restoring.resume(held)
+
     def feed(self, s: str) -> str:
         self._text += s
         self._unread += len(s)

@@ -98,6 +98,13 @@ class StreamRestorer:
     def is_idle(self) -> bool:
         return not self._held
 
+    def save(self) -> Any:
+        """As JSON, from which another process can `resume`."""
+        return self._held
+
+    def resume(self, saved: Any) -> None:
+        self._held = saved
+
     def feed(self, s: str) -> str:
         text = self._held + s
         cut = self._restorer.unfinished(text)

@@ -44,6 +44,14 @@ class AgentDecoder(Decoder):
         self._kind: str | None = None
         self._fields: Object = {}
 
+    def save(self) -> Json:
+        """Enough for another process to `resume` the artifacts that are under way."""
+        return [self.progress.state, self._ids, [*self._channels.values()]]
+
+    def resume(self, saved: Json) -> None:
+        self.progress.state, self._ids, channels = saved
+        self._channels = {name: (name, version) for name, version in channels}
+
     def read_body(self, body: Object) -> None:
         self._read(body)
 

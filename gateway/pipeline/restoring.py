@@ -67,6 +67,14 @@ class EventRestorer:
         remainders = ((channel, stream.flush()) for channel, stream in channels.items())
         return b"".join(self._decoder.encode(channel, text) for channel, text in remainders if text)
 
+    def save(self) -> list[tuple[Hashable, Json]]:
+        """What each channel holds back, for a stream of plain text that another process may continue."""
+        return [(channel, stream.save()) for channel, stream in self._channels.items()]
+
+    def resume(self, channel: Hashable, saved: Json) -> None:
+        self._channels[channel] = self._restorer.stream(False)
+        self._channels[channel].resume(saved)
+
     def _channel(self, delta: Delta) -> StreamFilter:
         if delta.channel not in self._channels:
             is_json = delta.kind == "arguments" or (self._wants_json and delta.kind == "text")

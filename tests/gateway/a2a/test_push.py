@@ -1,6 +1,7 @@
 """Push notifications, which reach only allowed addresses, and only by way of the gateway."""
 
 import asyncio
+import re
 
 import pytest
 from a2a.types import (
@@ -152,3 +153,28 @@ async def test_a_failed_delivery_that_is_sent_again_keeps_its_text_whole(town, s
         received.append(upstream.requests[-1].body["artifactUpdate"]["artifact"]["parts"][0]["text"])
 
     assert "".join(received) == TEXT
+
+
+@pytest.mark.parametrize("masks_replies", [False, True])
+async def test_a_value_split_between_deliveries_to_two_gateways_arrives_whole(
+    town, site, upstream, hook, masks_replies
+):
+    if masks_replies:
+        site.policy("acme", allow=EVERYTHING | {"webhooks": [hook]}, pii={"reply": "mask"})
+    agent = await town.agent("help")
+    await site.start()
+    task = task_of(await town.send("help", TEXT, params=with_push(hook)))
+    await eventually(lambda: upstream.requests and "statusUpdate" in upstream.requests[-1].body)
+    [turn], before = agent.turns, len(upstream.requests)
+    path = turn.context.configuration.task_push_notification_config.url.removeprefix(site.url)
+
+    for text, is_last in (turn.text[:15], False), (turn.text[15:], True):
+        await site.stop()
+        await site.start()
+        artifact = {"artifactId": "more", "parts": [{"text": text}]}
+        update = {"taskId": task["id"], "artifact": artifact, "append": True, "lastChunk": is_last}
+        assert (await site.request("POST", path, {"artifactUpdate": update}, key=None)).status == 200
+
+    parts = [each.body["artifactUpdate"]["artifact"]["parts"][0] for each in upstream.requests[before:]]
+    expected = r"Write to \W?EMAIL\S* today" if masks_replies else TEXT
+    assert re.fullmatch(expected, "".join(each["text"] for each in parts))
