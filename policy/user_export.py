@@ -124,7 +124,8 @@ LEFT_OUT = {
         "The gateway's own bookkeeping.",
     ),
     **dict.fromkeys(
-        ("broadcasts", "failed_sign_ins", "ended_sessions"), "Short-lived notes, which name no end user."
+        ("broadcasts", "failed_sign_ins", "ended_sessions", "locks"),
+        "Short-lived notes, which name no end user.",
     ),
     **dict.fromkeys(("graph_changes", "graph_scores"), "Graphs' versions, and their scores."),
 }

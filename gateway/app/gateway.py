@@ -9,6 +9,7 @@ from sluiceway.gateway.app import replicas
 from sluiceway.gateway.app.config import Config, load_config
 from sluiceway.gateway.app.jobs import BackgroundJobs
 from sluiceway.gateway.app.parts import Parts
+from sluiceway.gateway.app.reloading import LastGood, stamp_of
 from sluiceway.gateway.app.telemetry import Telemetry
 from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.policy.registry import Policies, PolicyFolder
@@ -41,18 +42,30 @@ class Gateway(Parts):
         shown = self.ledger, self.runtime, self.inbox, self.problems, self.telemetry.scrape
         self.provide(AdminParts(self.server, store, self.authority, self.sign_on, *shown))
 
+    def last_good(self) -> LastGood:
+        files = self.tenants.folder.policies.by_tenant.values() if self.tenants else ()
+        return LastGood(self.config, self.jobs.config.applied, [*files])
+
 
 @contextlib.asynccontextmanager
 async def open_gateway(
-    config_path: Path, *, resume_runs: bool = True, peers: Peers | None = None
+    config_path: Path,
+    *,
+    resume_runs: bool = True,
+    peers: Peers | None = None,
+    last_good: LastGood | None = None,
 ) -> AsyncIterator[Gateway]:
     """With `resume_runs`, this process also takes over the unfinished runs of dead ones."""
-    config = load_config(config_path)
+    stamp = stamp_of(config_path)  # taken first, so that an edit during a long start is not missed
+    config, stamp, loaded = last_good or LastGood(load_config(config_path), stamp, [])
     policies = PolicyFolder(Path(config.policies))
-    policies.load()
+    policies.policies = Policies(loaded)
+    # As on a reload, a folder that has gone holds no policies.
+    policies.read({} if last_good and not policies.folder.exists() else policies.stamps())
     async with open_configured(
         config, config_path, policies, resume_runs=resume_runs, peers=peers
     ) as gateway:
+        gateway.jobs.config.applied = stamp
         yield gateway
 
 

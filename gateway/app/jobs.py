@@ -43,7 +43,7 @@ class BackgroundJobs:
         self._store = gateway.store
         self._removed = tenants.removed if tenants else {}
         self._policies = PolicyReloader(gateway, tenants) if tenants else None
-        self._config = ConfigReloader(gateway)
+        self.config = ConfigReloader(gateway)
         self._notices = HeldCallNotices(gateway.store, gateway.authority, gateway.redactor, gateway.upstreams)
         self._alerts = AlertSender(gateway)
         self._last_purge = 0
@@ -56,7 +56,7 @@ class BackgroundJobs:
         self._last_purge, _ = await purges_after(self._store.db, None)
         await self._recover_and_expire()
         jobs: dict[str, tuple[float, Callable[[], Awaitable[object]]]] = {
-            "config": (RELOAD_SECONDS, self._config.reload),
+            "config": (RELOAD_SECONDS, self.config.reload),
             "ledger": (1, self._recover_and_expire),
             "held calls": (1, self._tend_held_calls),
             "duckdb": (LOAD_SECONDS, self._load_warehouse),

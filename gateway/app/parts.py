@@ -1,5 +1,7 @@
 """The parts that serve calls, put together."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from sluiceway.evals.changes.versions import Scorer
@@ -33,6 +35,7 @@ from sluiceway.policy.ownership import Ownership
 from sluiceway.policy.registry import Policies
 from sluiceway.policy.state import State
 from sluiceway.redaction.redactor import Redactor
+from sluiceway.store import locks
 from sluiceway.store.broadcasts import Broadcasts
 from sluiceway.store.store import Store
 
@@ -48,6 +51,8 @@ class Parts:
         self.broadcasts = Broadcasts(store) if is_one_of_many else None
         self.problems: dict[str, str] = {}
         """What is going wrong now, by background job."""
+        self.on_edit: Callable[[], None] = lambda: None
+        """Called once an edit to the config or to a policy file is in force."""
         self.redactor = redactor = Redactor(store)
         self.authority = authority = Authority(store, redactor, policies)
         self.ownership, self.state, self.ledger = Ownership(store), State(store, authority), Ledger(store)
@@ -84,7 +89,8 @@ class Parts:
         self.scorer = Scorer(store, authority, redactor, runtime, lambda: self.server.is_draining)
         self.provide(self.inbox, self.sign_on, self.scorer)
         self.pipeline.guards.held.is_stopping = lambda: self.server.is_draining
-        self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership, peers)
+        lock = functools.partial(locks.lock, store.db) if config.database else peers.lock
+        self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership, lock)
         self.server.parts[HostedAgents] = GraphAgents(runtime, store, authority, self.limiter)
 
     @property

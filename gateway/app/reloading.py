@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
 
 from sluiceway.gateway.app.config import Config, load_config
 from sluiceway.gateway.app.parts import Parts
 from sluiceway.policy.audit import chain
-from sluiceway.policy.registry import Policies
+from sluiceway.policy.registry import LoadedPolicy, Policies
 from sluiceway.policy.tenants import Tenants
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import SluicewayError
@@ -18,37 +20,45 @@ from sluiceway.store.sealing import GATEWAY, TenantKeys
 MOST_NAMED = 100
 NEEDS_RESTART = ("data", "database", "temporal", "policies", "tiktoken")
 
+Stamp = tuple[int, int] | None
 
-def check_no_restart(running: Config, edited: Config) -> None:
-    for key in NEEDS_RESTART:
-        if getattr(edited, key) != getattr(running, key):
-            raise SluicewayError(f"A change to `{key}` needs a restart.")
+
+class LastGood(NamedTuple):
+    """What is in force, from which a new worker goes on as if it had been running all along."""
+
+    config: Config
+    stamp: Stamp
+    policies: list[LoadedPolicy]
+
+
+def stamp_of(path: Path | None) -> Stamp:
+    with contextlib.suppress(OSError):
+        if path:
+            return path.stat().st_mtime_ns, path.stat().st_size
+    return None
 
 
 class ConfigReloader:
     def __init__(self, gateway: Parts) -> None:
         self._gateway = gateway
-        self._applied = self._last_seen = self._stamp()
+        self.applied = self._last_seen = stamp_of(gateway.config_path)
 
     async def reload(self) -> None:
         """An edit counts once it has been seen twice, so that a half-written file is not read."""
         gateway, last_seen = self._gateway, self._last_seen
-        stamp = self._last_seen = self._stamp()
-        if stamp == self._applied or stamp != last_seen or gateway.config_path is None:
+        stamp = self._last_seen = stamp_of(gateway.config_path)
+        if stamp == self.applied or stamp != last_seen or gateway.config_path is None:
             return
         try:
             config = load_config(gateway.config_path)
-            check_no_restart(gateway.config, config)
+            for key in NEEDS_RESTART:
+                if getattr(config, key) != getattr(gateway.config, key):
+                    raise SluicewayError(f"A change to `{key}` needs a restart.")
             gateway.configure(config)
         except SluicewayError as error:
             raise SluicewayError(f"{error} The last good config stays in force.") from error
-        self._applied = stamp
-
-    def _stamp(self) -> tuple[int, int] | None:
-        with contextlib.suppress(OSError):
-            if path := self._gateway.config_path:
-                return path.stat().st_mtime_ns, path.stat().st_size
-        return None
+        self.applied = stamp
+        gateway.on_edit()
 
 
 class PolicyReloader:
@@ -61,6 +71,7 @@ class PolicyReloader:
     async def reload(self) -> None:
         if await asyncio.to_thread(self._folder.reload):
             await self._tenants.follow_folder()
+            self._gateway.on_edit()
         await self._tenants.catch_up()
         await self.audit()
         if not self._folder.folder.exists():

@@ -4,6 +4,7 @@ A model API has no field for any of that, so the gateway keeps notes: which ques
 which conversation, and what it took each message for. They are sealed rows of the ownership table.
 """
 
+import contextlib
 import dataclasses
 import time
 from typing import NamedTuple
@@ -12,7 +13,6 @@ import msgspec
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.hosting.turns import Turn, thread_named
-from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.graph.codec import fingerprint
 from sluiceway.graph.execution.history import with_photo_marks
 from sluiceway.graph.language import waiting_runs_in
@@ -23,6 +23,7 @@ from sluiceway.graph.views import Approval, Listener, RunView
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.ownership import Ownership
 from sluiceway.store.errors import Refusal, not_found
+from sluiceway.store.locks import Lock
 from sluiceway.store.records.base import Json
 
 NOTES = "graph conversations"
@@ -58,12 +59,12 @@ def open_question(view: RunView) -> Approval | None:
 
 class Conversation:
     def __init__(
-        self, runtime: Runtime, ownership: Ownership, peers: Peers, caller: Caller, turn: Turn, repeat: Repeat
+        self, runtime: Runtime, ownership: Ownership, lock: Lock, caller: Caller, turn: Turn, repeat: Repeat
     ) -> None:
         self.tokens_before = (0, 0)
         self._runtime = runtime
         self._ownership = ownership
-        self._peers = peers
+        self._lock = lock
         self._caller = caller
         self._turn = turn
         self._repeat = repeat
@@ -72,7 +73,8 @@ class Conversation:
         thread = await thread_named(self._runtime, self._caller, self._turn.graph, self._turn.thread)
         self._turn = dataclasses.replace(self._turn, thread=thread)
         await self._recall_previous_response()
-        async with self._peers.lock(self._receipt_name()):
+        is_first_turn = not (self._turn.thread or self._turn.history)  # which keeps no receipt
+        async with contextlib.nullcontext() if is_first_turn else self._lock(self._receipt_name()):
             receipt = await self._receipt() or await self._keep_receipt(await self._open_question())
         if receipt.answers:
             try:
@@ -95,7 +97,7 @@ class Conversation:
             await self._write(response_id, note | {"photos": [] if turn.thread else turn.photos}, RESPONSES)
         if (question := _question(view)) and not turn.thread:
             name = self._transcript_name(said)
-            async with self._peers.lock(name):
+            async with self._lock(name):
                 others = [each for each in await self._asked(name) if each != question]
                 await self._write(name, [*others, question][-IDENTICAL_CONVERSATIONS:])
 
@@ -151,13 +153,13 @@ class Conversation:
         if question is None and self._caller.user_in_body:  # the conversation may have begun without a name
             nobody = msgspec.structs.replace(self._caller, user=None, user_id=None, user_in_body=False)
             return await Conversation(
-                self._runtime, self._ownership, self._peers, nobody, turn, self._repeat
+                self._runtime, self._ownership, self._lock, nobody, turn, self._repeat
             )._open_question()
         return question
 
     async def _take_question(self, name: str) -> Question | None:
         """Runs whose conversations are the same word for word are alike, so each answer takes one of them."""
-        async with self._peers.lock(name):
+        async with self._lock(name):
             asked = await self._asked(name)
             while asked:
                 question = asked.pop()

@@ -14,13 +14,13 @@ from sluiceway.gateway.llm.encoders import Ending, encoder_for
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.routes import HostedModels
 from sluiceway.gateway.llm.settings import GRAPH_PREFIX
-from sluiceway.gateway.upstreams.peers import Peers
 from sluiceway.graph.runtime import Runtime
 from sluiceway.graph.views import Event, Listener, Started, Token
 from sluiceway.metering.usage import Usage
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.ownership import Ownership
+from sluiceway.store.locks import Lock
 
 ENDINGS: dict[str | None, FinishReason] = {
     "reply_cut_off": "length",
@@ -30,8 +30,8 @@ ENDINGS: dict[str | None, FinishReason] = {
 
 
 class GraphModels(HostedModels):
-    def __init__(self, runtime: Runtime, authority: Authority, ownership: Ownership, peers: Peers) -> None:
-        self._runtime, self._authority, self._ownership, self._peers = runtime, authority, ownership, peers
+    def __init__(self, runtime: Runtime, authority: Authority, ownership: Ownership, lock: Lock) -> None:
+        self._runtime, self._authority, self._ownership, self._lock = runtime, authority, ownership, lock
 
     def names(self, caller: Caller) -> list[str]:
         allowed = (name for name in self._runtime.names() if self._authority.allows(caller, "graphs", name))
@@ -41,9 +41,7 @@ class GraphModels(HostedModels):
         encoder, streamed = encoder_for(request), StreamedText()
         turn = read_turn(request.model.removeprefix(GRAPH_PREFIX), request)
         await self._authority.require(caller, "graphs", turn.graph)
-        conversation = Conversation(
-            self._runtime, self._ownership, self._peers, caller, turn, repeat_of(http)
-        )
+        conversation = Conversation(self._runtime, self._ownership, self._lock, caller, turn, repeat_of(http))
 
         async def converse(listen: Listener | None) -> tuple[bytes, Ending]:
             """The events of what the client has yet to get, and how the reply ends."""

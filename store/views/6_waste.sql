@@ -1,5 +1,6 @@
 -- The one definition of waste. A call is marked for what it and the records before it show, and a mark's `seq` is
--- that of the record which showed it. So a mark never changes, and Prometheus can count each once.
+-- that of the record which showed it. So a mark never changes, and Prometheus can count each once. A call is
+-- compared with at least the 65,536 records before it.
 CREATE OR REPLACE MACRO waste_marks_of(low, high) AS TABLE
 WITH seen AS MATERIALIZED (
     SELECT
@@ -63,8 +64,8 @@ WITH seen AS MATERIALIZED (
     SELECT ledger.seq, step.seq
     FROM ledger JOIN step_attempts AS step
         ON ledger.parent_span_id = step.span_id AND ledger.run_id = step.run_id AND ledger.tenant = step.tenant
-    WHERE step.kind = 'handback' AND step.seq >= low AND step.seq < high
-        AND ledger.seq >= low AND ledger.seq < high AND ledger.kind = 'llm' AND ledger.status < 400 AND ledger.error IS NULL
+    WHERE step.kind = 'handback' AND step.seq >= low - 65536 AND step.seq < high
+        AND ledger.seq >= low - 65536 AND ledger.seq < high AND ledger.kind = 'llm' AND ledger.status < 400 AND ledger.error IS NULL
 ), marks AS (
     -- A call takes its first mark. Only a lost cache hit leaves some of its cost for a later one.
     FROM (
@@ -74,8 +75,8 @@ WITH seen AS MATERIALIZED (
         UNION ALL BY NAME SELECT call, call AS shown, 'cache_miss' AS kind, 4 AS rank, lost FROM cache_misses
         UNION ALL BY NAME SELECT call, min(shown) AS shown, 'hand_back' AS kind, 5 AS rank FROM hand_backs GROUP BY call
     )
-    WHERE call >= low
-    QUALIFY coalesce(min(rank) FILTER (rank < 4) OVER (PARTITION BY call), rank) = rank
+    QUALIFY max(shown) OVER (PARTITION BY call) >= low
+        AND coalesce(min(rank) FILTER (rank < 4) OVER (PARTITION BY call), rank) = rank
 ), priced AS (
     SELECT
         tenant, run_id, call_id, marks.kind, agent, route, model, started_at, shown AS seq,
@@ -84,13 +85,13 @@ WITH seen AS MATERIALIZED (
         least(1, coalesce(max(lost) OVER (PARTITION BY call) * cache_discount / 1e6 / nullif(cost_usd, 0), 0)) AS share,
         least(whole_cost, (whole_cost * share)::DECIMAL(18, 12)) AS lost_cost,
         least(whole_charge, (whole_charge * share)::DECIMAL(38, 12)) AS lost_charge
-    FROM ledger JOIN marks ON ledger.seq = call WHERE ledger.seq >= low AND ledger.seq < high
+    FROM ledger JOIN marks ON ledger.seq = call WHERE ledger.seq >= low - 65536 AND ledger.seq < high
 )
 SELECT
     tenant, run_id, call_id, kind, agent, route, model, started_at, local_started_at,
     (CASE WHEN kind = 'cache_miss' THEN lost_cost ELSE whole_cost - lost_cost END)::DECIMAL(18, 12) AS cost_usd,
     CASE WHEN kind = 'cache_miss' THEN lost_charge ELSE whole_charge - lost_charge END AS charge, currency, seq
-FROM priced WHERE kind <> 'cache_miss' OR share > 0;
+FROM priced WHERE seq >= low AND (kind <> 'cache_miss' OR share > 0);
 CREATE OR REPLACE TABLE waste_marks AS FROM waste_marks_of(0, 0);
 COMMENT ON TABLE waste_marks IS 'internal';
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sluiceway.gateway.app.config import load_config
-from sluiceway.store import postgres
+from sluiceway.store import locks, postgres
 from sluiceway.store.errors import SluicewayError, StoreUnavailable
 from sluiceway.store.store import open_store
 from tests.support.environment import free_port
@@ -119,3 +119,23 @@ async def test_a_long_outage_of_the_database_is_not_taken_for_the_death_of_the_o
         await a.db.write(lambda tx: tx.run(f"{age} WHERE id = ?", b.process.id))
         await a.process.beat()
         assert await a.process.dead_among([b.process.id]) == {b.process.id}
+
+
+async def test_a_lock_excludes_other_replicas_until_it_is_released_or_its_holder_is_dead(
+    tmp_path, postgres_url, monkeypatch
+):
+    inside, most = [], []
+
+    async def take_turn(store):
+        async with locks.lock(store.db, "conversation"):
+            inside.append(store)
+            await store.db.read(lambda tx: tx.one("SELECT 1"))
+            most.append(len(inside))
+            inside.pop()
+
+    async with open_store(tmp_path / "a", postgres_url) as a, open_store(tmp_path / "b", postgres_url) as b:
+        await asyncio.gather(*map(take_turn, [a, b] * 4))
+        monkeypatch.setattr(locks, "HELD_SECONDS", 0.05)
+        async with locks.lock(a.db, "conversation"):
+            await take_turn(b)
+    assert most == [1] * 9

@@ -121,12 +121,23 @@ async def test_a_worker_that_cannot_start_ends_serve_with_the_cause_once(site):
     assert "no_such_module" in failed.err
 
 
-async def test_a_replacement_never_opens_another_database(site):
+@pytest.mark.parametrize("edit", ["data: elsewhere", "models: ["])
+async def test_replacements_go_on_with_the_last_good_files(site, edit):
+    async def all_answer():
+        replies = [await site.chat(body={"model": "added"}) for _ in range(4)]
+        return [each.status for each in replies] == [200] * 4
+
     await site.spawn()
-    site.configure(data="elsewhere")
-    site.serving_processes()[1].kill()
-    assert await site.process.wait() == 2
-    assert site.log_path.read_text().endswith("Error: A change to `data` needs a restart.\n")
+    site.configure(models=site.config["models"] | {"added": site.config["models"]["fast"]})
+    await eventually(all_answer)
+    site.config_path.write_text(edit)
+    with (site.folder / "policies/acme.yaml").open("a") as policy:
+        policy.write("\nbudgett: 1\n")
+    for worker in site.serving_processes():
+        worker.kill()
+    await eventually(lambda: site.log_path.read_text().count("is being replaced") == 2)
+
+    assert await all_answer()
     assert not (site.folder / "elsewhere").exists()
 
 

@@ -59,7 +59,7 @@ async def show_waste(visit: NamedDependency[Visit]) -> Response[str]:
 
 def waste_of_run(duck: "DuckDBPyConnection", tenant: str, run_id: str, column: str) -> Rows:
     """A row for each kind. It has to be read before `duck` is narrowed, as a repeat can span two runs."""
-    recent = f"SELECT 1 FROM ledger WHERE seq >= {summarised_before(duck):d} AND run_id = ? LIMIT 1"
+    recent = f"SELECT 1 FROM ledger WHERE seq >= {summarised_before(duck):d} - 65536 AND run_id = ? LIMIT 1"
     marks = whole(duck, "waste_marks") if duck.execute(recent, [run_id]).fetchall() else "waste_marks"
     sql = f"""SELECT kind, currency, sum({column}) AS amount, list(call_id ORDER BY started_at) AS calls
         FROM {marks} WHERE tenant = ? AND run_id = ? GROUP BY ALL ORDER BY 3 DESC"""

@@ -18,9 +18,7 @@ from sluiceway.cli.options import DEFAULT_CONFIG, DEFAULT_PORT, config_option
 from sluiceway.cli.output import printable
 from sluiceway.cli.setup import FIRST_TENANT, upstream_in_environment, write_config
 from sluiceway.cli.workers import STOP_SIGNALS, Supervisor, Worker
-from sluiceway.gateway.app.config import Config, load_config
 from sluiceway.gateway.app.gateway import Gateway, open_gateway
-from sluiceway.gateway.app.reloading import check_no_restart
 from sluiceway.gateway.app.routes import serving
 from sluiceway.gateway.app.telemetry import configure_logging
 from sluiceway.gateway.http.server import listen
@@ -58,7 +56,7 @@ def serve(config: Path, host: str, port: int, workers: int) -> None:
         if workers == 1:
             uvloop.run(_serve(config, listener))
         else:
-            work = functools.partial(_serve_as_worker, config, load_config(config), listener.getsockname())
+            work = functools.partial(_serve_as_worker, config, listener.getsockname())
             gc.freeze()  # or each worker's first collection would copy the memory that they share
             Supervisor(listener, workers, work).run()
 
@@ -70,11 +68,12 @@ async def _serve(config: Path, listener: socket.socket) -> None:
         await stop.wait()
 
 
-async def _serve_as_worker(config: Path, at_start: Config, address: tuple[str, int], worker: Worker) -> None:
+async def _serve_as_worker(config: Path, address: tuple[str, int], worker: Worker) -> None:
     stop = worker.stop_signal()
     configure_logging()
-    check_no_restart(at_start, load_config(config))  # or a replacement might open another database
-    async with open_gateway(config, peers=worker.peers) as gateway:
+    async with open_gateway(config, peers=worker.peers, last_good=worker.last_good) as gateway:
+        gateway.on_edit = lambda: worker.report("in force", gateway.last_good())
+        gateway.on_edit()
         async with serving(gateway, address, worker.is_needed) as adopt:
             worker.report("ready", _prepare(gateway))
             worker.take_connections(adopt)

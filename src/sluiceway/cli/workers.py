@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import click
 import uvloop
 
+from sluiceway.gateway.app.reloading import LastGood
 from sluiceway.gateway.http.server import Adopt
 from sluiceway.gateway.upstreams.peers import FIRST, PEER, Peers
 from sluiceway.store.errors import SluicewayError
@@ -44,9 +45,12 @@ class Inbox(NamedTuple):
 
 
 class Worker:
-    """It reports `ready` or `failed`, each connection as `taken`, and at the end `draining` and `idle`."""
+    """It reports what is `in force`, `ready` or `failed`, each connection `taken`, `draining` and `idle`."""
 
-    def __init__(self, number: int, inboxes: Sequence[Inbox], parent: Connection) -> None:
+    def __init__(
+        self, number: int, inboxes: Sequence[Inbox], parent: Connection, last_good: LastGood | None
+    ) -> None:
+        self.last_good = last_good
         self._number, self._inboxes = number, inboxes
         self._inbox = inboxes[number].reading
         self._parent = parent
@@ -58,9 +62,9 @@ class Worker:
         """Made in the worker, since on macOS the rest gets there by pickle."""
         return Peers(self._number, [each.writing for each in self._inboxes])
 
-    def report(self, event: str, text: str = "") -> None:
+    def report(self, event: str, detail: str | LastGood = "") -> None:
         with contextlib.suppress(ConnectionError):  # the parent has gone, and this process is about to
-            self._parent.send((event, text))
+            self._parent.send((event, detail))
 
     def stop_signal(self) -> asyncio.Event:
         """A second signal means nothing here: a terminal signals every worker, and so does the parent."""
@@ -122,7 +126,14 @@ def _work(serve: Serve, worker: Worker, listener: socket.socket) -> None:
 class _Child:
     """What the parent knows of a worker."""
 
-    def __init__(self, number: int, inboxes: Sequence[Inbox], serve: Serve, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        number: int,
+        inboxes: Sequence[Inbox],
+        serve: Serve,
+        listener: socket.socket,
+        last_good: LastGood | None,
+    ) -> None:
         self.number = number
         self.state = "starting"
         self.text = ""
@@ -130,7 +141,7 @@ class _Child:
         self.awaited_since = self.dealt_at = 0.0
         self.pipe, theirs = _processes.Pipe()
         self.process = _processes.Process(
-            target=_work, args=(serve, Worker(number, inboxes, theirs), listener)
+            target=_work, args=(serve, Worker(number, inboxes, theirs, last_good), listener)
         )
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until it has handlers of its own
         try:
@@ -139,14 +150,18 @@ class _Child:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             theirs.close()
 
-    def read_reports(self) -> None:
+    def read_reports(self) -> LastGood | None:
+        last_good = None
         with contextlib.suppress(EOFError, ConnectionError):
             while self.pipe.poll():
-                event, text = self.pipe.recv()
+                event, detail = self.pipe.recv()
                 if event == "taken":
                     self.untaken, self.awaited_since = max(self.untaken - 1, 0), time.monotonic()
+                elif event == "in force":
+                    last_good = detail
                 else:
-                    self.state, self.text = event, text
+                    self.state, self.text = event, detail
+        return last_good
 
     def release(self) -> None:
         self.state = "released"
@@ -165,6 +180,7 @@ class Supervisor:
         self._children: dict[int, _Child] = {}
         self._has_started = self._was_signalled = self._is_stopping = False
         self._failure: str | None = None
+        self._last_good: LastGood | None = None
         for each in (listener, *(end for inbox in self._inboxes for end in inbox)):
             each.setblocking(False)
 
@@ -191,7 +207,7 @@ class Supervisor:
         self._was_signalled = True
 
     def _start(self, number: int) -> None:
-        self._children[number] = _Child(number, self._inboxes, self._serve, self._listener)
+        self._children[number] = _Child(number, self._inboxes, self._serve, self._listener, self._last_good)
 
     def _step(self) -> None:
         watched = [each for child in self._children.values() for each in (child.pipe, child.process.sentinel)]
@@ -225,7 +241,7 @@ class Supervisor:
     def _look_after(self, child: _Child, ready: list[Any]) -> None:
         has_ended = child.process.exitcode is not None
         if has_ended or child.pipe in ready:
-            child.read_reports()
+            self._last_good = child.read_reports() or self._last_good
         if not has_ended:
             if child.untaken and time.monotonic() - child.awaited_since > STUCK_SECONDS:
                 log.error("Worker %d has taken no connection for %d s.", child.number, STUCK_SECONDS)

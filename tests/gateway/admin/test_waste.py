@@ -226,6 +226,27 @@ async def test_marks_are_the_same_once_their_part_is_summarised(site):
     assert await site.sql("SELECT kind FROM waste_marks") == [{"kind": "loop"}] * 2
 
 
+@pytest.mark.parametrize("kind", ["retry", "hand_back"])
+async def test_waste_that_only_the_next_part_shows_is_marked_once(site, upstream, kind):
+    await site.start()
+    if kind == "retry":
+        upstream.script(Raw([chunk({"content": "Half an ans"})], cut=True))
+        for _ in range(2):
+            await site.chat(body={"stream": True})
+    else:
+        upstream.script(
+            Say(tools=[("billing", {"task": "?"})]), Say(tools=[("hand_back", {"reason": "No."})])
+        )
+        await site.request("POST", "/v1/runs", {"graph": "team", "input": "Where is it?"})
+    [mark] = await site.sql("SELECT seq, kind, cost_usd FROM waste_marks_of(0, 999)")
+
+    def parts(end):
+        return f"(FROM waste_marks_of(0, {end}) UNION ALL FROM waste_marks_of({end}, 999))"
+
+    for end in mark["seq"], mark["seq"] + 1:
+        assert await site.sql(f"SELECT seq, kind, cost_usd FROM {parts(end)}") == [mark | {"kind": kind}]
+
+
 async def test_the_page_ranks_waste_and_shows_a_billed_tenant_only_its_own_charges(desk):
     desk.console_policy("acme", billing={"currency": "CNY", "rate": 7, "markup": 0.5})
     await eventually(lambda: desk.gateway.authority.policy("acme").billing)
