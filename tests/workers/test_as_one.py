@@ -39,7 +39,14 @@ async def test_limits_budgets_sign_ins_and_the_admin_api(either_site):
 
     burst = await asyncio.gather(*(site.chat() for _ in range(20)))
     assert sorted(each.status for each in burst) == [200] * 7 + [429] * 13
-    assert await statuses(site, 5, key="globex-key") == [200] * 3 + [429] * 2  # 120 tokens each
+
+    def tokens_are_counted():  # which happens just after a reply has ended
+        [(counts,)] = site.rows("SELECT counts FROM traffic WHERE tenant = 'globex'")
+        return b",360]" in counts
+
+    assert await statuses(site, 3, key="globex-key") == [200] * 3  # 120 tokens each
+    await eventually(tokens_are_counted)
+    assert await statuses(site, 2, key="globex-key") == [429] * 2
     burst = await asyncio.gather(*(site.chat(key="tight-key", body={"max_tokens": 50}) for _ in range(20)))
     assert 5 <= sum(each.status == 200 for each in burst) <= 10  # $0.00014 each
 
