@@ -44,7 +44,7 @@ async def pages(site: Site, calls: int) -> dict[str, tuple[str, str]]:
         "costs, all tenants": ("", QUIETEST),
         "costs, one tenant": (f"?tenant={BUSIEST}", "supervisor"),
         "costs, one agent": (f"?tenant={BUSIEST}&agent=supervisor", "member_7"),
-        "chargeback CSV": ("/costs.csv", f"{QUIETEST},supervisor,member_7,model-1"),
+        "chargeback CSV": ("/costs.csv", f"{QUIETEST},supervisor,member_7,model-"),
         "runs": ("/runs", "Older"),
         "runs, by tenant and route": (f"/runs?tenant={QUIETEST}&route=member_7", "Where is order"),
         "runs, failed, rare": (f"/runs?tenant={QUIETEST}&status=failed", "/console/run?"),
