@@ -2,8 +2,8 @@
 
     python benchmarks/tokens.py [--precision 0.99 0.9]
 
-The teams are examples/customer_service and the demo's. Each conversation is served by a router that was
-fitted on the other folds, and on the demo's single messages. The figures are the ledger's.
+The team is examples/customer_service. Each conversation is served by a router that was fitted on the other
+folds, and on the demo's single messages. The figures are the ledger's.
 """
 
 import argparse
@@ -20,8 +20,7 @@ from tokens_model import ScriptedModel
 import sluiceway
 from sluiceway import END, Agent, Graph, HandBack, flow, node, then
 from sluiceway.cli.output import print_table
-from sluiceway.demo import agents, messages
-from sluiceway.demo import team as demo
+from sluiceway.demo import messages
 from sluiceway.demo.loopback import on_loopback
 from sluiceway.evals.fitting.fit import fit_router
 from sluiceway.evals.labels.files import conversations, read_labels
@@ -46,20 +45,8 @@ TOTALS = """
     SELECT count(*) AS calls, sum(input_tokens + output_tokens) AS tokens, sum(cost_usd) AS cost,
         coalesce(sum(input_tokens + output_tokens) FILTER (agent = 'intent'), 0) AS supervisor
     FROM calls WHERE starts_with(run_id, ?)"""
-MEMBERS = {
-    getattr(module, name).instruction: name
-    for module in (agents, example)
-    for name in ("order_lookup", "after_sales", "calming")
-} | {agents.handover.instruction: "handover", example.summary.instruction: "handover"}
-
-
-def one_agent(instruction, tools, state, field, settle, open_ticket):
-    """One call does a turn's work, even a handover. The team's own code pays refunds and opens tickets."""
-    agent = node(
-        Agent("fast", instruction, name="everything", tools=tools), writes=field, sees="conversation"
-    )
-    edges = {agent: settle, settle: then(END, on_error={HandBack: open_ticket}), open_ticket: END}
-    return Graph(state, flow(edges))
+MEMBERS = {getattr(example, name).instruction: name for name in ("order_lookup", "after_sales", "calming")}
+MEMBERS[example.summary.instruction] = "handover"
 
 
 @node(writes="output")
@@ -69,19 +56,18 @@ def answer_or_escalate(intent: str) -> str:
     return intent
 
 
-def example_designs(router):
+def one_agent():
+    """One call does a turn's work, even a handover. The team's own code opens tickets."""
     escalate = "If a person is needed, reply with only ESCALATE and two sentences on what the customer wants."
     parts = example.STYLE, example.ORDER_LOOKUP, example.AFTER_SALES, example.CALMING, escalate
-    instruction, tools = "\n".join(parts), [*example.ORDER_TOOLS, *example.AFTER_SALES_TOOLS]
-    one = one_agent(instruction, tools, example.Case, "intent", answer_or_escalate, example.open_ticket)
-    return one, example.team(), example.team(router)
-
-
-def demo_designs(router):
-    parts = agents.STYLE, agents.ORDER_LOOKUP, agents.AFTER_SALES, agents.CALMING, agents.HANDOVER
-    tools = [*agents.order_lookup.tools, *agents.after_sales.tools]
-    one = one_agent("\n".join(parts), tools, demo.Case, "advice", demo.settle, demo.open_ticket)
-    return one, demo.customer_service(), demo.customer_service(router=str(router), full_context=True)
+    tools = [*example.ORDER_TOOLS, *example.AFTER_SALES_TOOLS]
+    everything = Agent("fast", "\n".join(parts), name="everything", tools=tools)
+    edges = {
+        node(everything, writes="intent", sees="conversation"): answer_or_escalate,
+        answer_or_escalate: then(END, on_error={HandBack: example.open_ticket}),
+        example.open_ticket: END,
+    }
+    return Graph(example.Case, flow(edges))
 
 
 async def play(app, model, design, folds):
@@ -113,17 +99,15 @@ async def compare(folder, precisions, model):
             fit_router(
                 messages.training() + kept, router := folder / f"{precision}-{fold}", precision=precision
             )
-            for team, make in ("example", example_designs), ("demo", demo_designs):
-                one, supervised, routed = make(router)
-                for name, graph in (
-                    ("one agent", one),
-                    ("supervisor", supervised),
-                    (f"router at {precision}", routed),
-                ):
-                    folds = designs.setdefault((team, name), [])
-                    if len(folds) == fold:
-                        folds.append((key := f"g{len(graphs)}", threads[fold::FOLDS]))
-                        graphs[key] = graph
+            for name, graph in (
+                ("one agent", one_agent()),
+                ("supervisor", example.team()),
+                (f"router at {precision}", example.team(router)),
+            ):
+                folds = designs.setdefault(name, [])
+                if len(folds) == fold:
+                    folds.append((key := f"g{len(graphs)}", threads[fold::FOLDS]))
+                    graphs[key] = graph
     (folder / "policies").mkdir()
     (folder / "policies" / "shop.yaml").write_text(POLICY)
     async with on_loopback(lambda _: model.app) as origin:
@@ -131,13 +115,13 @@ async def compare(folder, precisions, model):
         async with sluiceway.embed(folder / "sluiceway.yaml", graphs=graphs) as app:
             found = {name: await play(app, model, folds[0][0], folds) for name, folds in designs.items()}
     return [
-        {"team": team, "design": name}
+        {"design": name}
         | totals
         | {
-            f"{key} against one": f"{totals[key] / found[team, 'one agent'][key] - 1:+.1%}"
+            f"{key} against one": f"{totals[key] / found['one agent'][key] - 1:+.1%}"
             for key in ("tokens", "cost")
         }
-        for (team, name), totals in sorted(found.items(), key=lambda item: item[0][0])
+        for name, totals in found.items()
     ]
 
 

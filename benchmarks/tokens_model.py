@@ -13,12 +13,7 @@ from sluiceway.graph.definition.opening import ABOUT_NOTES
 
 APOLOGY = "I am sorry that we let you down."
 WRONG = "I cannot help with that."
-# For each action, the first list whose tools are all on offer.
-LOOKUPS = {
-    "status": [["find_order", "track_parcel"], ["find_order"]],
-    "check": [["check_return"], ["find_order"]],
-    "refund": [["check_return"], ["find_order"]],
-}
+LOOKUPS = {"status": "find_order", "check": "check_return", "refund": "check_return"}
 
 
 class ScriptedModel:
@@ -64,12 +59,10 @@ class ScriptedModel:
         if member == "calming" and expected[1:]:
             return APOLOGY
         if action and not results:
-            offered = next(names for names in LOOKUPS[action] if set(names) <= set(tools))
-            return [_call(name, number=order) for name in offered]
-        if action == "refund" and "refund" in tools and len(results) == 1:
+            return [_call(LOOKUPS[action], number=order)]
+        if action == "refund" and len(results) == 1:
             return [_call("refund", number=order)]
-        reply = f"{APOLOGY} {turn['reply']}" if expected[1:] and not member else turn["reply"]
-        return f"{reply}\nREFUND {order}" if action == "refund" and "refund" not in tools else reply
+        return f"{APOLOGY} {turn['reply']}" if expected[1:] and not member else turn["reply"]
 
 
 def _call(name, **arguments):

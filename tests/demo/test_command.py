@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import shlex
 import signal
@@ -9,20 +10,36 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 from click.testing import CliRunner
 
 from sluiceway.cli.main import main
-from sluiceway.demo import messages
+from sluiceway.demo import messages, story
+from sluiceway.demo.stand_in_rules import answer, read
 from tests.support.processes import python
 from tests.support.upstream import Say, json_reply
 
 COMMAND = [sys.executable, "-m", "sluiceway"]
-PERSONAL = re.compile(rb"\w@example\.com|13800138000|202-555-01")
+PERSONAL = re.compile(
+    r"\w@(example\.com|studio|elsewhere)|13800138000|202-555-01|Maria Keller|王芳|李娜".encode()
+)
+PAGES = {
+    "": ["acme", "globex"],
+    "runs": ["Where is order", "快递"],
+    "users": ["customer-1"],
+    "scores": ["答非所问"],
+    "approvals": ["pay_back", "send_invoice", "请把发票发给我"],
+    "waste": ["order_lookup", "after_sales"],
+    "routing": ["handover"],
+    "denials": ["budget.run", "allow.models"],
+    "graph?name=support": ["order_lookup", "/console/graph/edit"],
+}
 
 
 def command(*arguments):
@@ -58,14 +75,13 @@ def session(tmp_path_factory):
                 seen.printed += (line := process.stdout.readline())
                 assert line, seen.printed
             seen.costs = query(seen.folder, "costs")
-            seen.scores = query(seen.folder, "eval", "routes", "--by", "version")
+            seen.waiting = query(seen.folder, "runs", "--status", "waiting")
             seen.second = command("demo", "--once", "--dir", seen.folder)
             browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
-            with browser.open(re.search(r"http\S+/console\S+", seen.printed)[0]) as page:
-                seen.console = page.read().decode()
-            seen.answer = paste(seen.printed, "chat/completions")
-            seen.approved = paste(seen.printed, "approvals")
             url = re.search(r"http://[\d.:]+", seen.printed)[0]
+            browser.open(re.search(r"http\S+/console\S+", seen.printed)[0]).close()
+            seen.pages = {page: browser.open(f"{url}/console/{page}").read().decode() for page in PAGES}
+            seen.answer = paste(seen.printed, "chat/completions")
             key = json.loads((seen.folder / "keys.json").read_text())["globex"]
             with openai.OpenAI(base_url=f"{url}/v1", api_key=key) as client:
                 events = client.responses.create(
@@ -78,60 +94,160 @@ def session(tmp_path_factory):
     return seen
 
 
-def test_the_report_is_what_the_commands_find_in_the_records(session):
-    assert [row["tenant"] for row in session.costs] == ["acme", "globex"]
-    for row in session.costs:
-        tokens = row["input_tokens"] + row["output_tokens"]
-        assert re.search(rf"{row['tenant']} +all +\d+ +{tokens:,} +\${row['cost_usd']:.4f}", session.printed)
-    for title, group in zip(("model alone", "router first"), session.scores["groups"], strict=True):
-        assert re.search(
-            rf"{title} +{group['exact']['value']:.1%} {group['exact']['right']}/36", session.printed
-        )
-    assert (session.scores["scored"], session.scores["failed"]) == (72, 0)
-    assert 0.5 < session.scores["accuracy"] < 1
-    for words in "is a stand-in", "model-labelled", "models:premium", "/console/login?token=sw-demo-":
-        assert words in session.printed
+def part(session, number):
+    """What it printed under a heading, on one line."""
+    return " ".join(re.search(rf"^{number}\. .*?\n\n", session.printed, re.DOTALL | re.MULTILINE)[0].split())
+
+
+def of_run(session, order, columns, view):
+    """Rows of the run that asked about this order."""
+    run = f"SELECT run_id FROM snapshots WHERE step_id = 'input' AND contains(body, '{order}')"
+    rows = query(session.folder, "sql", f"SELECT {columns} FROM {view.replace('RUN', f'run_id = ({run})')}")
+    return [tuple(row.values()) for row in rows]
+
+
+def test_a_request_crosses_agents_and_an_mcp_tool_as_one_run(session):
+    calls = of_run(session, "A1007", "DISTINCT agent, kind", "calls WHERE RUN ORDER BY ALL")
+
+    assert calls == [
+        *(("after_sales", "llm"), ("after_sales", "mcp")),
+        *(("order_lookup", "a2a"), ("order_lookup", "llm"), ("order_lookup", "mcp")),
+        ("supervisor", "llm"),
+    ]
+    path = "`supervisor` → `order_lookup` (remote agent) → `track_parcel` (MCP tool) → `after_sales`"
+    assert path in part(session, 1)
+    assert "Only the model's answers are scripted" in session.printed
+
+
+def test_the_name_is_masked_for_the_model_and_on_the_disk(session):
+    files = [each for each in session.folder.rglob("*") if each.is_file()]
+
+    assert re.search(r"model was sent: .I'm \[PERSON_p.*records hold: .I'm \[PERSON_s", part(session, 2))
+    assert any(each.suffix == ".duckdb" for each in files)
+    assert [each for each in files if PERSONAL.search(each.read_bytes())] == []
+    assert not PERSONAL.search(session.printed.replace(story.REQUEST, "").encode())
+
+
+def test_a_send_is_held_after_an_untrusted_read(session):
+    read, held = re.findall(r"\[EMAIL_\w+", part(session, 3))
+
+    assert read == held
+    assert "calls `send_invoice`, and the gateway holds" in part(session, 3)
+    assert "has read the untrusted `track_parcel`" in part(session, 3)
+    assert of_run(session, "A1008", "model", "calls WHERE RUN AND kind = 'mcp'") == [("track_parcel",)]
+
+
+def test_the_send_goes_once_and_only_after_its_approval(session):
+    [(approved, key)] = of_run(
+        session, "A1007", "happened_at, key", "audit WHERE RUN AND action = 'approved'"
+    )
+    [(sent,)] = of_run(session, "A1007", "started_at", "calls WHERE RUN AND model = 'send_invoice'")
+
+    assert (approved < sent, key) == (True, "ops")
+    assert re.search("Nobody is at the keyboard.*approved by `ops`.*sends 1 invoice", part(session, 4))
+
+
+def test_a_cap_stops_a_loop(session):
+    [(times, cost)] = of_run(
+        session, "A1009", "count(*) FILTER (kind = 'mcp'), sum(cost_usd)", "calls WHERE RUN"
+    )
+
+    assert (times > 5, 0.07 < cost <= 0.1) == (True, True)
+    assert of_run(session, "A1009", "DISTINCT kind", "waste WHERE RUN") == [("loop",)]
+    assert re.search(rf"{times} times.*`budget.run` refuses.*\${cost:.3g}0* of its \$0.1", part(session, 5))
+
+
+def test_the_bill_adds_up(session):
+    said, total = part(session, 6), sum(Decimal(str(row["cost_usd"])) for row in session.costs)
+    sums = [[Decimal(each) for each in re.findall(r"\$([\d.]+)", half)] for half in said.split("By agent")]
+    tokens = sum(row["input_tokens"] + row["output_tokens"] for row in session.costs)
+
+    assert [(len(parts), sum(parts), whole) for *parts, whole in sums] == [
+        (2, total, total),
+        (5, total, total),
+    ]
+    assert f"ledger has {tokens:,} tokens. The model's own meter has {tokens:,}." in said
+
+
+def test_an_eval_finds_the_misroute(session):
+    score = query(session.folder, "eval", "routes", "--version", "model")
+
+    assert (score["exact"]["right"], score["scored"], score["failed"]) == (19, 20, 0)
+    assert re.search("19 of 20.*cracked lid.. went to `order_lookup`.*to `after_sales`", part(session, 7))
+    assert not {row.input for row in messages.customers()} & {row.input for row in messages.training()}
+
+
+def test_each_page_of_the_console_has_something_to_see(session):
+    missing = [
+        (page, each) for page, words in PAGES.items() for each in words if each not in session.pages[page]
+    ]
+
+    assert (missing, len(session.waiting)) == ([], 2)
 
 
 def test_it_serves_what_it_invites_to_and_stops_cleanly(session):
-    reply = session.answer["choices"][0]["message"]["content"]
+    program, *arguments = shlex.split(re.search(r".* costs .*", session.printed)[0])
 
-    assert reply == "Order A1002 should arrive in 2 days. Updates go to lin.xiaoyu@example.com."
-    assert ("acme" in session.console, "globex" in session.console) == (True, True)
-    assert session.approved["output"].endswith("Refunded: receipt R-A1001.")
-    assert re.fullmatch("非常抱歉.*2 天后送达.*lin.xiaoyu@example.com。", session.streamed)
+    assert session.answer["choices"][0]["message"]["content"] == "Order A1002 should arrive in 2 days."
+    assert re.fullmatch("非常抱歉.*2 天后送达。", session.streamed)
+    assert (Path(program).exists(), arguments[-1]) == (True, "my 演示/sluiceway.yaml")
     assert (session.code, session.farewell, "WARNING" in session.printed) == (0, "", False)
     assert (session.second.exit_code, "Another demo is running" in session.second.output) == (2, True)
 
 
-def test_the_remote_agents_calls_are_billed_to_the_run_that_reached_them(session):
-    sql = """SELECT DISTINCT call.agent, hop.kind,
-            (hop.tenant, hop.run_id) = (call.tenant, call.run_id) AS same
-        FROM calls AS call LEFT JOIN calls AS hop ON hop.call_id = call.parent_id
-        WHERE call.kind = 'llm' AND call.agent IN ('order_lookup', 'after_sales') ORDER BY 1"""
+def test_the_stand_in_goes_by_descriptions_so_that_an_edit_fixes_the_misroute():
+    def chosen(description):
+        members = {"order_lookup": "Where an order is", "after_sales": description}
+        schema = {"properties": {"task": {"type": "string"}}}
+        tools = [
+            {"function": {"name": n, "description": d, "parameters": schema}} for n, d in members.items()
+        ]
+        said = {"role": "user", "content": "Order A1001 arrived with a cracked lid."}
+        return answer(read({"messages": [said], "tools": tools})).name
 
-    assert query(session.folder, "sql", sql) == [
-        {"agent": agent, "kind": "a2a", "same": True} for agent in ("after_sales", "order_lookup")
-    ]
-
-
-def test_the_router_saves_model_calls_on_messages_that_it_has_not_seen(session):
-    before, after = (
-        re.search(rf"{title} .*% +(\d+) +(\d+) +\$", session.printed).groups()
-        for title in ("model alone", "router first")
-    )
-
-    assert (int(before[0]) == 0 < int(after[0]), int(after[1]) < int(before[1])) == (True, True)
-    assert not {row.input for row in messages.customers()} & {row.input for row in messages.training()}
+    assert (chosen("Refunds"), chosen("Refunds, cracked")) == ("order_lookup", "after_sales")
 
 
-def test_no_personal_data_is_on_the_screen_or_the_disk(session):
-    files = [each for each in session.folder.rglob("*") if each.is_file()]
+@pytest.mark.slow  # a demo for each answer
+@pytest.mark.parametrize(
+    ("typed", "told"),
+    [
+        ("y", "keyboard.*approved by `ops`.*1 invoice"),
+        ("n", "keyboard.*rejected by `ops`.*0 invoices"),
+        ("", "in the console.*approved by `ops`.*1 invoice"),
+    ],
+)
+def test_a_person_at_a_terminal_decides(tmp_path, typed, told):
+    terminal, its_end = pty.openpty()
+    take_terminal = "import os; os.login_tty(0); from sluiceway.cli.main import main; main()"
+    arguments = [sys.executable, "-c", take_terminal, "demo", "--port", "0", "--dir", tmp_path]
 
-    assert any(each.suffix == ".duckdb" for each in files)
-    assert [each for each in files if PERSONAL.search(each.read_bytes())] == []
-    assert "[EMAIL_" in session.printed
-    assert not PERSONAL.search(session.printed.encode())
+    def read_until(words):
+        printed = b""
+        while words.encode() not in printed:
+            printed += os.read(terminal, 4096)
+        return " ".join(re.sub(r"\x1b\[[\d;]*m", "", printed.decode(errors="replace")).split())
+
+    with subprocess.Popen(arguments, stdin=its_end, stdout=its_end, stderr=its_end) as process:
+        os.close(its_end)
+        try:
+            question = read_until("seconds.")
+            os.write(terminal, f"{typed}\n".encode())
+            if not typed:
+                key = json.loads((tmp_path / "keys.json").read_text())["acme-ops"]
+                url = re.search(r"http://[\d.:]+", question)[0]
+                with httpx.Client(
+                    base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=60
+                ) as http:
+                    [waiting] = http.get("/v1/approvals").json()["data"]
+                    http.post(f"/v1/approvals/{waiting['id']}", json={"approve": True}).raise_for_status()
+            assert "accounts@studio.example?" in question
+            assert re.search(told, read_until("5. A cap"))
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait()
+            os.close(terminal)
+    assert process.returncode == 1  # stopped before the story's end
 
 
 def test_the_manuals_commands_work_on_what_it_leaves(session, monkeypatch):
@@ -142,7 +258,7 @@ def test_the_manuals_commands_work_on_what_it_leaves(session, monkeypatch):
     finished = [command(*shlex.split(line)[1:]) for line in lines]
 
     assert [each.exit_code for each in finished] == [0] * 5
-    assert "Compared version model with version router on 36 inputs." in finished[3].stdout
+    assert "Compared version model with version router on 20 inputs" in finished[3].stdout
 
 
 async def run_demo(*arguments, **environment):
@@ -171,7 +287,8 @@ async def test_again_in_the_same_folder_with_a_real_model_whose_price_is_unknown
 
     sent = {(each.body["model"], each.headers["authorization"]) for each in upstream.requests}
     assert (code, sent, notes.read_text()) == (0, {("my-own", "Bearer sk-mine")}, "Mine.")
-    assert re.search(r"model alone +0.0% 0/36 .* 36 +unknown", printed), printed
+    for words in "Nothing was held", "before it reaches a cap", "price is not known", "0 of 20":
+        assert words in printed
     assert "stand-in" not in printed
     assert "sk-mine" not in (session.folder / "sluiceway.yaml").read_text()
 

@@ -13,7 +13,7 @@ from sluiceway.store.errors import SluicewayError
 
 
 @click.command()
-@click.option("--once", is_flag=True, help="Exit after the report.")
+@click.option("--once", is_flag=True, help="Exit after the story, and ask nothing.")
 @click.option(
     "--dir",
     "directory",

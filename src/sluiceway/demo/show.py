@@ -1,63 +1,66 @@
 """The demo, from start to end."""
 
 import asyncio
-import contextlib
 import logging
+import shlex
 import socket
-
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn
+import sys
+from pathlib import Path
 
 from sluiceway.cli.serve import stop_signal, tune_process
-from sluiceway.demo import messages
-from sluiceway.demo.findings import Findings, find
+from sluiceway.demo import keyboard
 from sluiceway.demo.folder import Folder
 from sluiceway.demo.screen import Screen
 from sluiceway.demo.settings import Model
 from sluiceway.demo.stage import Stage, open_stage
-from sluiceway.demo.traffic import Clients
-from sluiceway.store.records.base import now
+from sluiceway.demo.story import Story
 
-ROUNDS = {"model": "Answering customers", "router": "Again, with the router first"}
+TRY = '{"model": "graph/support", "messages": [{"role": "user", "content": "Where is order A1002?"}]}'
+SCRIPTED = "Only the model's answers are scripted, by a stand-in with a made-up price."
 
 
 async def show(
     folder: Folder, listener: socket.socket, model: Model | None, *, once: bool, keeps: bool
 ) -> bool:
-    """Returns whether it got as far as the report before it was stopped."""
-    stop, screen = stop_signal(), Screen()
+    """Returns whether the story was told to its end before it was stopped."""
+    stop, screen = asyncio.create_task(stop_signal().wait()), Screen()
     logging.getLogger("a2a").setLevel(logging.CRITICAL)  # an agent's failure is in the run's own record
-    screen.welcome(model)
-    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-    progress = Progress(
-        *columns, console=screen.console, transient=True, disable=not screen.console.is_terminal
-    )
-    async with contextlib.AsyncExitStack() as stack:
-        with progress:
-            task = progress.add_task("Fitting the router", total=len(ROUNDS) * len(messages.customers()))
-            stage = await stack.enter_async_context(open_stage(folder, listener, model))
-            tune_process()
-            found = await _record(stage, stop, progress, task)
-        if found:
-            screen.report(found)
-            screen.invite(stage, found, serves=not once, keeps=keeps)
-            if not once:
-                await stop.wait()
-    return found is not None
+    screen.heading("Sluiceway demo: a shop's support agents, behind a real gateway")
+    about = f"The model is {model.name} at {model.url}, and its calls are real." if model else SCRIPTED
+    screen.say(f"{about} All else really happens.", "yellow")
+    async with open_stage(folder, listener, model) as stage:
+        tune_process()
+        story = asyncio.create_task(Story(stage, screen, asks=not once and keyboard.is_attended()).tell())
+        await asyncio.wait([story, stop], return_when=asyncio.FIRST_COMPLETED)
+        if story.cancel():
+            await asyncio.wait([story])
+            return False
+        story.result()
+        _invite(stage, screen, serves=not once, keeps=keeps)
+        if not once:
+            await stop
+    return True
 
 
-async def _record(stage: Stage, stop: asyncio.Event, progress: Progress, task: TaskID) -> Findings | None:
-    clients = Clients(stage)
-    if not stage.model.is_stand_in:
-        await clients.check_model()
-    began = now()
-    for version, doing in ROUNDS.items():
-        stage.roll_out(version)
-        progress.update(task, description=doing)
-        await clients.serve_customers(stop, lambda: progress.advance(task))
-        if stop.is_set():
-            return None
-    await clients.leave_scores()
-    await clients.leave_a_refund_waiting()
-    await clients.ask_for_a_forbidden_model()
-    progress.update(task, description="Querying the records")
-    return await find(stage.gateway, began)
+def _invite(stage: Stage, screen: Screen, *, serves: bool, keeps: bool) -> None:
+    screen.heading("What to try next")
+    if stage.folder.kept:
+        screen.say(f"Kept as you changed it: {', '.join(stage.folder.kept)}", "yellow")
+    if serves:
+        screen.say("Open the console. Decide what waits under Approvals, and see the loop under Waste.")
+        screen.paste(stage.console_link)
+        if stage.stand_in:
+            screen.say(
+                'Fix it: under Graphs, add "cracked" to the description of `after_sales`, and score it.'
+            )
+        screen.say("Ask the agents, as any OpenAI client would:")
+        key = stage.keys["acme"]
+        screen.paste(f"curl {stage.url}/v1/chat/completions -H 'Authorization: Bearer {key}' -d '{TRY}'")
+    if serves or keeps:
+        screen.say("Query the records:")
+        program = Path(sys.executable).with_name("sluiceway")  # `make demo` puts it on nobody's PATH
+        screen.paste(
+            shlex.join([str(program), "costs", "--by", "agent", "--config", str(stage.folder.config)])
+        )
+    ending = "Serving until Ctrl-C." if serves else "Without --once it keeps serving, with a console."
+    screen.say(ending + ("" if keeps else " Pass --dir to keep the records."), "bold")

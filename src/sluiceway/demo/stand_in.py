@@ -3,19 +3,19 @@
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from sluiceway.conversation.values import Object
-from sluiceway.demo.stand_in_rules import answer
+from sluiceway.demo.stand_in_rules import Call, answer, read
 from sluiceway.gateway.http.errors import openai_error
 from sluiceway.gateway.http.json import parse_object
 from sluiceway.gateway.http.sse import encode_event, json_event
+from sluiceway.graph.codec import as_text
 from sluiceway.metering.tokens import rough_count
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.base import new_id
@@ -24,20 +24,30 @@ NAME = "stand-in"
 ONLY_CHAT = "The demo's stand-in model answers only chat completions. Use --upstream for a real model."
 
 
-def stand_in(count: Callable[[str], int] = rough_count) -> Starlette:
-    """Its usage is `count` of the JSON of the messages and tools that it reads, and of what it writes."""
+class StandIn:
+    """It keeps its own count, as a provider does, for the demo to check the ledger against."""
 
-    def tokens(*values: object) -> int:
-        return sum(count(msgspec.json.encode(each).decode()) for each in values if each)
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.first_heard = ""
+        self.app = Starlette(
+            routes=[
+                Route("/v1/chat/completions", self._complete, methods=["POST"]),
+                Route("/{rest:path}", JSONResponse(openai_error(bad_request(ONLY_CHAT)), 400)),
+            ]
+        )
 
-    async def complete(request: Request) -> Response:
+    async def _complete(self, request: Request) -> Response:
         try:
             body = parse_object(await request.body())
-            message = _message(body)
         except Refusal as refusal:
             return JSONResponse(openai_error(refusal), refusal.status)
-        read, written = tokens(body.get("messages"), body.get("tools")), tokens(message)
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        reading = read(body)
+        message = _message(answer(reading))
+        sent, written = _tokens(body.get("messages"), body.get("tools")), _tokens(message)
+        self.tokens += sent + written
+        self.first_heard = self.first_heard or reading.said
+        usage = {"prompt_tokens": sent, "completion_tokens": written, "total_tokens": sent + written}
         head = {"id": new_id("chatcmpl"), "created": int(time.time()), "model": NAME}
         finish = "tool_calls" if "tool_calls" in message else "stop"
         if body.get("stream"):
@@ -45,33 +55,17 @@ def stand_in(count: Callable[[str], int] = rough_count) -> Starlette:
         choice = {"index": 0, "message": message, "finish_reason": finish}
         return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": usage})
 
-    async def refuse(request: Request) -> Response:
-        return JSONResponse(openai_error(bad_request(ONLY_CHAT)), 400)
 
-    return Starlette(
-        routes=[
-            Route("/v1/chat/completions", complete, methods=["POST"]),
-            Route("/{rest:path}", refuse, methods=["GET", "POST"]),
-        ]
-    )
+def _tokens(*values: object) -> int:
+    return sum(rough_count(as_text(each)) for each in values if each)
 
 
-def _message(request: Object) -> Object:
-    try:
-        text, calls = answer(request)
-    except (KeyError, TypeError, ValueError):
-        raise bad_request(
-            "The demo's stand-in model understands only the results of the demo's tools."
-        ) from None
-    tool_calls = [
-        {
-            "id": f"call_{secrets.randbelow(10**9):09}",
-            "type": "function",
-            "function": {"name": name, "arguments": msgspec.json.encode(arguments).decode()},
-        }
-        for name, arguments in calls
-    ]
-    return {"role": "assistant", "content": text or None} | ({"tool_calls": tool_calls} if calls else {})
+def _message(said: str | Call) -> Object:
+    if isinstance(said, str):
+        return {"role": "assistant", "content": said}
+    function = {"name": said.name, "arguments": as_text(said.arguments)}
+    call = {"id": f"call_{secrets.randbelow(10**9):09}", "type": "function", "function": function}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def _events(head: Object, message: Object, finish: str, usage: Object) -> Iterator[bytes]:

@@ -1,45 +1,55 @@
 """The demo's clients. They reach the gateway over HTTP, with the tenants' keys, as any others would."""
 
 import asyncio
-from collections.abc import Callable
 
 from sluiceway.conversation.values import Object, string
 from sluiceway.demo import messages
 from sluiceway.demo.stage import Stage
-from sluiceway.evals.labels.files import LabelRow
-from sluiceway.evals.labels.stored import add_label
+from sluiceway.evals.labels.files import LabelRow, conversations
 from sluiceway.gateway.upstreams.client import reply_object
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.records.base import new_id
 
-AT_ONCE = 4
-LEFT_WAITING = "Please refund order A1001, and confirm to ada.quill@example.com."
-COMPLAINT = "That is not what I asked. 答非所问，请打13800138000联系我。"
-SCORED_OF_EACH_KIND = 3
+COMPLAINT = "That is not what I asked. 答非所问。"
+LEFT_WAITING = {"acme": "Please refund order A1001.", "globex": "我是李娜，订单A1008到哪了？请把发票发给我。"}
 
 
 class Clients:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._served: dict[bool, list[tuple[str, str, str]]] = {True: [], False: []}
-        """The tenant, run and end user of the runs that took their labelled route, and of the others."""
 
-    async def serve_customers(self, stop: asyncio.Event, on_reply: Callable[[], None]) -> None:
-        """Send every message and approve its refund. A label is stored only once its run has ended."""
-        waiting = iter(enumerate(messages.customers(), 1))
+    async def ask(self, tenant: str, user: str, text: str | None, thread: str | None = None) -> Object:
+        return await self._ok(tenant, "/v1/runs", {"graph": "support", "input": text, "thread": thread}, user)
+
+    async def decide(self, tenant: str, run: Object, approve: bool) -> Object:
+        path = f"/v1/runs/{run['id']}/approvals/{run['approvals'][0]['id']}"
+        return await self._ok(f"{tenant}-ops", path, {"approve": approve})
+
+    async def latest(self, tenant: str, run: Object) -> Object:
+        return await self._ok(tenant, f"/v1/runs/{run['id']}")
+
+    async def serve_customers(self) -> None:
+        """Play every conversation, approve its refunds, and label and score each of its runs."""
+        threads = enumerate(conversations(messages.customers()), 1)
 
         async def serve_some() -> None:
-            for number, row in waiting:
-                if stop.is_set():
-                    return
-                await self._serve(row, f"customer-{number}")
-                on_reply()
+            for number, rows in threads:
+                thread = new_id("thread")
+                for row in rows:
+                    await self._serve(row, f"customer-{number}", thread)
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(AT_ONCE):
+                for _ in range(4):
                     group.create_task(serve_some())
         except* SluicewayError as errors:
             raise errors.exceptions[0] from None
+
+    async def leave_work_for_the_console(self) -> None:
+        """Two approvals to decide, and a denial to look into."""
+        for tenant, text in LEFT_WAITING.items():
+            await self.ask(tenant, "customer-0", text)
+        await self._chat("globex", "premium")
 
     async def check_model(self) -> None:
         """One call, so that a wrong address, key or name is one clear line."""
@@ -49,43 +59,30 @@ class Clients:
             cause = " ".join((string(reply, "error", "message") or "It gave no reason.").split())[:300]
             raise SluicewayError(f"A call to `{model.name}` at {model.url} failed with {status}: {cause}")
 
-    async def leave_a_refund_waiting(self) -> None:
-        await self._run("acme", "/v1/runs", {"graph": "support", "input": LEFT_WAITING}, "customer-0")
-
-    async def leave_scores(self) -> None:
-        for is_right, served in self._served.items():
-            for tenant, run, user in served[-SCORED_OF_EACH_KIND:]:
-                said = {"run": run, "score": int(is_right), "comment": None if is_right else COMPLAINT}
-                await self._run(tenant, "/v1/feedback", said, user)
-
-    async def ask_for_a_forbidden_model(self) -> None:
-        await self._chat("globex", "premium")
-
-    async def _serve(self, row: LabelRow, user: str) -> None:
-        tenant, gateway = str(row.tenant), self._stage.gateway
-        run = await self._run(tenant, "/v1/runs", {"graph": "support", "input": row.input}, user)
+    async def _serve(self, row: LabelRow, user: str, thread: str) -> None:
+        tenant = str(row.tenant)
+        run = await self.ask(tenant, user, row.input, thread)
         while run["approvals"]:
-            path = f"/v1/runs/{run['id']}/approvals/{run['approvals'][0]['id']}"
-            run = await self._run(f"{tenant}-ops", path, {"approve": True}, user)
-        self._served[tuple(run["route"]) == row.expected].append((tenant, run["run_id"], user))
-        await add_label(
-            gateway.store, tenant, run["run_id"], row.expected, "file", authority=gateway.authority
-        )
+            run = await self.decide(tenant, run, True)
+        is_right = tuple(run["route"]) == row.expected
+        score = {"score": int(is_right), "comment": None if is_right else COMPLAINT}
+        await self._ok(tenant, "/v1/feedback", {"run": run["run_id"], "expected": row.expected} | score, user)
 
-    async def _run(self, key: str, path: str, body: Object, user: str) -> Object:
-        status, reply = await self._post(key, path, body, {"x-sluiceway-user": user})
+    async def _ok(self, key: str, path: str, body: Object | None = None, user: str | None = None) -> Object:
+        status, reply = await self._send(key, path, body, {"x-sluiceway-user": user} if user else {})
         if status != 200:
-            raise SluicewayError(
-                f"The gateway refused {key} with {status}: {string(reply, 'error', 'message')}"
-            )
+            cause = string(reply, "error", "message")
+            raise SluicewayError(f"The gateway refused {key} with {status}: {cause}")
         return reply
 
     async def _chat(self, key: str, model: str) -> tuple[int, Object]:
         body = {"model": model, "messages": [{"role": "user", "content": "Reply with one word: ready."}]}
-        return await self._post(key, "/v1/chat/completions", body, {"x-sluiceway-agent": "probe"})
+        return await self._send(key, "/v1/chat/completions", body, {"x-sluiceway-agent": "probe"})
 
-    async def _post(self, key: str, path: str, body: Object, tags: dict[str, str]) -> tuple[int, Object]:
-        stage = self._stage
+    async def _send(
+        self, key: str, path: str, body: Object | None, tags: dict[str, str]
+    ) -> tuple[int, Object]:
+        stage, method = self._stage, "POST" if body else "GET"
         headers = {"authorization": f"Bearer {stage.keys[key]}", **tags}
-        async with stage.http.post(stage.url + path, json=body, headers=headers) as response:
+        async with stage.http.request(method, stage.url + path, json=body, headers=headers) as response:
             return response.status, reply_object(await response.read()) or {}
