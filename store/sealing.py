@@ -242,7 +242,7 @@ class Keyring:
             if _opens(_wrapper(secret, self.installation), wrapped):
                 return secret
         source = SECRET_VARIABLE if secret_in(SECRET_VARIABLE) else self._file
-        raise SluicewayError(f"{source} is not the secret that this data was sealed with.")
+        raise SluicewayError(f"{source} is not the secret that this data was sealed with. Restore that one.")
 
     def _secrets(self) -> list[str]:
         if secret := secret_in(SECRET_VARIABLE):

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -78,6 +79,7 @@ upstreams:
   b: {{base_url: "{site.upstream.url}", api_key:{WRONG_KEY}}}
   c: {{base_url: "{site.upstream.url}/chat/completions", api_key: os.environ/OTHER_KEY}}
   d: {{base_url: "http://127.0.0.1:11434"}}
+  keyless: {{base_url: "https://api.openai.com/v1", api_key: "${{UNSET_THREE:-}}"}}
 models:
   on-b: {{upstream: b}}
   lost: {{upstream: e, fallbacks: [on-c]}}
@@ -98,6 +100,7 @@ graphs:
             "leave out /chat/completions",
             'write "${OTHER_KEY}"',
             "upstreams.d.base_url: add /v1",
+            "upstreams.keyless: this provider needs a key",
             "`e` is not in `upstreams`",
             "`on-c` is not in `models`",
             "graphs.gone",
@@ -133,6 +136,16 @@ async def test_the_secret_and_the_format_of_the_database(site):
     assert "restore it from a backup" in (await examine(site))["fault"]["database"]
 
 
+async def test_a_folder_of_the_first_release_is_read_and_not_upgraded(site, tmp_path):
+    site.folder = shutil.copytree(Path(__file__).parents[1] / "promises/release_1", tmp_path / "old")
+    (site.folder / "data/secret").chmod(0o600)
+    before = contents(site.folder)
+    found = await examine(site)
+    assert "will upgrade it" in found["warning"]["database"]
+    assert "opens this database" in found["ok"]["secret"]
+    assert contents(site.folder) == before
+
+
 async def test_a_database_out_of_reach_a_file_for_a_folder_and_a_damaged_tokenizer(site, closed_port):
     cache = site.folder / "cache"
     cache.mkdir()
@@ -143,6 +156,9 @@ async def test_a_database_out_of_reach_a_file_for_a_folder_and_a_damaged_tokeniz
     assert "sluiceway.yaml is not a folder" in found["fault"]["data folder"]
     assert "will download" in found["warning"]["tokenizer"]
     assert list(cache.iterdir()) == []
+
+    site.configure(database=f"postgresql://127.0.0.1:{WRONG_KEY}/rest@127.0.0.1:{closed_port}/db")
+    assert "%2F" in (await examine(site))["fault"]["database"]
 
     for file in shared_path("tiktoken").iterdir():
         (cache / file.name).write_text("<html>")
@@ -199,7 +215,7 @@ async def test_connecting_tells_the_faults_of_upstreams_apart_and_sends_no_promp
     found = await examine(site, "--connect", "--timeout", "2")
     expected = {
         "main for acme": "(401: Incorrect API key provided: [redacted]). Set `tenant_keys.acme`",
-        "bare": "usually ends in /v1",
+        "bare": "serve /chat/completions. Check its `base_url`, which usually ends in /v1",
         "page": "a page, and not as an API",
         "slow": "did not answer within 2 s",
         "typo": "does not list the model `smal-1`. Did you mean `small-1`?",

@@ -66,6 +66,9 @@ def check_config(report: Report, path: Path) -> tuple[Config, Document, set[KeyP
             fault(at, f"leave out {endpoint[0]}, which the gateway adds.")
         elif not url_path and provider_at(upstream.base_url) in ("openai", "anthropic", "ollama"):
             fault(at, "add /v1, under which this provider serves its API.")
+        has_key = upstream.api_key or upstream.tenant_keys or upstream.headers
+        if not has_key and provider_at(upstream.base_url) not in (None, "ollama"):
+            fault(at[:2], "this provider needs a key. Set `api_key`.")
     with report.checking("config"):
         check_settings(config)
 

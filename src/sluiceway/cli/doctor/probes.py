@@ -47,7 +47,7 @@ REMEDIES = {
     "certificate": "If a private authority signed it, point SSL_CERT_FILE at that authority's certificate.",
     "handshake": "If the server has no TLS, write http:// in its address.",
     "connection refused": "Start the server, or correct the host and port.",
-    "timed out|not answer within": "Check the address and any firewall, or raise --timeout.",
+    "timed out|not answer within": "Check that it is running and can be reached, or raise --timeout.",
     "broke off": "Check the port, and whether the address needs https://.",
     "cannot run|exited with": "Check its `command`, `cwd` and `env`.",
     "answered with 404|missing required": "Check `oidc.issuer`.",
@@ -131,22 +131,23 @@ async def _upstream(client: Upstreams, to: Destination, tenant: str, models: lis
         return await _fetch(client, name, Outgoing("POST" if body else "GET", url, headers, body))
 
     by_deployment = [each for each in models if "/deployments/" in each.url(PATHS["chat"])]
+    advice, missing = "Check its `base_url`, which usually ends in /v1, and its `api`.", []
     for api in apis:
         status, body = await ask(next(iter(by_deployment), to), api, PATHS[api], b"{}")
-        advice = "Check its `base_url`, which usually ends in /v1, and its `api`."
-        missing = missing_endpoint(status, body, name, PATHS[api], advice)
-        if not missing:
+        if not (refusal := missing_endpoint(status, body, name, PATHS[api], advice)):
             break
+        missing.append(refusal)
     else:
-        raise missing or AssertionError
-    said = f"{status}: {to.scrubber(tenant).error(as_refusal(status, body).message.encode()).decode()[:200]}"
+        raise missing[0]
+    words = as_refusal(status, to.scrubber(tenant).error(body)).message
+    said = f"{status}: {words[:200]}"
     if status in (401, 403):
         key = f"tenant_keys.{tenant}" if tenant else "api_key"
         raise SluicewayError(f"It refused the key ({said}). Set `{key}` to a key for this address.")
     if status == 402:
         raise SluicewayError(f"The account has no credit ({said}). Add some at the provider.")
-    if status == 200 and reply_object(body) is None:
-        raise SluicewayError(f"It answered with a page, and not as an API. {advice}")
+    if status < 429 and body.lstrip().startswith(b"<"):
+        raise SluicewayError(f"It answered with a page, and not as an API ({said}). {advice}")
     if absent := [
         each.model for each in by_deployment if (await ask(each, api, PATHS[api], b"{}"))[0] == 404
     ]:
@@ -156,6 +157,8 @@ async def _upstream(client: Upstreams, to: Destination, tenant: str, models: lis
     listed = objects((reply_object((await ask(to, api, "/models", None))[1]) or {}).get("data"))
     if status >= 500 and not listed:
         raise SluicewayError(f"It is failing ({said}). See its log or its provider's status.")
+    if status not in (400, 422, 429) and not listed:
+        raise Doubt(f"It neither refused an empty request as invalid ({said}) nor listed models. {advice}")
     if status == 429:
         raise Doubt(f"It is limiting this key ({said}). Check the account's quota.")
     # Azure lists what could be deployed, and llama.cpp serves its one model under any name.
