@@ -169,6 +169,7 @@ def metrics_page() -> Iterator[str]:
         [f"`{each.name}`", each.kind, ", ".join(each.labels), each.description] for each in Metrics().families
     )
     yield table("Name | Type | Labels | Meaning", rows)
+    yield described(Metrics.__doc__, "the class Metrics")
 
 
 def described(text: str | None, what: str) -> str:

@@ -7,6 +7,8 @@ from grafana.panels import board, lines, number, of, ranking, rate, share, share
 USD = "currencyUSD"
 COST = of("cost_usd_total")
 SAVINGS = of("cache_savings_usd_total")
+WASTE = of("waste_usd_total")
+FORECAST = shared(of("month_forecast_usd"), "tenant")
 INPUT = of("tokens_total", 'type=~"fresh|cached|cache_write"')
 CACHED = of("tokens_total", 'type="cached"')
 
@@ -28,7 +30,9 @@ def dashboard() -> Dashboard:
         number(
             "This month", "The ledger's exact total for each tenant's month.", f"sum({_spend('month')})", USD
         ),
-        number("Month forecast", "At this month's pace so far.", f"sum({_spend('month')}) / {elapsed}", USD),
+        number(
+            "Month forecast", "At each tenant's pace so far, by its own calendar.", f"sum({FORECAST})", USD
+        ),
         number("Saved by caching", "In the time range.", total(SAVINGS), USD),
         number(
             "Calls with no price",
@@ -62,8 +66,8 @@ def dashboard() -> Dashboard:
         ),
         lines(
             "Burn against the monthly budget",
-            "A tenant above the line of the month will run out before the month ends.",
-            {"{{tenant}}": _used("month"), "share of the month that is over": elapsed},
+            "A tenant above the line will run out early. The line is up to 14 hours off in other zones.",
+            {"{{tenant}}": _used("month"), "share of the UTC month that is over": elapsed},
             "percentunit",
         ),
     ]
@@ -95,5 +99,32 @@ def dashboard() -> Dashboard:
         ),
         ranking("Cache savings", "In the time range.", total(SAVINGS, "tenant"), "{{tenant}}", USD, width=6),
     ]
-    rows = {"Spend": headline, "Budgets": budgets, "Where it goes": sources, "Tokens and caching": tokens}
+    waste = [
+        lines(
+            "Waste per hour",
+            "Spend on loops, repeats, retries, hand-backs and cache misses.",
+            {"{{kind}}": f"3600 * {rate(WASTE, 'kind')}"},
+            USD,
+            stacked=True,
+        ),
+        ranking(
+            "Waste", "In the time range.", total(WASTE, "tenant, kind"), "{{tenant}}: {{kind}}", USD, width=6
+        ),
+        ranking(
+            "Spend that was wasted",
+            "The share of each tenant's, in the time range.",
+            share(total(WASTE, "tenant"), total(COST, "tenant")),
+            "{{tenant}}",
+            "percentunit",
+            warn=[0.1, 0.25],
+            width=6,
+        ),
+    ]
+    rows = {
+        "Spend": headline,
+        "Budgets": budgets,
+        "Where it goes": sources,
+        "Waste": waste,
+        "Tokens and caching": tokens,
+    }
     return board("cost", "cost by tenant", "What each tenant spends, and on what.", "24h", rows)

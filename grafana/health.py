@@ -94,10 +94,28 @@ def dashboard() -> Dashboard:
             width=8,
         ),
     ]
+    healthy = "min by (upstream, model, key_of) (sluiceway_upstream_healthy)"
+    upstreams += [
+        lines(
+            "Upstream health",
+            f"The share of each upstream's models and keys that are not cooling down. {ALL_TENANTS}",
+            {"{{upstream}}": f"avg by (upstream) ({healthy})"},
+            "percentunit",
+            width=16,
+        ),
+        ranking(
+            "Cooling down",
+            f"How many keys have failed for each model, and not answered since. {ALL_TENANTS}",
+            f"count by (upstream, model) ({healthy} == 0)",
+            "{{upstream}}: {{model}}",
+            "short",
+            warn=[1, 1],
+        ),
+    ]
     governance = [
         ranking(
             "Denials by rule",
-            "`would_deny` is what a policy in `observe` mode let pass.",
+            "`would_deny` and `would_hold` are what a policy in `observe` mode let pass.",
             f"round({total(of('denials_total'), 'tenant, rule, action')})",
             "{{tenant}}: {{rule}} ({{action}})",
             "short",

@@ -101,7 +101,7 @@ def board(
         .uid(f"sluiceway-{uid}")
         .description(about)
         .tags([TAG])
-        .timezone("utc")  # budgets are kept by the UTC day and month
+        .timezone("utc")  # the zone of a tenant that names none
         .time(f"now-{since}", "now")
         .refresh("1m")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)

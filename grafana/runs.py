@@ -9,6 +9,8 @@ FAILED = of("runs_total", 'status="failed"')
 LOOPS = of("runs_total", 'reason=~"hop_limit|turn_limit|loop_limit|run_limit_exceeded"')
 DECISIONS = of("routing_decisions_total")
 A2A = of("a2a_calls_total")
+TOOLS = of("mcp_calls_total")
+TOOL_FAILURES = of("mcp_calls_total", 'outcome!~"ok|cancelled"')
 WAITING = shared(of("approvals_waiting"), "tenant")
 ALL_TENANTS = "Over all tenants."
 
@@ -125,14 +127,47 @@ def dashboard() -> Dashboard:
             width=8,
         )
     )
+    tools = [
+        lines(
+            "Tool calls per minute",
+            "Over MCP, by how they ended. `tool_error` is a failure that the tool itself reported.",
+            {"{{outcome}}": f"60 * {rate(TOOLS, 'outcome')}"},
+            "short",
+            stacked=True,
+            width=8,
+        ),
+        ranking(
+            "Tool failures",
+            "The share of calls, in the time range.",
+            share(total(TOOL_FAILURES, "server, tool"), total(TOOLS, "server, tool")),
+            "{{server}}: {{tool}}",
+            "percentunit",
+            warn=[0.02, 0.1],
+        ),
+        lines(
+            "Tool duration, 95th percentile",
+            ALL_TENANTS,
+            {"{{server}}": quantile(0.95, "mcp_duration_seconds", "server")},
+            "s",
+            width=8,
+        ),
+    ]
     approvals = [
+        ranking(
+            "Held tool calls",
+            "In the time range. `targets` is a flow rule, which holds an action after an untrusted read.",
+            f"round({total(of('held_calls_total'), 'tenant, tool, rule')})",
+            "{{tenant}}: {{tool}} ({{rule}})",
+            "short",
+            width=6,
+        ),
         lines(
             "Waiting approvals",
             "By tenant.",
             {"{{tenant}}": f"{WAITING} > 0"},
             "short",
             stacked=True,
-            width=8,
+            width=6,
         ),
         ranking(
             "Verdicts",
@@ -140,9 +175,10 @@ def dashboard() -> Dashboard:
             f"round({total(of('approvals_total'), 'verdict')})",
             "{{verdict}}",
             "short",
+            width=6,
         ),
         lines(
-            "Time to a verdict", ALL_TENANTS, {"median": quantile(0.5, "approval_wait_seconds")}, "s", width=8
+            "Time to a verdict", ALL_TENANTS, {"median": quantile(0.5, "approval_wait_seconds")}, "s", width=6
         ),
     ]
     rows = {
@@ -150,6 +186,7 @@ def dashboard() -> Dashboard:
         "Routing": routing,
         "Nodes": nodes,
         "Remote agents": agents,
-        "Approvals": approvals,
+        "Tools": tools,
+        "Approvals and held actions": approvals,
     }
     return board("runs", "routing and runs", "Which way runs go, and where they fail.", "6h", rows)

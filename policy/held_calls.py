@@ -16,6 +16,7 @@ from sluiceway.policy.tool_calls import Reason, ToolCall, what_is_held
 from sluiceway.store.database import Tx, marks
 from sluiceway.store.deleting import delete_rows
 from sluiceway.store.errors import Refusal, not_found
+from sluiceway.store.records.audit import HeldCallSettled
 from sluiceway.store.records.base import new_id
 from sluiceway.store.sealing import GATEWAY, KeysByUser, TenantKeys
 from sluiceway.store.store import Store
@@ -343,6 +344,8 @@ class HeldCalls:
     ) -> None:
         sql = f"UPDATE held_calls SET status = ?, expires_at = ? WHERE {_ONE}"
         tx.run(sql, status, expires_at, row.tenant, row.id)
+        if row.status == "pending":
+            tx.appended.append(HeldCallSettled(row.tenant, status, time.time() - row.at))
         inside = msgspec.structs.replace(by, run_id=row.run_id, user_id=row.user_id or None)
         action = status if status in ("approved", "rejected", "expired") else f"approval_{status}"
         chain(tx, audit_keys, self._authority.entry(inside, action, row.id))

@@ -9,7 +9,9 @@ import calendar
 import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
+from datetime import datetime, timedelta
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from sluiceway.gateway.app.parts import Parts
 from sluiceway.gateway.upstreams.peers import FIRST
@@ -51,6 +53,13 @@ def _current_ids() -> logs.Ids:
         return {}
     ids = {"tenant": caller.tenant, "run_id": caller.run_id, "trace_id": caller.trace_id}
     return {name: value for name, value in ids.items() if value}
+
+
+def _share_of_month(moment: datetime, zone: str) -> float:
+    """How much of it is over."""
+    local = moment.astimezone(ZoneInfo(zone))
+    first = local.replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    return (local - first) / timedelta(days=calendar.monthrange(local.year, local.month)[1])
 
 
 class Telemetry:
@@ -199,13 +208,13 @@ class Telemetry:
 
         metrics.backlog.set((), backlog)
         metrics.lag.set((), lag)
-        of_day = (moment.timestamp() % 86_400) / 86_400
-        days = calendar.monthrange(moment.year, moment.month)[1]
-        metrics.elapsed.set(("day",), of_day)
-        metrics.elapsed.set(("month",), (moment.day - 1 + of_day) / days)
-        for family in (metrics.spend, metrics.budget, metrics.waiting):  # tenants and budgets come and go
-            family.series = {}
-        for tenant in policies:
+        metrics.elapsed.set(("day",), (moment.timestamp() % 86_400) / 86_400)
+        metrics.elapsed.set(("month",), _share_of_month(moment, "UTC"))
+        for family in (metrics.spend, metrics.budget, metrics.forecast, metrics.waiting):
+            family.series = {}  # tenants and budgets come and go
+        for tenant, policy in policies.items():
+            share = _share_of_month(moment, policy.timezone)
+            metrics.forecast.set((tenant,), float(spent["month"].get(tenant, 0)) / share if share else 0)
             metrics.waiting.set((tenant,), waiting.get(tenant, 0))
         for length, amounts in spent.items():
             for tenant, amount in amounts.items():

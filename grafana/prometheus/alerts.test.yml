@@ -17,7 +17,13 @@ tests:
       - {series: 'sluiceway_budget_usd{tenant="on-pace", period="month", instance="a"}', values: 500x40}
       - {series: 'sluiceway_spend_usd{tenant="frozen", period="month", instance="a"}', values: 5x40}
       - {series: 'sluiceway_budget_usd{tenant="frozen", period="month", instance="a"}', values: 0x40}
-      - {series: 'sluiceway_period_elapsed_ratio{period="month", instance="a"}', values: 0.5x40}
+      - {series: 'sluiceway_spend_usd{tenant="early", period="month", instance="a"}', values: 20x40}
+      - {series: 'sluiceway_budget_usd{tenant="early", period="month", instance="a"}', values: 500x40}
+      - {series: 'sluiceway_month_forecast_usd{tenant="early", instance="a"}', values: 900x40}
+      - {series: 'sluiceway_month_forecast_usd{tenant="globex", instance="a"}', values: 600x40}
+      - {series: 'sluiceway_month_forecast_usd{tenant="globex", instance="b"}', values: 600x40}
+      - {series: 'sluiceway_month_forecast_usd{tenant="on-pace", instance="a"}', values: 520x40}
+      - {series: 'sluiceway_month_forecast_usd{tenant="frozen", instance="a"}', values: 10x40}
       - {series: 'sluiceway_cost_usd_total{tenant="globex", instance="a"}', values: 0+0.5x40}
       - {series: 'sluiceway_cost_usd_total{tenant="globex", instance="b"}', values: 0+0.5x40}
       - {series: 'sluiceway_cost_usd_total{tenant="on-pace", instance="a"}', values: 0+0.01x40}
@@ -82,6 +88,67 @@ tests:
         exp_alerts:
           - exp_labels: {code: store_unavailable, severity: critical}
             exp_annotations: {summary: The gateway is refusing requests with store_unavailable. Its log has the cause.}
+
+  - name: upstreams, tools and waste
+    interval: 1m
+    input_series:
+      - {series: 'sluiceway_upstream_healthy{upstream="east", model="m", instance="a"}', values: 0x30}
+      - {series: 'sluiceway_upstream_healthy{upstream="east", model="m", instance="b"}', values: 1x30}
+      - {series: 'sluiceway_upstream_healthy{upstream="east", model="typo"}', values: 0x30}
+      - {series: 'sluiceway_upstream_healthy{upstream="west", model="m"}', values: 1x30}
+      - {series: 'sluiceway_calls_total{upstream="east", model="m", outcome="error"}', values: 0+1x30}
+      - {series: 'sluiceway_calls_total{upstream="east", model="typo", outcome="rejected"}', values: 0 3x29}
+      - {series: 'sluiceway_calls_total{upstream="west", model="m", outcome="error"}', values: 0+1x30}
+      - {series: 'sluiceway_mcp_calls_total{server="crm", outcome="timeout"}', values: 0+2x30}
+      - {series: 'sluiceway_mcp_calls_total{server="crm", outcome="ok"}', values: 0+6x30}
+      - {series: 'sluiceway_mcp_calls_total{server="search", outcome="tool_error"}', values: 0+9x30}
+      - {series: 'sluiceway_mcp_calls_total{server="quiet", outcome="error"}', values: 0+0.2x30}
+      - {series: 'sluiceway_waste_usd_total{tenant="acme", kind="loop"}', values: 0+0.4x30}
+      - {series: 'sluiceway_cost_usd_total{tenant="acme"}', values: 0+1x30}
+      - {series: 'sluiceway_waste_usd_total{tenant="large", kind="loop"}', values: 0+0.4x30}
+      - {series: 'sluiceway_cost_usd_total{tenant="large"}', values: 0+10x30}
+      - {series: 'sluiceway_waste_usd_total{tenant="small", kind="loop"}', values: 0+0.001x30}
+      - {series: 'sluiceway_cost_usd_total{tenant="small"}', values: 0+0.001x30}
+    alert_rule_test:
+      - alertname: SluicewayUpstreamUnhealthy
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {upstream: east, model: m, severity: warning}
+            exp_annotations: {summary: "m at east keeps failing. `sluiceway doctor --connect` may say why."}
+      - alertname: SluicewayToolErrors
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {server: crm, severity: critical}
+            exp_annotations: {summary: 25% of calls to the MCP server crm fail.}
+      - alertname: SluicewayWasteHigh
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {tenant: acme, severity: warning}
+            exp_annotations: {summary: "acme wasted 40% of the last hour's spend."}
+
+  - name: approvals
+    interval: 1m
+    input_series:
+      - {series: 'sluiceway_held_calls_total{tenant="acme", tool="send", rule="targets"}', values: 0+1x70}
+      - {series: 'sluiceway_held_calls_total{tenant="acme", tool="refund", rule="approval"}', values: 0+9x70}
+      - {series: 'sluiceway_held_calls_total{tenant="globex", tool="send", rule="targets"}', values: 0+0.1x70}
+      - {series: 'sluiceway_approvals_waiting{tenant="acme"}', values: 2x70}
+      - {series: 'sluiceway_approvals_total{tenant="acme", verdict="expired"}', values: 0+1x70}
+      - {series: 'sluiceway_approvals_waiting{tenant="busy"}', values: 9x70}
+      - {series: 'sluiceway_approvals_total{tenant="busy", verdict="approved"}', values: 0x30 1x39}
+      - {series: 'sluiceway_approvals_waiting{tenant="idle"}', values: 0x70}
+    alert_rule_test:
+      - alertname: SluicewayFlowRuleHolding
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {tenant: acme, tool: send, severity: warning}
+            exp_annotations: {summary: Calls of acme to send keep being held after untrusted reads.}
+      - {alertname: SluicewayApprovalsUnattended, eval_time: 50m}
+      - alertname: SluicewayApprovalsUnattended
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {tenant: acme, severity: warning}
+            exp_annotations: {summary: "Approvals of acme are waiting, and nobody has decided one for an hour."}
 
   - name: loops
     interval: 1m

@@ -21,10 +21,11 @@ groups:
 
       - alert: SluicewayBudgetWillRunOut
         expr: |
-          (
-            max by (tenant) (sluiceway_spend_usd{period="month"})
-              / (max by (tenant) (sluiceway_budget_usd{period="month"}) > 0) > 0.5
-          ) / scalar(max(sluiceway_period_elapsed_ratio{period="month"})) > 1.1
+          max by (tenant) (sluiceway_month_forecast_usd)
+            / (max by (tenant) (sluiceway_budget_usd{period="month"}) > 0) > 1.1
+          and
+          max by (tenant) (sluiceway_spend_usd{period="month"})
+            / max by (tenant) (sluiceway_budget_usd{period="month"}) > 0.5
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -35,6 +36,33 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No price is known for {{ $labels.model }}, so its cost is missing. Set `price` in the config."
+
+      - alert: SluicewayWasteHigh
+        expr: |
+          (sum by (tenant) (increase(sluiceway_waste_usd_total[1h])) >= 1)
+            / sum by (tenant) (increase(sluiceway_cost_usd_total[1h])) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} wasted {{ $value | humanizePercentage }} of the last hour's spend."
+
+  - name: sluiceway-approvals
+    rules:
+      - alert: SluicewayFlowRuleHolding
+        expr: sum by (tenant, tool) (increase(sluiceway_held_calls_total{rule="targets"}[15m])) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls of {{ $labels.tenant }} to {{ $labels.tool }} keep being held after untrusted reads."
+
+      # A queue that is busy is never empty, so this also needs an hour with no verdict from a person.
+      - alert: SluicewayApprovalsUnattended
+        expr: |
+          max by (tenant) (sluiceway_approvals_waiting) > 0
+            unless sum by (tenant) (increase(sluiceway_approvals_total{verdict!~"expired|withdrawn"}[5m])) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Approvals of {{ $labels.tenant }} are waiting, and nobody has decided one for an hour."
 
   - name: sluiceway-errors
     rules:
@@ -54,6 +82,25 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.upstream }} fail."
+
+      # A model stays unhealthy until it next answers, so one that nobody calls any more is left out.
+      - alert: SluicewayUpstreamUnhealthy
+        expr: |
+          min by (upstream, model, key_of) (sluiceway_upstream_healthy) == 0
+            and on (upstream, model) increase(sluiceway_calls_total{outcome!~"ok|cancelled"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} at {{ $labels.upstream }} keeps failing. `sluiceway doctor --connect` may say why."
+
+      - alert: SluicewayToolErrors
+        expr: |
+          (sum by (server) (increase(sluiceway_mcp_calls_total{outcome=~"error|timeout|rate_limited"}[5m])) >= 5)
+            / sum by (server) (increase(sluiceway_mcp_calls_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls to the MCP server {{ $labels.server }} fail."
 
       - alert: SluicewayAgentErrors
         expr: |

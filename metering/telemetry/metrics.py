@@ -7,8 +7,7 @@ from cachetools import LRUCache
 
 from sluiceway.metering.telemetry.series import Family
 from sluiceway.store.errors import Refusal
-from sluiceway.store.records.audit import Audit
-from sluiceway.store.records.base import Record
+from sluiceway.store.records.audit import Audit, HeldCallSettled
 from sluiceway.store.records.calls import Call
 from sluiceway.store.records.runs import RunUpdate, Step
 
@@ -26,7 +25,27 @@ _gauge = functools.partial(Family, "gauge")
 
 
 class Metrics:
-    """Histograms carry no tenant, because each of their series is a dozen lines."""
+    """Histograms carry no tenant, because each of their series is a dozen lines.
+
+    The label `outcome` is `ok`, `timeout`, `rate_limited`, `cancelled` (the caller left), `rejected` (another
+    4xx) or `error` (a 5xx, a broken stream, a failed task, or a 401, which means that the gateway's key is
+    wrong). Labels that callers choose are limited to between 50 and 500 series, until a restart. Above half a
+    million lines, lower `cost_series` or raise Prometheus's `scrape_timeout`.
+
+    A Prometheus server is known by its address and a `User-Agent` that starts with `Prometheus/`. Two behind
+    one address need different `params` in their scrape configs, such as `replica: [b]`. Any other scraper
+    gets each value at once, with no timestamp.
+
+    Cost, tokens, savings and unpriced calls are read from the ledger, and each call is counted by one
+    process: whichever is scraped next, within an hour. So they include the calls of a killed process and of a
+    Python program that shares the data folder, and their split by `instance` has no meaning. A process that
+    stops loses those that another client scraped first, or that nobody scraped for a minute. The other
+    counters lose their last scrape interval.
+
+    With workers, the first keeps the totals, so only its death resets them. A worker that does not answer in
+    2 s is counted later, and `chore_failing` shows `metrics`. An upstream is healthy only if every worker
+    finds it so.
+    """
 
     def __init__(self) -> None:
         self.cost = _counter(
@@ -87,7 +106,10 @@ class Metrics:
             "a2a_duration_seconds", "Duration of A2A calls.", "agent", chosen="agent", bounds=CALL_SECONDS
         )
         self.mcp_calls = _counter(
-            "mcp_calls_total", "Calls to an MCP server.", "tenant server tool outcome", chosen="tool"
+            "mcp_calls_total",
+            "Calls to an MCP server. The outcome `tool_error` is a failure that the tool itself reported.",
+            "tenant server tool outcome",
+            chosen="tool",
         )
         self.mcp_duration = _histogram(
             "mcp_duration_seconds", "Duration of MCP calls.", "server", chosen="server", bounds=CALL_SECONDS
@@ -129,13 +151,23 @@ class Metrics:
             chosen="graph choice",
             limit=200,
         )
-        self.approvals = _counter("approvals_total", "Approvals that were settled.", "tenant verdict")
+        self.approvals = _counter(
+            "approvals_total",
+            "Approvals that were settled, in graphs and for held tool calls.",
+            "tenant verdict",
+        )
+        self.held = _counter(
+            "held_calls_total",
+            "Tool calls that were held for a person. `rule` is `approval`, or `targets` for a flow rule.",
+            "tenant tool rule",
+            chosen="tool",
+        )
         self.approval_wait = _histogram(
             "approval_wait_seconds", "Time until an approval was settled.", bounds=WAIT_SECONDS
         )
         self.denials = _counter(
             "denials_total",
-            "Audit entries for `denied` and `would_deny`. A rate limit is audited once a second.",
+            "Audited `denied`, `would_deny` and `would_hold`. A rate limit is audited once a second.",
             "tenant rule action",
             chosen="rule",
         )
@@ -163,11 +195,17 @@ class Metrics:
             "budget_usd", "The policy's budget for the period, where one is set.", "tenant period"
         )
         self.elapsed = _gauge("period_elapsed_ratio", "How much of this UTC day or month is over.", "period")
+        self.forecast = _gauge(
+            "month_forecast_usd",
+            "The spend of the tenant's month, in its own zone, at its pace so far.",
+            "tenant",
+        )
         self.waiting = _gauge("approvals_waiting", "Approvals and questions that await a person.", "tenant")
         self.in_flight = _gauge("calls_in_flight", "Calls that are being served.", "tenant")
         self.healthy = _gauge(
             "upstream_healthy",
             "0 from when a model's upstream is cooled down until it next answers, and otherwise 1."
+            " A refused key cools it only if another upstream then serves the call."
             " `key_of` is the tenant whose own key is used, and is empty for the shared key."
             " `model` is empty for uploads.",
             "upstream model key_of",
@@ -208,7 +246,7 @@ class Metrics:
             if count > 0:
                 self.tokens.add((*labels, kind), count)
 
-    def observe(self, record: Record) -> None:
+    def observe(self, record: object) -> None:
         """Count everything about a record but its money and tokens."""
         if type(record) is Call:
             self._call(record)
@@ -216,11 +254,24 @@ class Metrics:
             self._step(record)
         elif type(record) is RunUpdate:
             self._run(record)
-        elif type(record) is Audit and record.action in ("denied", "would_deny"):
-            self.denials.add((record.tenant, record.rule or "", record.action))
+        elif type(record) is Audit:
+            self._audit(record)
+        elif type(record) is HeldCallSettled:
+            self._settled(*record)
 
     def refused(self, tenant: str, refusal: Refusal) -> None:
         self.refusals.add((tenant, str(refusal.status), refusal.code))
+
+    def _audit(self, entry: Audit) -> None:
+        if entry.action in ("denied", "would_deny", "would_hold"):
+            self.denials.add((entry.tenant, entry.rule or "", entry.action))
+        elif entry.action == "approval_requested" and entry.rule:  # a graph's pause has no rule
+            tool, _, rule = entry.rule.removeprefix("tools.").rpartition(".")
+            self.held.add((entry.tenant, tool, rule))
+
+    def _settled(self, tenant: str, verdict: str, seconds: float) -> None:
+        self.approvals.add((tenant, verdict))
+        self.approval_wait.observe((), seconds)
 
     def _call(self, call: Call) -> None:
         ending = outcome(call)
@@ -246,8 +297,7 @@ class Metrics:
     def _step(self, step: Step) -> None:
         graph, seconds = step.graph or "", step.duration_ms / 1000
         if step.kind == "approval":
-            self.approvals.add((step.tenant, step.status))
-            self.approval_wait.observe((), seconds)
+            self._settled(step.tenant, step.status, seconds)
         elif step.choice:
             self.decisions.add((step.tenant, graph, step.choice, step.decided_by or ""))
         elif step.kind != "decision" or step.status == "failed":
@@ -269,7 +319,7 @@ class Metrics:
 def outcome(call: Call) -> str:
     """How an attempt ended, in terms that tell the caller's faults from the upstream's."""
     if call.status < 400:
-        return "error" if call.error else "ok"
+        return "tool_error" if call.error == "tool_error" else "error" if call.error else "ok"
     if call.status in (408, 504):
         return "timeout"
     if call.status == 499:

@@ -1,6 +1,7 @@
 """The audit log's entries. They hold no content."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from sluiceway.store.records.base import Record
 
@@ -22,3 +23,11 @@ class Audit(Record, kw_only=True):
     number: int = 0
     mac: str = ""
     """A keyed hash of this entry and the one before it."""
+
+
+class HeldCallSettled(NamedTuple):
+    """Only for the database's observers. It is not stored."""
+
+    tenant: str
+    verdict: str
+    waited_seconds: float

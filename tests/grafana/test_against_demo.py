@@ -11,6 +11,7 @@ import yaml
 
 from grafana.__main__ import FOLDER
 from tests.support.environment import free_port, program
+from tests.support.mcp_servers import connect, crm, over_http
 from tests.support.processes import python
 from tests.support.prometheus import running_prometheus
 from tests.support.site import eventually
@@ -87,6 +88,34 @@ async def send_what_the_demo_lacks(demo):
     assert run.json["status"] == "failed"
 
 
+async def use_tools_and_lose_an_upstream(demo):
+    """A tool that works, one that fails, one that is held and approved, and an upstream that is down."""
+    async with over_http(crm()) as url:
+        demo.configure(mcp={"ledger": {"url": url}})
+        rules = {"refund": {"approval": True}}
+        demo.policy("initech", allow={"models": ["*"], "mcp": ["ledger"]}, tools=rules, approval_wait=60)
+
+        async def is_offered():
+            ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+            return (await demo.request("POST", "/mcp/ledger", ping, key="initech-key")).status not in (
+                403,
+                404,
+            )
+
+        async def waiting():
+            return (await demo.request("GET", "/v1/approvals", key="initech-ops")).json["data"]
+
+        await eventually(is_offered)
+        async with connect(demo, "ledger", "initech-key") as client:
+            await client.call_tool("status")
+            refund = asyncio.create_task(client.call_tool("refund", {"invoice": -1}))
+            (held,) = await eventually(waiting)
+            await demo.request("POST", f"/v1/approvals/{held['id']}", {"approve": True}, key="initech-ops")
+            assert (await refund).is_error
+    demo.upstream.script(*[json_reply({}, 503, **{"retry-after-ms": "1"})] * 2)
+    assert (await demo.chat(key="initech-key", body={"model": "priced"})).status == 503
+
+
 async def values(prometheus, target, at, tenant=".*"):
     """What Grafana would be given for a query, as pairs of labels and numbers."""
     query = target["expr"]
@@ -106,6 +135,7 @@ async def test_every_panel_has_data_and_cost_per_tenant_equals_the_ledger(demo, 
     async with running_prometheus(tmp_path / "prometheus", demo.url, token, "500ms") as prometheus:
         await until(demo, lambda: "/console" in demo.log_path.read_text())
         await send_what_the_demo_lacks(demo)
+        await use_tools_and_lose_an_upstream(demo)
         rows = await demo.sql("SELECT tenant, sum(cost_usd) AS cost FROM calls GROUP BY tenant")
         ledger = {row["tenant"]: row["cost"] for row in rows}
         assert ledger.keys() == {"acme", "globex", "initech"}
@@ -132,6 +162,18 @@ async def test_every_panel_has_data_and_cost_per_tenant_equals_the_ledger(demo, 
             ledger
         )
 
+        async def shown(title, *names):
+            found = await values(prometheus, queries[title], at, "initech")
+            return {tuple(labels[name] for name in names): value for labels, value in found}
+
+        assert await shown("Held tool calls", "tool", "rule") == {("refund", "approval"): 1}
+        assert await shown("Verdicts", "verdict") == {("approved",): 1}
+        assert await shown("Tool failures", "tool") == {("refund",): 1, ("status",): 0}
+        assert (await shown("Cooling down", "upstream", "model"))["other", "priced"] == 1
+        (wasted,) = await demo.sql("SELECT sum(cost_usd) AS cost FROM waste")
+        by_kind = await values(prometheus, queries["Waste"], at)
+        assert sum(value for _, value in by_kind) == pytest.approx(wasted["cost"])
+
         manual = (FOLDER.parents[1] / "docs" / "operate/metrics.md").read_text()
         for query in re.search(r"```promql\n(.*?)```", manual, re.DOTALL)[1].splitlines():
             assert await prometheus.by("tenant", query, at) == pytest.approx(ledger)
@@ -139,7 +181,9 @@ async def test_every_panel_has_data_and_cost_per_tenant_equals_the_ledger(demo, 
         async def firing():
             rules = [rule for group in (await prometheus.ask("rules"))["groups"] for rule in group["rules"]]
             assert {rule["health"] for rule in rules} == {"ok"}
-            return {rule["name"] for rule in rules if rule["state"] == "firing"}
+            states = {rule["name"]: rule["state"] for rule in rules}
+            is_current = states["SluicewayUpstreamUnhealthy"] == "pending"
+            return is_current and {name for name, state in states.items() if state == "firing"}
 
         # Rules are evaluated on a schedule of their own, after the scrape.
         assert await eventually(firing) == {"SluicewayCallsWithoutPrice"}

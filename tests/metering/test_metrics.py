@@ -1,6 +1,7 @@
 import asyncio
 import re
 import subprocess
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -267,3 +268,17 @@ async def test_a_large_scrape_gives_way_to_other_work(site):
     pieces = [piece async for piece in site.gateway.telemetry.scrape()]
     assert max(piece.count(b"\n") for piece in pieces) < 250
     assert Samples(b"".join(pieces).decode()).total("cost_usd_total") == 5000
+
+
+async def test_the_forecast_follows_each_tenants_own_month(site, monkeypatch):
+    site.policy("acme", billing={"timezone": "Asia/Shanghai"})
+    await site.start()
+    moment = datetime(2027, 3, 31, 22, tzinfo=UTC)  # six in the morning of April 1 in Shanghai
+
+    async def spent(periods):
+        return dict.fromkeys(periods, 10)
+
+    monkeypatch.setattr("sluiceway.gateway.app.telemetry.now", lambda: moment)
+    monkeypatch.setattr(site.gateway.ledger, "spent", spent)
+    expected = {"acme": 10 * 720 / 6, "globex": 10 * 744 / 742}
+    assert (await scrape(site)).by("tenant", "month_forecast_usd") == pytest.approx(expected)
