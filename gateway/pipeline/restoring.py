@@ -57,8 +57,8 @@ class EventRestorer:
             return before + event.raw
         original = msgspec.json.encode(value)
         for each, text in zip(deltas, texts, strict=True):
-            each.holder[each.key] = _Restored(text)
-        data = msgspec.json.encode(restore(value, self._restorer, self._wants_json))
+            each.holder[each.key] = _Restored(text) if may_change else text
+        data = msgspec.json.encode(restore(value, self._restorer, self._wants_json) if may_change else value)
         return before + (event.raw if data == original else event.with_data(data))
 
     def flush(self) -> bytes:

@@ -25,5 +25,6 @@ class _Handler(ResponseHandler):
 def new_connector() -> aiohttp.TCPConnector:
     # No cap on connections: a shared pool would let one tenant's flood queue everyone else.
     connector = aiohttp.TCPConnector(limit=0)
-    connector._factory = functools.partial[ResponseHandler](_Handler, loop=asyncio.get_running_loop())
+    handler: type[ResponseHandler] = _Handler
+    connector._factory = functools.partial(handler, loop=asyncio.get_running_loop())
     return connector
