@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -67,29 +68,43 @@ def settings_page(kind: str, introduction: str) -> Iterator[str]:
     homes: dict[type, str] = {}
     for path, section in sorted(sections, key=lambda each: each[0].count(".")):
         homes.setdefault(section, path)
+    tables: dict[str, list[list[str]]] = {}
     for (path, section), fields in sections.items():
         if homes[section] == path:
             yield f"## `{path}`" if path else "## Top level"
             yield described(section.__doc__, section.__name__)
-            yield table("Key | Type | Default | Meaning", (setting(field, homes) for field in fields))
+            rows = [setting(field, homes) for field in fields]
+            parent, above = next(
+                (each for each in reversed(tables.items()) if path.startswith(f"{each[0]}.")), ("", [])
+            )
+            tables[path] = rows
+            if len(repeated := [row for row in rows if row in above]) > 2:
+                names = ", ".join(row[0] for row in repeated)
+                yield f"As in [`{parent}`](#{anchor(parent)}): {names}."
+                rows = [row for row in rows if row not in repeated]
+            yield table("Key | Type (default) | Meaning", rows)
 
 
 def setting(field: types.Field, homes: dict[type, str]) -> list[str]:
     kind, meaning = unwrap(field.type)
     item = getattr(kind, "value_type", None) or getattr(kind, "item_type", None) or kind
     if section := getattr(unwrap(item)[0], "cls", None):
-        anchor = homes[section].replace(".", "").replace("*", "")
-        meaning += f" See [`{homes[section]}`](#{anchor})."
+        meaning += f" See [`{homes[section]}`](#{anchor(homes[section])})."
     if isinstance(kind, types.LiteralType):
-        name = ", ".join(f"`{value}`" for value in kind.values)
+        name = " or ".join(f"`{value}`" for value in kind.values)
     else:
         name = "list" if isinstance(kind, types.CollectionType) else TYPE_NAMES[type(kind)]
     if field.encode_name == "upstream" and field.required:
         name = "text, list or mapping"
-    default = "Required" if field.required else ""
-    if not section and field.default not in (msgspec.NODEFAULT, None, (), ""):
-        default = f"`{msgspec.json.encode(field.default).decode()}`"
-    return [f"`{field.encode_name}`", name, default, described(meaning, f"the key {field.encode_name}")]
+    if field.required:
+        name += ", required"
+    elif not section and field.default not in (msgspec.NODEFAULT, None, (), ""):
+        name += f" (`{msgspec.json.encode(field.default).decode()}`)"
+    return [f"`{field.encode_name}`", name, described(meaning, f"the key {field.encode_name}")]
+
+
+def anchor(path: str) -> str:
+    return path.replace(".", "").replace("*", "")
 
 
 def unwrap(kind: types.Type) -> tuple[types.Type, str]:
@@ -103,30 +118,71 @@ def unwrap(kind: types.Type) -> tuple[types.Type, str]:
 
 
 def cli_page() -> Iterator[str]:
+    """An option that several commands share is described once, and then only named."""
     yield "# Commands"
     yield (
-        "Every command takes `--config FILE`, before or after its name. Exit status 1 means that a check\n"
-        "failed, and 2 means bad input. Output to a file or a pipe is UTF-8."
+        "Every command takes `--config FILE`, before or after its name. The default is `./sluiceway.yaml`.\n"
+        "Exit status 1 means that a check failed, and 2 means bad input. Redirected output is UTF-8.\n"
+        "These options mean the same wherever a usage line names them:"
     )
-    for path, command in surface.commands():
-        yield f"## `{path}`"
-        context = click.Context(command, info_name=path, terminal_width=110, help_option_names=[])
-        yield f"```text\n{command.get_help(context)}\n```"
+    contexts = [
+        click.Context(command, info_name=path, help_option_names=[]) for path, command in surface.commands()
+    ]
+    uses = Counter(option for each in contexts for option in options_of(each))
+    shared = [option for option, count in uses.items() if count > 1]
+    shared = [
+        *{flag.split()[0]: (flag, text) for flag, text in sorted(shared, key=uses.__getitem__)}.values()
+    ]
+    yield help_text(None, sorted(shared))
+    for context in contexts:
+        command, options = context.command, options_of(context)
+        if isinstance(command, click.Group) and not command.invoke_without_command:
+            continue
+        arguments = [
+            each.make_metavar(context) for each in command.params if isinstance(each, click.Argument)
+        ]
+        own = [each for each in options if each not in shared]
+        named = [f"[{flag.split()[0]}]" for flag, text in options if (flag, text) in shared]
+        yield f"## `{context.info_name}`"
+        yield described(command.help, context.command_path).replace("\b\n", "```text\n") + "\n```" * (
+            "\b" in (command.help or "")
+        )
+        if arguments or options:
+            yield help_text(
+                " ".join([context.command_path, *arguments, *named]) if arguments or named else None, own
+            )
+
+
+def options_of(context: click.Context) -> list[tuple[str, str]]:
+    records = (
+        each.get_help_record(context) for each in context.command.params if isinstance(each, click.Option)
+    )
+    return [each for each in records if each and not each[0].startswith("--config")]
+
+
+def help_text(usage: str | None, options: list[tuple[str, str]]) -> str:
+    formatter = click.HelpFormatter(width=110)
+    if usage:
+        formatter.write_text(usage)
+    if options:
+        with formatter.indentation():
+            formatter.write_dl(options)
+    return f"```text\n{formatter.getvalue()}```"
 
 
 def http_page() -> Iterator[str]:
     yield "# HTTP routes"
     yield (
-        "A route needs a tenant's key or a run token, unless it says otherwise.\n"
-        "[The proxy](../connect/proxy.md) explains headers, errors and limits.\n"
-        "[The console](../operate/console.md) is served at `/console`."
+        "A route needs a tenant's key or a run token, unless it says otherwise. Those under `/admin` need\n"
+        "the admin token, or an admin's OIDC token.\n"
+        "[The proxy](../connect/proxy.md) explains headers, errors and limits."
     )
     headings: dict[str, list[str]] = {}
     for path, options in surface.routes():
         text = described(options["doc"], f"the handler of {path}")
         headings.setdefault(text, []).append(f"`{', '.join(options['methods'])} {path}`")
     for text, routes in headings.items():
-        yield "\n".join(f"## {route}" for route in routes)
+        yield f"## {', '.join(routes)}"
         yield text
 
 
@@ -138,16 +194,25 @@ def sql_page() -> Iterator[str]:
     for row in asyncio.run(public_columns()):
         if row["column_name"] not in INTERNAL_COLUMNS:
             views.setdefault(row["table_name"], {})[row["column_name"]] = row["data_type"]
+    shared = meanings["shared"]
+    kinds = {name: kind for columns in views.values() for name, kind in columns.items() if name in shared}
+    yield "These columns mean the same in each view that lists them as common."
+    yield table(
+        "Column | Type | Meaning", ([f"`{name}`", f"`{kind}`", shared[name]] for name, kind in kinds.items())
+    )
     for view, columns in views.items():
         stated = meanings["views"].get(view, {})
         yield f"## `{view}`"
         yield described(stated.get("about"), f"{view} in columns.yaml")
-        if missing := stated["columns"].keys() - columns.keys():
+        own = stated["columns"]
+        if missing := own.keys() - columns.keys():
             raise ValueError(f"columns.yaml describes {sorted(missing)}, which the view {view} lacks.")
-        known = meanings["shared"] | stated["columns"]
+        common = [name for name, kind in columns.items() if name not in own and kinds.get(name) == kind]
+        yield f"Common columns: {', '.join(f'`{name}`' for name in common)}."
         rows = (
-            [f"`{name}`", f"`{kind}`", described(known.get(name), f"{view}.{name} in columns.yaml")]
+            [f"`{name}`", f"`{kind}`", described((shared | own).get(name), f"{view}.{name} in columns.yaml")]
             for name, kind in columns.items()
+            if name not in common
         )
         yield table("Column | Type | Meaning", rows)
 

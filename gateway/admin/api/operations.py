@@ -91,7 +91,7 @@ class Operation(NamedTuple):
                     await self._audit(parts, admin, refusal)
                 raise
 
-        serve.__doc__ = f"{self.handler.__doc__} It needs the admin token, or an admin's OIDC token."
+        serve.__doc__ = self.handler.__doc__
         # The router decodes a %2F before it splits, so a last name has to be a whole path to it.
         typed = re.sub(r"\{(key|user)}", r"{\1:path}", self.path).replace("{tenant}", "{tenant:str}")
         return route(typed, self.method)(serve)
