@@ -136,7 +136,7 @@ def cli_page() -> Iterator[str]:
     yield help_text(None, sorted(shared))
     for context in contexts:
         command, options = context.command, options_of(context)
-        if isinstance(command, click.Group) and not command.invoke_without_command:
+        if command is main:
             continue
         arguments = [
             each.make_metavar(context) for each in command.params if isinstance(each, click.Argument)
