@@ -6,7 +6,9 @@ import functools
 import time
 from collections.abc import AsyncIterator, Callable
 
-from sluiceway.store.database import Database, Tx
+from sluiceway.store.database import Tx
+from sluiceway.store.sealing import GATEWAY
+from sluiceway.store.store import Store
 
 Lock = Callable[[str], contextlib.AbstractAsyncContextManager[None]]
 
@@ -15,7 +17,9 @@ HELD_SECONDS = 10
 
 
 @contextlib.asynccontextmanager
-async def lock(db: Database, name: str) -> AsyncIterator[None]:
+async def lock(store: Store, name: str) -> AsyncIterator[None]:
+    """The name is stored as a keyed digest, since it may be made from content."""
+    db, name = store.db, (await store.keyring.of(GATEWAY)).digest("lock", name.encode())
     while not (expires_at := await db.write(functools.partial(_take, name))):
         await asyncio.sleep(0.02)
     try:

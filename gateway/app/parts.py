@@ -89,7 +89,7 @@ class Parts:
         self.scorer = Scorer(store, authority, redactor, runtime, lambda: self.server.is_draining)
         self.provide(self.inbox, self.sign_on, self.scorer)
         self.pipeline.guards.held.is_stopping = lambda: self.server.is_draining
-        lock = functools.partial(locks.lock, store.db) if config.database else peers.lock
+        lock = functools.partial(locks.lock, store) if config.database else peers.lock
         self.server.parts[HostedModels] = GraphModels(runtime, authority, self.ownership, lock)
         self.server.parts[HostedAgents] = GraphAgents(runtime, store, authority, self.limiter)
 

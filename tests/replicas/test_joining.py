@@ -127,7 +127,7 @@ async def test_a_lock_excludes_other_replicas_until_it_is_released_or_its_holder
     inside, most = [], []
 
     async def take_turn(store):
-        async with locks.lock(store.db, "conversation"):
+        async with locks.lock(store, "conversation"):
             inside.append(store)
             await store.db.read(lambda tx: tx.one("SELECT 1"))
             most.append(len(inside))
@@ -136,6 +136,36 @@ async def test_a_lock_excludes_other_replicas_until_it_is_released_or_its_holder
     async with open_store(tmp_path / "a", postgres_url) as a, open_store(tmp_path / "b", postgres_url) as b:
         await asyncio.gather(*map(take_turn, [a, b] * 4))
         monkeypatch.setattr(locks, "HELD_SECONDS", 0.05)
-        async with locks.lock(a.db, "conversation"):
+        async with locks.lock(a, "conversation"):
             await take_turn(b)
     assert most == [1] * 9
+
+
+ASKING = """
+from sluiceway import Context, Graph, Text, node
+
+
+@node(writes="output")
+async def refund(input: str, context: Context) -> str:
+    return f"Refunded {await context.ask('Which order?')}."
+
+
+graph = Graph(Text, refund)
+"""
+
+
+async def test_customers_with_the_same_words_at_two_replicas_each_answer_a_question(replicas):
+    sites = replicas(2, graphs={"asking": {"python": "asking_replica:graph"}})
+    for site in sites:
+        (site.folder / "asking_replica.py").write_text(ASKING)
+        await site.start()
+
+    async def say(number, *texts):
+        said = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+        reply = await sites[number % 2].chat(body={"model": "graph/asking", "messages": said})
+        return reply.json["choices"][0]["message"]["content"]
+
+    asked = await asyncio.gather(*(say(n, "Refund") for n in range(10)))
+    answers = await asyncio.gather(*(say(n + 1, "Refund", asked[n], f"A-{n}") for n in range(10)))
+
+    assert answers == [f"Refunded A-{n}." for n in range(10)]

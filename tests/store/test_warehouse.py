@@ -319,7 +319,9 @@ def documented():
     """Each public view of the manual, with the columns that the first cells of its table name."""
     reference = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text()
     sections = re.findall(r"^## `(\w+)`\n(.*?)(?=^#|\Z)", reference, re.MULTILINE | re.DOTALL)
-    cells = {view: re.findall(r"^(?:\||Common columns:) (`[^|\n]*)", text, re.MULTILINE) for view, text in sections}
+    cells = {
+        view: re.findall(r"^(?:\||Common columns:) (`[^|\n]*)", text, re.MULTILINE) for view, text in sections
+    }
     return {view: set(re.findall(r"`(\w+)`", "".join(found))) for view, found in cells.items()}
 
 
