@@ -1,6 +1,7 @@
 """The stages that hold a call's cost against its budgets, until the upstream has finished with it."""
 
 import asyncio
+import functools
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -93,7 +94,16 @@ class Holds:
             quote = await target.quote(min(budgets)) if budgets else FREE
             await self._ledger.open(entry, quote, caps, is_enforced=is_enforced)
         except Refusal as refusal:
-            await self._authority.refuse(caller, refusal, observable=not is_enforced)  # returns if observed
+            state, authority = attempt.state, self._authority
+            if is_enforced:
+                denial = authority.entry(caller, "denied", refusal.code, refusal.rule)
+                state.audit_denial = state.audit_denial or functools.partial(
+                    authority.denials.write, denial, can_be_retried=refusal.retry_after is not None
+                )
+                raise
+            if not state.would_be_denied:
+                state.would_be_denied = True
+                await authority.refuse(caller, refusal)  # returns if observed
             await self._ledger.open(entry, FREE, [Cap(cap.scope, cap.rule, None, cap.period) for cap in caps])
         if budgets and is_enforced:
             attempt.hold = entry.hold

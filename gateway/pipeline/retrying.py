@@ -55,6 +55,18 @@ class Retrying:
         self._holds = holds
 
     async def try_each_target(self, state: CallState, proceed: NextAttemptStage) -> None:
+        try:
+            failure = await self._try_by_size(state, proceed)
+        except Refusal:
+            if state.audit_denial and not (state.attempts and state.attempts[-1].was_sent):
+                await state.audit_denial()
+            raise
+        if failure:
+            if state.audit_denial:
+                await state.audit_denial()
+            await _report(failure, state)
+
+    async def _try_by_size(self, state: CallState, proceed: NextAttemptStage) -> Failure | None:
         failure = await self._try_all(state, [each for each in state.targets if not each.is_larger], proceed)
         if (
             failure
@@ -62,8 +74,7 @@ class Retrying:
             and (larger := [each for each in state.targets if each.is_larger])
         ):
             failure = await self._try_all(state, larger, proceed, failure)
-        if failure:
-            await _report(failure, state)
+        return failure
 
     async def _try_all(
         self,

@@ -34,6 +34,9 @@ class CallState:
     captured: Sequence[RawMessage] = ()
     """The request's messages before masking. The redactor masks them its own way."""
     restorer: ReplyFilter | None = None
+    audit_denial: Callable[[], Awaitable[object]] | None = None
+    """Set once a budget has refused a target. It is a denial only if no other serves the call."""
+    would_be_denied: bool = False
     attempts: list["Attempt"] = field(default_factory=list)
 
 

@@ -273,3 +273,25 @@ async def test_a_mistake_in_a_model_is_named(site, model, words):
     site.configure(models={"fast": model})
     with pytest.raises(SluicewayError, match=words):
         load_config(site.config_path)
+
+
+@pytest.mark.parametrize(("mode", "action"), [("enforce", "denied"), ("observe", "would_deny")])
+async def test_a_call_that_no_upstream_has_the_budget_for_is_one_denial(site, upstream, mode, action):
+    balance(site, ["east", "west"])
+    site.policy("acme", budget={"day": 0.001}, mode=mode)
+    upstream.script(DOWN)  # so that an observed call tries both
+    await site.start()
+    await site.chat(body={"max_tokens": 1000})
+    assert await site.sql("SELECT action FROM audit WHERE rule = 'budget.day'") == [{"action": action}]
+
+
+async def test_a_call_that_a_cheaper_fallback_serves_is_no_denial(site, upstream):
+    balance(site, ["east"], fallbacks=["dear", "cheap"])
+    dear = {"upstream": "east", "price": {"input": 1, "output": 900}}
+    site.configure(models=site.config["models"] | {"dear": dear, "cheap": dear | {"price": PRICE}})
+    site.policy("acme", budget={"day": 0.1})
+    upstream.answer = lambda received: DOWN if received.body["model"] == "fast" else Say("Hello.")
+    await site.start()
+    assert (await site.chat(body={"max_tokens": 1000})).status == 200
+    assert upstream.requests[-1].body["model"] == "cheap"
+    assert await site.sql("SELECT action FROM audit WHERE rule = 'budget.day'") == []
