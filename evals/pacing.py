@@ -83,7 +83,7 @@ class Pacer:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
         if started < len(items) and self.cap:
-            self.stop(f"One more could pass the cost cap of ${self.cap.dollars}.")
+            self.stop(f"One more could exceed the cost cap of ${self.cap.dollars}.")
         return started
 
     def _has_room(self, running: int) -> bool:

@@ -50,6 +50,8 @@ class Terms(msgspec.Struct, frozen=True):
     per_output_token: Decimal
     """For each token of the output limit that the gateway adds."""
     tool_uses: int | None = None
+    own_output: int = 0
+    """The part of `fixed` that is for the caller's own output limit."""
 
     def amount(self, output_limit: int) -> int:
         return self.fixed + math.ceil(self.per_output_token * output_limit)
@@ -132,10 +134,12 @@ def _exceeded(cap: Cap, remainder: int, hold: Hold, terms: Terms, rate: Rate | N
         f"The budget of {budget} (rule {cap.rule}) has {written(dollars(max(remainder, 0)), rate)} left,"
         f" and this call could cost {written(dollars(hold.amount), rate)}."
     )
-    if remainder > 0 and hold.tool_uses:
-        message += " That covers each use of its hosted tools, so fewer uses would hold less."
-    elif remainder > 0 and terms.per_output_token and not hold.output_limit:
-        message += " That covers its whole output limit, so a lower one would hold less."
+    if remainder > 0 and 2 * terms.own_output > hold.amount:
+        message += " Most of that covers its whole output limit, so a lower one would hold less."
+    elif remainder > 0 and hold.tool_uses:
+        message += " That covers its input and each use of its hosted tools, so fewer uses would hold less."
+    elif remainder > 0 and terms.per_output_token and 2 * (terms.fixed - terms.own_output) >= hold.amount:
+        message += " Most of that is for its input, so a shorter one would hold less."
     return Refusal(429, "budget_exceeded", message, rule=cap.rule)
 
 

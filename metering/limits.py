@@ -81,5 +81,5 @@ class Traffic(msgspec.Struct, array_like=True):
 
 def _limited(limit: str, what: str, wait: float | None) -> Refusal:
     rule = f"limits.{limit}"
-    message = f"This request passes the limit of {what} (rule {rule})."
+    message = f"This request exceeds the limit of {what} (rule {rule})."
     return Refusal(429, "rate_limit_exceeded", message, rule=rule, retry_after=wait and min(wait, MINUTE))

@@ -108,8 +108,8 @@ def quote(
         fixed, per_output_token = [
             Decimal(total([max(part[: len(own)]), *part[len(own) :]])) for part in zip(*bounds, strict=True)
         ]
-        fixed += per_output_token * factors.output_tokens
-        terms.append(Terms(math.ceil(fixed), per_output_token, uses or None))
+        output = per_output_token * factors.output_tokens
+        terms.append(Terms(math.ceil(fixed + output), per_output_token, uses or None, int(output)))
     return Quote(terms, output_limit if factors.needs_output_limit else 0)
 
 

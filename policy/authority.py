@@ -180,7 +180,7 @@ class Authority:
         else:
             wait = self._buckets.take((caller.tenant, limit), amount, most, seconds)
         if wait:
-            message = f"This request passes the limit of {most} {what} (rule {rule})."
+            message = f"This request exceeds the limit of {most} {what} (rule {rule})."
             retry_after = wait if amount <= most else None
             refusal = Refusal(429, "rate_limit_exceeded", message, rule=rule, retry_after=retry_after)
             await self.refuse(caller, refusal, observable=False)

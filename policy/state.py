@@ -91,7 +91,7 @@ class State:
             freed, _ = _remove(tx, shelf, digest, if_version)
             total, version = _count(tx, caller.tenant, size - freed)
             if total > quota and size > freed:
-                message = f"This would pass the tenant's state quota of {quota} bytes."
+                message = f"This would exceed the tenant's state quota of {quota} bytes."
                 raise Refusal(413, "quota_exceeded", message, rule="state.max_bytes")
             expires_at = None if ttl is None else time.time() + ttl
             row = (*shelf.address, digest, sealed_key, version, size, expires_at, sealed)

@@ -142,7 +142,9 @@ class BackgroundJobs:
     async def _recover_and_expire(self) -> None:
         await self._store.process.beat()
         if recovered := await self._gateway.ledger.recover():
-            log.warning("%d calls that nobody settled were charged their estimates.", recovered)
+            log.warning(
+                "%d calls that nobody settled were charged their holds, or else estimates.", recovered
+            )
         await self._gateway.state.drop_expired()
         self._last_purge, purges = await purges_after(self._store.db, self._last_purge)
         if purges:

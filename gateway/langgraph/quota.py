@@ -45,7 +45,7 @@ class CheckpointQuota:
                 use.added, use.at = 0, time.monotonic()
         if use.measured + use.added + size > quota:
             rule = "state.max_checkpoint_bytes"
-            message = f"This would pass the tenant's quota of {quota} bytes of checkpoints (rule {rule})."
+            message = f"This would exceed the tenant's quota of {quota} bytes of checkpoints (rule {rule})."
             refusal = Refusal(413, "quota_exceeded", message, rule=rule)
             await self._authority.refuse(caller, refusal, observable=False)
         use.added += size + ROW_OVERHEAD

@@ -412,3 +412,14 @@ async def test_only_a_request_that_is_negligible_to_its_budget_is_held_by_its_by
     tokens_a_word = held / 10**6 / words
     assert 5 < tokens_a_word < 7 if by_bytes else 1 < tokens_a_word < 2
     call.cancel()
+
+
+@pytest.mark.parametrize(
+    ("text", "limit", "hint"),
+    [("word " * 20_000, 20, "is for its input"), ("Hello?", 10_000, "whole output limit")],
+    ids=["input", "output"],
+)
+async def test_a_refusal_names_the_larger_part_of_the_hold(site, text, limit, hint):
+    site.policy("acme", budget={"day": "0.01"})
+    await site.start()
+    assert hint in (await site.chat(text, body={"max_tokens": limit})).json["error"]["message"]

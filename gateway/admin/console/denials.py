@@ -27,7 +27,7 @@ REASONS = {
     "allow": "The policy's list does not name it. To permit it, add it to that list.",
     "state": "The policy does not grant this use of stored state. Change that entry to permit it.",
     "state.per_user": "This namespace is kept for each end user, and the request named none.",
-    "state.max_bytes": "The write would have passed the tenant's quota of stored state.",
+    "state.max_bytes": "The write would have exceeded the tenant's quota of stored state.",
     "budget": "Too little of this budget was left for the call. Raise it, or wait for its next period.",
     "limits": "The call went past this limit. The caller can slow down, or the policy can raise it.",
     "tools": "The policy's rules for this tool do not let the call through.",

@@ -102,6 +102,7 @@ def revoke(tenant: str, name: str, config: Path, as_json: bool) -> None:
                 f"Removed the key `{each.name}` ({each.sha256[:DIGEST_SHOWN]}) from {path or DATABASE}."
             )
         )
+    click.echo("A running gateway applies this within a second.")
 
 
 def _row(tenant: str, key: Key) -> dict[str, object]:
