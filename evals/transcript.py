@@ -238,6 +238,15 @@ class _Writer:
         elif action in VERDICTS:
             for entry in self._by_id.get(subject, ()):
                 entry.status, entry.result = action.removeprefix("approval_"), row["key"]
+                if action == "approved":
+                    self._put_call_after(entry)
+
+    def _put_call_after(self, held: Entry) -> None:
+        """The model asked for it before it was held, but its result must not seem to precede the verdict."""
+        waiting = [each for each in self.entries if each.kind == "tool" and not each.seen_as]
+        named = [each for each in waiting if held.name and _plain(each.name).endswith(_plain(held.name))]
+        if call := next((each for each in named if each.text == held.text), named[-1] if named else None):
+            self.entries[:] = [*(each for each in self.entries if each is not call), call]
 
 
 def _actor(hop: Hop) -> str | None:

@@ -12,7 +12,7 @@ from sluiceway.policy.audit import chain
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.held_rows import Details, HeldCall, HeldReply, Status, select
 from sluiceway.policy.identity import Caller
-from sluiceway.policy.tool_calls import Reason, ToolCall, what_is_held
+from sluiceway.policy.tool_calls import Reason, ToolCall, holding_rule, what_is_held
 from sluiceway.store.database import Tx, marks
 from sluiceway.store.deleting import delete_rows
 from sluiceway.store.errors import Refusal, not_found
@@ -284,7 +284,7 @@ class HeldCalls:
                 held_rows.seal(keys.for_user(tx, caller.user_id), approval, details),
             )
             tx.run(f"INSERT INTO held_calls VALUES ({marks(row)})", *row)
-            rule = f"tools.{label}.{'approval' if reasons[0].rule == 'approval' else 'targets'}"
+            rule = holding_rule(label, reasons)
             chain(tx, audit_keys, self._authority.entry(caller, "approval_requested", approval, rule))
         return ids
 

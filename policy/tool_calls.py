@@ -73,3 +73,8 @@ async def masked_call(
     tool, arguments, texts = msgspec.json.decode(masked)
     shown = [{"rule": each.rule, "text": text} for each, text in zip(reasons, texts, strict=True)]
     return {"tool": tool, "arguments": arguments, "reasons": shown}
+
+
+def holding_rule(label: str, reasons: list[Reason]) -> str:
+    """The rule that the audit log names for a held call. `label` is the tool's name, as it may be stored."""
+    return f"tools.{label}.{'approval' if reasons[0].rule == 'approval' else 'targets'}"

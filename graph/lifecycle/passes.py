@@ -23,7 +23,7 @@ from sluiceway.graph.storage.journal import Journal, JournalEntry
 from sluiceway.graph.storage.runs import FINISHED, VERSION_GONE, RunResult, RunRow, Start, Status
 from sluiceway.graph.views import RunError
 from sluiceway.policy.audit import chain
-from sluiceway.policy.tool_calls import what_is_held
+from sluiceway.policy.tool_calls import holding_rule, what_is_held
 from sluiceway.store.database import Tx
 from sluiceway.store.errors import Refusal, SluicewayError, StoreUnavailable
 from sluiceway.store.records.base import Json
@@ -98,7 +98,7 @@ class Passes:
                 functools.partial(repeats.with_warnings, keys=keys, row=row, requests=fresh)
             )
         rows = self._approval_rows(keys, row, fresh)
-        ask, write_journal = await self._asking(start, rows), loaded.journal.take_pending()
+        ask, write_journal = await self._asking(start, rows, fresh), loaded.journal.take_pending()
 
         def store(tx: Tx) -> RunRow | None:
             if not write_journal(tx):
@@ -125,9 +125,8 @@ class Passes:
 
     async def _set_aside(self, keys: TenantKeys, row: RunRow, start: Start) -> RunRow | None:
         """Its journal is not loaded, since that may be what exhausts the memory."""
-        ask = await self._asking(
-            start, self._approval_rows(keys, row, [crashes.request_to_retry(row, start)])
-        )
+        requests = [crashes.request_to_retry(row, start)]
+        ask = await self._asking(start, self._approval_rows(keys, row, requests), requests)
 
         def set_aside(tx: Tx) -> RunRow | None:
             if not runs.holds(tx, row):
@@ -154,16 +153,22 @@ class Passes:
             keys, row, requests, timeout, bool(spec and (spec.webhook or self._catalog.webhook))
         )
 
-    async def _asking(self, start: Start, rows: list[ApprovalRow]) -> Callable[[Tx], None]:
+    async def _asking(
+        self, start: Start, rows: list[ApprovalRow], requests: list[Request]
+    ) -> Callable[[Tx], None]:
         """The write that opens these approvals and audits them."""
         authority, audit_keys = self._services.authority, await self._services.store.keyring.of(GATEWAY)
+        tenant = start.caller.tenant
+        rules = [
+            holding_rule(await authority.label(tenant, each.node), each.reasons) if each.reasons else None
+            for each in requests
+        ]
 
         def ask(tx: Tx) -> None:
             if rows:
                 approvals.insert(tx, rows)
-                chain(
-                    tx, audit_keys, *(authority.entry(start.caller, "approval_requested", r.id) for r in rows)
-                )
+                for each, rule in zip(rows, rules, strict=True):
+                    chain(tx, audit_keys, authority.entry(start.caller, "approval_requested", each.id, rule))
 
         return ask
 
