@@ -158,11 +158,12 @@ class Tool(Part, Generic[P, R]):
         call = self._parameters.bind(args, kwargs)
         values = {k: v for k, v in call.arguments.items() if k not in self._run_parameters}
         arguments = asked = plain(values)
-        call.arguments.update(dict.fromkeys(self._run_parameters, RunInfo(frame, frame.key)))
-        self._parameters.fill_defaults(call.arguments)
-        call.signature.bind(*call.args, **call.kwargs)  # a missing argument fails before any intent is stored
         fresh = run.journal.is_new(frame.key)
         span = StepRecorder(frame, self.name, "tool")
+        info = RunInfo(span.inside() if fresh else frame, frame.key)  # only a fresh call has a step
+        call.arguments.update(dict.fromkeys(self._run_parameters, info))
+        self._parameters.fill_defaults(call.arguments)
+        call.signature.bind(*call.args, **call.kwargs)  # a missing argument fails before any intent is stored
 
         async def work() -> Any:
             await guarding.note_use(frame, self.name)
