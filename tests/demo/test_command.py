@@ -79,7 +79,7 @@ def session(tmp_path_factory):
             seen.second = command("demo", "--once", "--dir", seen.folder)
             browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
             url = re.search(r"http://[\d.:]+", seen.printed)[0]
-            browser.open(re.search(r"http\S+/console\S+", seen.printed)[0]).close()
+            seen.first_run = browser.open(re.search(r"http\S+/console\S+", seen.printed)[0]).read().decode()
             seen.pages = {page: browser.open(f"{url}/console/{page}").read().decode() for page in PAGES}
             seen.answer = paste(seen.printed, "chat/completions")
             key = json.loads((seen.folder / "keys.json").read_text())["globex"]
@@ -145,6 +145,19 @@ def test_the_send_goes_once_and_only_after_its_approval(session):
 
     assert (approved < sent, key) == (True, "ops")
     assert re.search("Nobody is at the keyboard.*approved by `ops`.*sends 1 invoice", part(session, 4))
+
+
+def test_the_link_opens_the_first_run_which_shows_the_send_after_its_approval(session):
+    text = " ".join(re.sub("<[^>]+>", "", session.first_run).split())
+
+    assert "The rule tools.send_invoice.targets held it. It was approved by ops." in text
+    assert text.index("send_invoice was held") < text.index("after_sales called send_invoice")
+
+
+def test_a_graphs_mcp_call_lies_within_its_step_so_that_it_shows_as_one(session):
+    [(parent,)] = of_run(session, "A1007", "parent_span_id", "calls WHERE RUN AND model = 'send_invoice'")
+
+    assert of_run(session, "A1007", "span_id", "steps WHERE RUN AND kind = 'tool'") == [(parent,)]
 
 
 def test_a_cap_stops_a_loop(session):

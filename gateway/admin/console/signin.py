@@ -52,7 +52,8 @@ async def sign_in_by_link(request: AnyRequest) -> Response[str]:
         await gateway.sign_on.guesses.count(request.scope)
         return redirect(link("/login", refused=1))
     await gateway.sign_on.guesses.screen(request.scope, token, gateway.server.admin_token)
-    return await _admit(request, new_session(key_digest(token)), ROOT)
+    page = own_page(request.query_params.get("next", ""))
+    return await _admit(request, new_session(key_digest(token)), page)
 
 
 @post("/login")

@@ -13,7 +13,7 @@ from sluiceway.demo.folder import Folder
 from sluiceway.demo.screen import Screen
 from sluiceway.demo.settings import Model
 from sluiceway.demo.stage import Stage, open_stage
-from sluiceway.demo.story import Story
+from sluiceway.demo.story import TENANT, Story
 
 TRY = '{"model": "graph/support", "messages": [{"role": "user", "content": "Where is order A1002?"}]}'
 SCRIPTED = "Only the model's answers are scripted, by a stand-in with a made-up price."
@@ -35,24 +35,21 @@ async def show(
         if story.cancel():
             await asyncio.wait([story])
             return False
-        story.result()
-        _invite(stage, screen, serves=not once, keeps=keeps)
+        _invite(stage, screen, story.result(), serves=not once, keeps=keeps)
         if not once:
             await stop
     return True
 
 
-def _invite(stage: Stage, screen: Screen, *, serves: bool, keeps: bool) -> None:
+def _invite(stage: Stage, screen: Screen, run: str, *, serves: bool, keeps: bool) -> None:
     screen.heading("What to try next")
     if stage.folder.kept:
         screen.say(f"Kept as you changed it: {', '.join(stage.folder.kept)}", "yellow")
     if serves:
-        screen.say("Open the console. Decide what waits under Approvals, and see the loop under Waste.")
-        screen.paste(stage.console_link)
+        screen.say("Open the first run in the console. Then visit Approvals, where two wait, and Waste.")
+        screen.paste(stage.console_link(f"run?tenant={TENANT}&id={run}"))
         if stage.stand_in:
-            screen.say(
-                'Fix it: under Graphs, add "cracked" to the description of `after_sales`, and score it.'
-            )
+            screen.say('Fix the misroute: under Graphs, add "cracked" to `after_sales`, and score the edit.')
         screen.say("Ask the agents, as any OpenAI client would:")
         key = stage.keys["acme"]
         screen.paste(f"curl {stage.url}/v1/chat/completions -H 'Authorization: Bearer {key}' -d '{TRY}'")

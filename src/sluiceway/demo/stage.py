@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import aiohttp
 from starlette.applications import Starlette
@@ -37,10 +38,9 @@ class Stage:
     stand_in: StandIn | None
     urls: dict[str, str]
 
-    @property
-    def console_link(self) -> str:
+    def console_link(self, page: str) -> str:
         """It signs in with the admin token."""
-        return f"{self.url}/console/login?token={self.keys['admin']}"
+        return f"{self.url}/console/login?token={self.keys['admin']}&next=/console/{quote(page, safe='?=')}"
 
     def roll_out(self, version: str) -> None:
         """Edit the config, as an operator would, without waiting for the gateway to notice."""

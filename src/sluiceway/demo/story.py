@@ -36,10 +36,11 @@ class Story:
         self._asks = asks
         self._began = now()
 
-    async def tell(self) -> None:
+    async def tell(self) -> str:
+        """Returns the id of the first run."""
         if not self._stage.stand_in:
             await self._clients.check_model()
-        run = await self._clients.ask(TENANT, "customer-m", REQUEST)
+        run = await self._clients.ask(TENANT, "customer-17", REQUEST)
         recorded = await self._recorded(run)
         self._one_run(recorded)
         self._masked(recorded)
@@ -48,6 +49,7 @@ class Story:
         await self._capped()
         await self._billed()
         await self._scored()
+        return str(run["run_id"])
 
     def _one_run(self, recorded: Trajectory) -> None:
         self._screen.heading("1. A request crosses agents and an MCP tool, as one run")
@@ -102,13 +104,13 @@ class Story:
         keyboard.forget_typing()
         target = string(asked, "details", "to") or asked["details"]
         self._say(f"Send it to {target}? Type y or n. Or Enter alone, to decide in the console:", "green")
-        self._screen.paste(self._stage.console_link)
+        self._screen.paste(self._stage.console_link("approvals"))
         self._say(f"With no key pressed, the demo approves it in {keyboard.PATIENCE_SECONDS} seconds.", "dim")
         return await keyboard.ask(is_decided)
 
     async def _capped(self) -> None:
         self._screen.heading("5. A cap stops a loop")
-        recorded = await self._recorded(await self._clients.ask(TENANT, "customer-n", LOST_PARCEL))
+        recorded = await self._recorded(await self._clients.ask(TENANT, "customer-18", LOST_PARCEL))
         times = sum(hop.kind == "mcp" for hop in _calls(recorded.hops))
         self._say(f"Another customer's parcel is lost, and an agent asks the carrier {count(times, 'time')}.")
         rule = next((each["rule"] for each in recorded.audit if each["action"] == "denied"), None)
@@ -119,9 +121,9 @@ class Story:
 
     async def _billed(self) -> None:
         self._screen.heading("6. The bill adds up")
-        for version in "router", "model":
+        for version, first_user in ("router", 101), ("model", 1):
             self._stage.roll_out(version)
-            await self._clients.serve_customers()
+            await self._clients.serve_customers(first_user)
         await self._clients.leave_work_for_the_console()
         tenants, agents = [
             await cost_rows(self._store, [by], since=self._began) for by in ("tenant", "agent")

@@ -28,9 +28,9 @@ class Clients:
     async def latest(self, tenant: str, run: Object) -> Object:
         return await self._ok(tenant, f"/v1/runs/{run['id']}")
 
-    async def serve_customers(self) -> None:
+    async def serve_customers(self, first_user: int) -> None:
         """Play every conversation, approve its refunds, and label and score each of its runs."""
-        threads = enumerate(conversations(messages.customers()), 1)
+        threads = enumerate(conversations(messages.customers()), first_user)
 
         async def serve_some() -> None:
             for number, rows in threads:
@@ -48,7 +48,7 @@ class Clients:
     async def leave_work_for_the_console(self) -> None:
         """Two approvals to decide, and a denial to look into."""
         for tenant, text in LEFT_WAITING.items():
-            await self.ask(tenant, "customer-0", text)
+            await self.ask(tenant, "customer-19", text)
         await self._chat("globex", "premium")
 
     async def check_model(self) -> None:

@@ -24,6 +24,14 @@ async def test_no_admin_token_admits_nobody_as_admin(site):
         assert (await site.request("GET", address, key=None)).status == 401
 
 
+@pytest.mark.parametrize(
+    ("asked", "page"), [("/console/waste", "/console/waste"), ("//elsewhere", "/console")]
+)
+async def test_the_link_leads_on_only_to_a_page_of_the_console(desk, asked, page):
+    reply = await desk.visitor().get(f"/console/login?token={ADMIN_TOKEN}&next={asked}")
+    assert (reply.status, reply.headers["location"]) == (303, page)
+
+
 async def test_the_link_signs_in_and_takes_the_token_out_of_the_address(desk):
     visitor = desk.visitor()
     reply = await visitor.get(f"/console/login?token={ADMIN_TOKEN}")
