@@ -17,8 +17,7 @@ class _Handler(ResponseHandler):
         super().pause_reading()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        if self._was_paused:
-            self._was_paused = False
+        if self._was_paused:  # at any time, since the parser may act on a pause only after it has ended
             super().resume_reading(resume_parser)
 
 
