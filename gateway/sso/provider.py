@@ -29,6 +29,8 @@ TIMEOUT_SECONDS = 5
 LEEWAY_SECONDS = 30
 ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)]
 ALGORITHMS += ["Ed25519", "EdDSA"]  # RFC 9864 retired the second name, but providers still sign with it
+GOOGLE = "https://accounts.google.com"
+GOOGLES_OWN = ("@gmail.com", "@googlemail.com", ".gserviceaccount.com")
 
 Claims = dict[str, Any]
 
@@ -175,12 +177,16 @@ class Provider:
             ) from error
         except (JoseError, ValueError, TypeError, RecursionError) as error:
             raise _invalid("it does not bear the identity provider's signature") from error
+        if "xms_edov" in claims:  # Entra ID's name for it
+            claims.setdefault("email_verified", claims["xms_edov"])
         return claims
 
     def _person(self, claims: Claims) -> Person:
         email, groups = claims.get("email"), claims.get(self.settings.groups_claim)
         is_address = isinstance(email, str) and email.count("@") == 1 and email.isprintable()
         is_verified = is_address and claims.get("email_verified") in (True, "true")
+        if claims["iss"] == GOOGLE and not (claims.get("hd") or str(email).endswith(GOOGLES_OWN)):
+            is_verified = False  # a private account stays verified after its holder has lost the mailbox
         listed = groups if isinstance(groups, list) else [groups]  # a lone group may come without a list
         names = frozenset(each for each in listed if isinstance(each, str))
         return Person(claims["sub"], email if is_verified else None, names)

@@ -197,6 +197,20 @@ async def test_only_a_verified_address_in_the_domain_counts(office, provider):
         assert not await sees(other)
 
 
+async def test_google_vouches_only_for_addresses_that_it_hosts(office, provider, monkeypatch):
+    monkeypatch.setattr("sluiceway.gateway.sso.provider.GOOGLE", provider.url + "/")
+    for domain, expected in (("kiosk.example", 200), (None, 401)):
+        token = provider.token(groups=None, email="bo@kiosk.example", hd=domain)
+        assert await status(office, token, "/console/approvals") == expected
+
+
+async def test_entra_id_vouches_for_an_address_in_a_claim_of_its_own(browser, provider):
+    provider.userinfo = {"sub": "u1", "email": "bo@kiosk.example"}
+    claims = {"groups": None, "email": "bo@kiosk.example", "email_verified": None}
+    assert await browser.sign_in(**claims, xms_edov=False) == 403
+    assert await browser.sign_in(**claims, xms_edov=True) == 200
+
+
 async def test_keys_rotate_and_wrong_tokens_neither_flood_the_provider_nor_lock_people_out(office, provider):
     old = provider.token()
     assert await status(office, old) == 200
