@@ -284,6 +284,11 @@ class _Connection:
             if waiter := self._waiter(values.field(params, "progressToken")):
                 token = waiter.exchange.message.meta.get("progressToken")
                 waiter.notify(message | {"params": message["params"] | {"progressToken": token}})
+        elif method == CANCELLED:  # which ends a subscription, or else names a request of the server's own
+            waiter = self._waiter(id_ := values.field(params, "requestId"))
+            if waiter and waiter.exchange.message.method == messages.LISTEN:
+                ended = {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: id_}}
+                self._take_answer(messages.answer(id_, ended))
         elif (subscription := values.field(params, "_meta", SUBSCRIPTION_KEY)) is not None:
             if waiter := self._waiter(subscription):
                 _rename_subscription(params, waiter)
@@ -293,7 +298,7 @@ class _Connection:
             for each in self._waiters.values():
                 if each.exchange.message.verb == "GET" and ("list" in method or each.client in subscribers):
                     each.notify(message)
-        elif method != CANCELLED and (waiter := self._only_caller()):
+        elif waiter := self._only_caller():
             waiter.notify(message)
 
     def _waiter(self, id_: Json) -> _Waiter | None:

@@ -34,6 +34,8 @@ for line in sys.stdin:
         answer(asking, message.get("result") or message["error"])
     elif method == "resources/subscribe":
         say(id=id_, result={})
+    elif method == "subscriptions/listen":  # of 2026, in which this is how a server ends one
+        say(method="notifications/cancelled", params={"requestId": id_})
     elif method != "tools/call":
         if id_ is not None:
             say(id=id_, error={"code": -32602, "message": "Invalid request parameters"})

@@ -6,6 +6,7 @@ import json
 import psutil
 import pytest
 
+from sluiceway.gateway.mcp.messages import CAPABILITIES_KEY, FIRST_STATELESS, LISTEN, VERSION_KEY
 from tests.gateway.mcp.scripted import OLD_SERVER, call, initialize, message, post, refusal, value_of
 from tests.support.mcp_servers import COMMAND, connect
 from tests.support.site import Site, eventually
@@ -139,3 +140,14 @@ async def test_notifications_reach_their_subscribers_and_do_not_delay_a_shutdown
         assert (await next_message(other))["method"] == "notifications/tools/list_changed"
         await asyncio.wait_for(site.stop(), 10)
         assert await other.read() == b"\n"
+
+
+async def test_a_subscription_that_the_server_ends_is_ended_for_its_client(site):
+    await site.start()
+    meta = {VERSION_KEY: FIRST_STATELESS, CAPABILITIES_KEY: {}}
+    body = {"jsonrpc": "2.0", "id": "a", "method": LISTEN, "params": {"_meta": meta, "notifications": {}}}
+    headers = {"mcp-protocol-version": FIRST_STATELESS, "mcp-method": LISTEN}
+
+    reply = await asyncio.wait_for(site.request("POST", "/mcp/crm", body, headers=headers), 10)
+
+    assert (reply.json["id"], reply.json["result"]["resultType"]) == ("a", "complete")
