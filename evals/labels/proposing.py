@@ -14,7 +14,7 @@ from sluiceway.graph.calls import CallFailed, ModelReply, Models
 from sluiceway.graph.execution.replies import function_calls
 from sluiceway.graph.spec import GraphSpec, SupervisorSpec
 from sluiceway.policy.authority import Authority
-from sluiceway.policy.identity import Tags
+from sluiceway.policy.identity import Caller, Tags
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json, new_id, now
 from sluiceway.store.records.labels import BY_MODEL, Label
@@ -78,7 +78,6 @@ def question(model: str, offered: list[Member], run: Candidate) -> dict[str, Jso
         "model": model,
         "messages": [*messages, {"role": "user", "content": run.input}],
         "tools": [{"type": "function", "function": {"name": "label", "parameters": parameters}}],
-        "tool_choice": "required",
     }
 
 
@@ -107,6 +106,20 @@ async def propose_labels(
     result = Proposals(uncaptured=queue.uncaptured)
     pacer = Pacer(store.db, concurrency, max_cost)
 
+    forced = {"tool_choice": "required"}
+
+    async def chat(caller: Caller, request: dict[str, Json]) -> ModelReply:
+        """Thinking models refuse a forced call. They are then left to choose."""
+        was_forced = bool(forced)
+        try:
+            return await models.chat(caller, request | forced)
+        except CallFailed as error:
+            if not was_forced or error.status not in (400, 422):
+                raise
+        reply = await models.chat(caller, request)
+        forced.clear()
+        return reply
+
     async def ask(run: Candidate) -> None:
         offered = members(graphs.get(run.graph or ""), queue.names.get((run.tenant, run.graph), []))
         route, failure = None, "The model did not call `label` with known members."
@@ -115,7 +128,7 @@ async def propose_labels(
             # As the run's end user, so that erasing them also takes what this call captures.
             caller = msgspec.structs.replace(caller, user_id=run.user_id)
             caller = pacer.paying(caller, LABELLING_PREFIX + new_id("run"))
-            route = proposed_route(await models.chat(caller, question(model, offered, run)), offered)
+            route = proposed_route(await chat(caller, question(model, offered, run)), offered)
         except Refusal as refusal:
             failure = refusal.message
             if refusal.code != "budget_busy":  # other calls' holds, which will be freed

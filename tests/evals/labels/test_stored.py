@@ -10,7 +10,7 @@ from sluiceway.policy.identity import Tags
 from tests.evals.desk import ask, by_keyword, command, supervisor, write_rows
 from tests.support.site import key_entry
 from tests.support.stored_text import places_showing
-from tests.support.upstream import Say
+from tests.support.upstream import Say, json_reply
 
 
 @pytest.fixture(autouse=True)
@@ -161,6 +161,16 @@ async def test_a_model_that_gives_no_label_is_a_failure_with_its_cause(site, ups
     done = await command(site, "eval", "propose", "--model", "fast")
 
     assert (done.code, "The model did not call `label`" in done.err) == (1, True)
+
+
+async def test_a_model_that_refuses_a_forced_call_is_left_to_choose(site, upstream):
+    await ask(site, "billing please")
+    await site.gateway.redactor.flush()
+    refusal = json_reply({"error": {"message": "Thinking mode does not support this tool_choice"}}, 400)
+    label = Say(tools=[("label", {"route": ["billing"]})])
+    upstream.answer = lambda received: refusal if "tool_choice" in received.body else label
+
+    assert (await command(site, "eval", "propose", "--model", "fast", "--json")).json["labelled"] == 1
 
 
 async def test_importing_a_file_stores_its_labels(site):
