@@ -107,7 +107,7 @@ async def about_run(http: Http, runtime: Runtime) -> None:
     - The same request with only `{answer}` answers a question, with any key that may see the run.
     - `POST /v1/runs/ID/cancel` stops the run and its calls.
     """
-    caller = await http.identify()
+    caller = await http.identify(may_finish_work=True)
     match http.method, http.segments()[2:]:
         case "GET", [run]:
             query = dict(parse_qsl(http.query))

@@ -95,7 +95,9 @@ async def run_server(
         # The port stays open meanwhile, because agents in mid-task call back with their run tokens.
         state.is_draining, deadline = True, time.monotonic() + DRAIN_SECONDS
         try:
-            while (server.server_state.tasks or is_busy()) and time.monotonic() < deadline:
+            while (now := time.monotonic()) < deadline and (
+                server.server_state.tasks or now < state.follow_up_by or is_busy()
+            ):
                 await asyncio.sleep(0.02)
         finally:
             config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)

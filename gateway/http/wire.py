@@ -55,6 +55,8 @@ class ServerState:
     """In a sidecar, the key that stands in for whatever a caller sends."""
     refusal_observers: list[Callable[[Caller | None, Refusal], None]] = field(default_factory=list)
     is_draining: bool = False
+    follow_up_by: float = -math.inf
+    """A drain lasts at least until then, for a request that a client needs in order to finish."""
     store_failed_at: float = -math.inf
 
 
@@ -80,6 +82,7 @@ class Http:
         self._receive = receive
         self._send = send
         self._reserved: Reservation | None = None
+        self._is_unwelcome = False
 
     def segments(self) -> list[str]:
         """The path's parts, as the router counts them. It decodes before it splits, and so loses a %2F."""
@@ -89,7 +92,8 @@ class Http:
     def raw_path(self) -> str:
         return str(self.scope["raw_path"].decode(errors="replace"))
 
-    async def identify(self, credential: str | None = None) -> Caller:
+    async def identify(self, credential: str | None = None, *, may_finish_work: bool = False) -> Caller:
+        """A drain refuses a key here, unless the request may be one that finishes work in flight."""
         headers = self.headers
         if sum(map(len, headers)) + sum(map(len, headers.values())) > LARGEST_HEADERS:
             raise Refusal(431, "headers_too_large", f"The headers are larger than {LARGEST_HEADERS} bytes.")
@@ -99,10 +103,17 @@ class Http:
         if is_trusted and not (credential or "").startswith(TOKEN_PREFIX):
             credential = self.server.default_credential
         if self.server.is_draining and not (credential or "").startswith(TOKEN_PREFIX):
-            raise shutting_down()
+            self._is_unwelcome = True
+            if not may_finish_work:
+                raise shutting_down()
         self.caller = await self.server.authority.identify(credential, tags_in(headers))
         current_caller.set(self.caller)
         return self.caller
+
+    def refuse_if_draining(self) -> None:
+        """For a request that has turned out to start new work."""
+        if self._is_unwelcome:
+            raise shutting_down()
 
     def public_address(self) -> str:
         server, host = self.server, self.headers.get("host")

@@ -67,7 +67,8 @@ async def cancel_response(http: Http, models: Models) -> None:
 
 
 async def _about_response(http: Http, models: Models, action: str) -> None:
-    caller, response_id = await http.identify(), http.scope["path_params"]["response_id"]
+    caller = await http.identify(may_finish_work=True)
+    response_id = http.scope["path_params"]["response_id"]
     if not is_fit_for_path(response_id):
         raise not_found("response")
     keys = await models.core.store.keyring.of(caller.tenant)

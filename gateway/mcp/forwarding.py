@@ -24,8 +24,10 @@ class ForwardedStdio(Transport):
         self._core, self._stdio, self._settings = core, stdio, settings
         core.peers.handlers["stdio"] = self._answer
 
-    def transport_for(self, caller: Caller, server: str) -> Transport:
-        return self._stdio if self._home(caller, server) == self._core.peers.number else self
+    def transport_for(self, caller: Caller, server: str, message: Message) -> Transport:
+        """A client's answer goes by the database, which reaches a worker that is draining too."""
+        is_answer = "id" in message.body and not message.method
+        return self._stdio if is_answer or self._home(caller, server) == self._core.peers.number else self
 
     @contextlib.asynccontextmanager
     async def send(self, exchange: Exchange) -> AsyncIterator[ServerReply]:
@@ -51,10 +53,14 @@ class ForwardedStdio(Transport):
         core, settings = self._core, self._settings(caller, server)
         owned = Owned(core.ownership, await core.store.keyring.of(caller.tenant), caller, server)
         exchange = Exchange(server, settings, caller.tenant, owned, message, headers, version, session)
-        async with self._stdio.send(exchange) as reply:
-            if isinstance(reply.content, bytes):
-                yield reply.status, exchange.session, reply.content
-            else:
-                yield reply.status, exchange.session, None
-                async for event in reply.content:
-                    yield event
+        core.peers.listeners += exchange.is_listening
+        try:
+            async with self._stdio.send(exchange) as reply:
+                if isinstance(reply.content, bytes):
+                    yield reply.status, exchange.session, reply.content
+                else:
+                    yield reply.status, exchange.session, None
+                    async for event in reply.content:
+                        yield event
+        finally:
+            core.peers.listeners -= exchange.is_listening

@@ -72,6 +72,14 @@ class Message:
         return "method" in self.body and "id" in self.body
 
     @property
+    def finishes_work(self) -> bool:
+        """The SDK lists the tools after a call, to check its result, and drops the result if that fails."""
+        if not self.is_request:
+            return self.verb != "GET"
+        is_answer = "inputResponses" in self.params or "requestState" in self.params
+        return is_answer or self.method in (LIST, "ping", *TASK_METHODS)
+
+    @property
     def name(self) -> str | None:
         """The tool, prompt, resource or task that it is about."""
         return string(self.params, _NAMED_BY[self.method]) if self.method in _NAMED_BY else None

@@ -26,6 +26,7 @@ class Process:
     def __init__(self, name: str, settings: McpSettings, tenant: str) -> None:
         self._name, self._settings, self._tenant = name, settings, tenant
         self._complaints: deque[bytes] = deque(maxlen=2)
+        self._has_ended = False
 
     async def __aenter__(self) -> "Process":
         settings = self._settings
@@ -52,6 +53,7 @@ class Process:
 
     async def __aexit__(self, *_: object) -> None:
         assert self._child.stdin
+        was_unasked = self._has_ended
         self._child.stdin.close()
         for ending in signal.SIGTERM, signal.SIGKILL:
             with contextlib.suppress(TimeoutError):
@@ -60,7 +62,7 @@ class Process:
                 os.killpg(self._child.pid, ending)
         await asyncio.wait([self._draining], timeout=EXIT_SECONDS)
         self._draining.cancel()
-        if (self._child.returncode or 0) > 0:
+        if was_unasked or (self._child.returncode or 0) > 0:
             said = self._settings.scrubber(self._tenant).error(b"".join(self._complaints))[-1000:]
             text = said.decode(errors="replace").strip()
             log.error(
@@ -81,6 +83,7 @@ class Process:
             async for line in self._child.stdout:
                 if (message := reply_object(line)) and "jsonrpc" in message:
                     yield message
+            self._has_ended = True
         except ValueError:
             reason = f"`{self._name}` wrote a message of more than {LARGEST_EVENT} bytes."
             raise UpstreamFailure(502, "upstream_broken", reason) from None

@@ -55,7 +55,7 @@ class McpProxy(Adapter):
             _resume(exchange, sealed)
         if message.verb == "DELETE" and exchange.session:
             await owned.end(exchange.session)
-        transport = self._remote if settings.url else self._forwarded.transport_for(caller, name)
+        transport = self._remote if settings.url else self._forwarded.transport_for(caller, name, message)
         await core.pipeline.call(
             caller, McpCall(exchange, headers, transport, core.authority, self._pins), sink
         )

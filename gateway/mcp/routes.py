@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable
 from urllib.parse import urlsplit
 
@@ -10,7 +11,7 @@ from sluiceway.gateway.http.errors import unknown_path
 from sluiceway.gateway.http.routing import route
 from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.mcp import messages
-from sluiceway.gateway.mcp.messages import LISTEN, Message
+from sluiceway.gateway.mcp.messages import CALL, LISTEN, Message
 from sluiceway.gateway.mcp.proxy import McpProxy
 from sluiceway.gateway.pipeline.adapters import Registration
 from sluiceway.store.errors import Refusal
@@ -18,6 +19,7 @@ from sluiceway.store.errors import Refusal
 _TAGS = {"traceparent": "traceparent", "tracestate": "tracestate", "dev.sluiceway/run": "x-sluiceway-run"}
 """Keys of `_meta`, and the headers that they stand in for. A client sets its headers once for all calls."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+FOLLOW_UP_SECONDS = 1
 
 
 @route("/mcp/{rest:path}", "GET", "POST", "DELETE")
@@ -30,13 +32,15 @@ async def server(http: Http, proxy: McpProxy) -> None:
         raise unknown_path()
     _check_origin(http)
     key = path[1] if path else None  # for clients that can set no headers
-    caller = await http.identify(key)
+    caller = await http.identify(key, may_finish_work=True)
     if http.method == "POST":
         message = messages.read_message(await http.body())
         messages.check(message, http.headers)
         if tags := {header: tag for at, header in _TAGS.items() if (tag := string(message.meta, at))}:
             http.headers.update(tags)
-            caller = await http.identify(key)
+            caller = await http.identify(key, may_finish_work=True)
+    if not message.finishes_work:
+        http.refuse_if_draining()
     try:
         with http.until_disconnect():
             call = proxy.call(caller, name, message, http.headers, http)
@@ -47,6 +51,8 @@ async def server(http: Http, proxy: McpProxy) -> None:
         for observe in http.server.refusal_observers:
             observe(caller, refusal)
         await http.reply(messages.worded(refusal, message))
+    if http.server.is_draining and message.method == CALL:
+        http.server.follow_up_by = time.monotonic() + FOLLOW_UP_SECONDS
 
 
 def _check_origin(http: Http) -> None:

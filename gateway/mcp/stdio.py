@@ -34,6 +34,7 @@ from sluiceway.store.records.base import Json
 
 CANCELLED = "notifications/cancelled"
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
+STOPPED = "The gateway's process that ran this server shut down before the server had answered."
 MOST_UNREAD = 1000
 POLL_SECONDS = 0.25
 _QUESTIONS = {"sampling/createMessage": "sampling", "elicitation/create": "elicitation"}
@@ -367,5 +368,5 @@ class Stdio(Transport):
 
     async def close(self) -> None:
         for each in self._running:
-            each.stop()
+            each.stop(UpstreamFailure(502, "upstream_broken", STOPPED))
         await asyncio.gather(*(each.running for each in self._running))

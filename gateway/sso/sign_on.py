@@ -59,7 +59,7 @@ class SignOn:
         credential = credential_in(http.headers) or ""
         is_key = key_digest(credential) in self._authority.policies.by_digest
         if is_key or (person := await self.bearer(http.scope, credential)) is None:
-            return await http.identify()
+            return await http.identify(may_finish_work=True)
         rights, asked = await self.rights(person), dict(parse_qsl(http.query)).get("tenant")
         tenants = [name for name, each in rights.items() if each.approver and asked in (None, name)]
         if not tenants:

@@ -33,6 +33,8 @@ class Peers:
         self.others = [each for each in range(len(inboxes)) if each != number]
         self.handlers: dict[str, Handler] = {"lock": self._hold}
         """Every worker has the same ones."""
+        self.listeners = 0
+        """How many of the calls being answered never end, so that a drain must not wait for them."""
         self._inboxes = inboxes
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 

@@ -4,14 +4,17 @@ import signal
 
 import aiohttp
 import pytest
+from mcp import types
 
 from tests.support.a2a_agents import Town, answer_of, task_of
 from tests.support.faults import outcomes
+from tests.support.mcp_servers import COMMAND, connect
 from tests.support.site import eventually
 from tests.support.stored_text import places_showing
 from tests.support.upstream import DONE, Raw, Say, chunk
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 20}
+NEW_CALL = {"id": 1, "method": "tools/call", "params": {"name": "status"}}
 
 
 @pytest.fixture
@@ -63,6 +66,32 @@ async def test_sigterm_finishes_streams_and_tasks_and_turns_new_calls_away(site,
     assert await site.process.wait() == 0
     assert outcomes(await site.reconcile()) == {(200, None): 7}
     assert places_showing(site.data, "Question 4")
+
+
+async def test_a_tool_call_gets_its_answer_and_its_list_of_tools_while_draining(site):
+    site.policy("acme", pii={"capture": "none"}, allow={"mcp": ["*"]})
+    site.configure(mcp={"crm": {"command": COMMAND}})
+    await site.spawn()
+
+    async def answer_while_draining(*_):
+        await begin_draining(site)
+        assert (await site.request("POST", "/mcp/crm", {"jsonrpc": "2.0"} | NEW_CALL)).status == 503
+        return types.ElicitResult(action="accept", content={"reason": "moving"})
+
+    async with connect(site, mode="legacy", elicitation_callback=answer_while_draining) as client:
+        assert (await client.call_tool("close_account")).content[0].text == "Closed: moving"
+    assert await site.process.wait() == 0
+
+
+async def test_an_approver_decides_while_draining(site, upstream):
+    site.policy("acme", pii={"capture": "none"}, tools={"refund": {"approval": True}}, approval_wait=0)
+    await site.start()
+    upstream.script(Say(tools=[("refund", {"invoice": 7})]))
+    await site.chat()
+    site.gateway.server.is_draining = True
+    [waiting] = (await site.request("GET", "/v1/approvals", key="acme-ops")).json["data"]
+    decided = await site.request("POST", f"/v1/approvals/{waiting['id']}", {"approve": True}, key="acme-ops")
+    assert decided.json["status"] == "approved"
 
 
 async def test_a_run_that_nobody_waits_for_goes_on_while_draining(site, upstream, town):

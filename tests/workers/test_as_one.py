@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 
+import psutil
 import pytest
+from mcp import types
 
 from sluiceway.gateway.sso.failures import MOST_FAILURES
 from sluiceway.metering.shared_limits import TRUSTED_SECONDS
@@ -15,7 +17,7 @@ from tests.support.collector import Collector
 from tests.support.mcp_servers import COMMAND, connect
 from tests.support.prometheus import scrape
 from tests.support.replicas import GRAPHS, Model, begin, furnish
-from tests.support.site import EVERYTHING, HELLO, Site, eventually
+from tests.support.site import EVERYTHING, HELLO, Site, eventually, is_running
 from tests.support.upstream import Say, Upstream, json_reply
 
 QUIET = {"capture": "none"}
@@ -194,6 +196,27 @@ async def test_a_stdio_server_is_one_process_for_all_workers(site, mode):
         seen = [json.loads((await client.call_tool("status")).content[0].text) for _ in range(2)]
     assert seen[0] == seen[1] and seen[0]["seen"] == [["refund", 1], ["refund", 2]]
     assert progress == [1, 2, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skipped_turns", [0, 1])  # so that the call comes through each worker
+async def test_a_worker_that_drains_finishes_a_call_to_its_stdio_server(site, skipped_turns):
+    site.policy("acme", pii=QUIET, allow=EVERYTHING | {"mcp": ["*"]})
+    site.configure(mcp={"crm": {"command": COMMAND}})
+    await site.spawn()
+
+    async def answer_late(*_):
+        home.terminate()
+        await asyncio.sleep(1)
+        return types.ElicitResult(action="accept", content={"reason": "moving"})
+
+    options = {"headers": {"connection": "close"}, "mode": "legacy", "elicitation_callback": answer_late}
+    async with connect(site, **options) as client:
+        home = psutil.Process(json.loads((await client.call_tool("status")).content[0].text)["pid"]).parent()
+        for _ in range(skipped_turns):
+            await site.readiness()
+        assert (await client.call_tool("close_account")).content[0].text == "Closed: moving"
+        await eventually(lambda: not is_running(home), seconds=15)  # the client's GET stream is no work
 
 
 async def test_a_held_call_goes_on_when_another_worker_takes_the_approval(site, upstream):

@@ -82,11 +82,17 @@ class Worker:
         asyncio.get_running_loop().remove_reader(self._inbox.fileno())
 
     def is_needed(self) -> bool:
-        """For a worker with nothing in flight. Another's calls may yet need it, so the parent decides."""
+        """For a worker with nothing in flight. Another's calls may yet need it, so the parent decides.
+
+        After that, it finishes what the others have already sent to it.
+        """
         if not self._is_idle:
             self._is_idle = True
             self.report("idle")
-        return not self._parent.poll()
+        if not self._parent.poll():
+            return True
+        self.leave_connections()  # or a busy gateway would never let it go
+        return len(self._tasks) > self.peers.listeners
 
     def _take(self, adopt: Adopt) -> None:
         with contextlib.suppress(BlockingIOError):
