@@ -80,11 +80,10 @@ class Conversations:
         return msgspec.structs.replace(caller, thread=conversation.thread), conversation
 
     async def claim(self, caller: Caller, agent: str, conversation: Conversation, progress: Progress) -> None:
-        detail = conversation
         if progress.task_id:
-            await self._ownership.claim(caller, _tasks(agent), [progress.task_id], detail)
+            await self._ownership.claim(caller, _tasks(agent), [progress.task_id], conversation)
         if progress.context_id and progress.context_id not in conversation.chosen:
-            await self._ownership.claim(caller, _contexts(agent), [progress.context_id], detail)
+            await self._ownership.claim(caller, _contexts(agent), [progress.context_id], conversation)
 
     async def claim_if_free(
         self, caller: Caller, agent: str, conversation: Conversation, task_id: str

@@ -34,7 +34,7 @@ class AgentDecoder(Decoder):
         """`outward` turns the ids and addresses in a result into those that the caller knows."""
         self.progress = Progress()
         self._agent = agent
-        self._request = request
+        self._request, self._dialect = request, request.dialect
         self._outward = outward
         self._scrub = scrub
         self._was_scrubbed = False
@@ -87,7 +87,7 @@ class AgentDecoder(Decoder):
 
     def rewrite(self, value: Object) -> bool:
         mended = [mend(parts_of(each)) for each in objects(self._fields.get("artifacts"))]
-        changed = self._outward(self._result(value)) or any(mended) or self._was_scrubbed
+        changed = self._outward(self._dialect.result_in(value)) or any(mended) or self._was_scrubbed
         if self._kind == "artifactUpdate":
             self._ids = {key: either(self._fields, key) for key in ("taskId", "contextId")}
         return changed
@@ -100,15 +100,17 @@ class AgentDecoder(Decoder):
 
     def encode(self, channel: Hashable, text: str) -> bytes:
         assert isinstance(channel, tuple)
-        dialect = self._request.dialect
+        dialect = self._dialect
         artifact = {"artifactId": channel[0], "parts": [dialect.part(text)]}
         update = dialect.event("artifactUpdate", self._ids | {"artifact": artifact, "append": True})
         return json_event(self._request.answer(update))
 
     def _read(self, value: Object) -> None:
         self._kind, self._fields = None, {}
-        fields = unwrapped(self._result(value))[1]
-        has_failure = any(map(reports_failure, (fields, *objects(field(self._result(value), "tasks")))))
+        fields = unwrapped(self._dialect.result_in(value))[1]
+        has_failure = any(
+            map(reports_failure, (fields, *objects(field(self._dialect.result_in(value), "tasks"))))
+        )
         clean = self._scrub.value(value, is_error=has_failure)
         self._was_scrubbed = clean is not value
         if self._was_scrubbed:  # before anything is taken from it to be stored
@@ -119,17 +121,14 @@ class AgentDecoder(Decoder):
                 raise malformed(self._agent)
             self.error = code_of(value["error"])
         elif self._request.operation in _ABOUT_WORK:
-            self._kind, self._fields = unwrapped(self._result(value))
+            self._kind, self._fields = unwrapped(self._dialect.result_in(value))
             if self._kind is None:
                 raise malformed(self._agent)
             self.progress.take(self._kind, self._fields)
             if self.progress.state in FAILED and self._request.is_send:
                 self.error = f"task_{self.progress.state}"
-        elif self._request.dialect.binding == JSONRPC and "jsonrpc" not in value:
+        elif self._dialect.binding == JSONRPC and "jsonrpc" not in value:
             raise malformed(self._agent)
-
-    def _result(self, value: Object) -> Json:
-        return value.get("result") if self._request.dialect.binding == JSONRPC else value
 
     def _artifact_name(self) -> str:
         return str(either(self._fields.get("artifact"), "artifactId"))

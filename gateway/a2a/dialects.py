@@ -75,6 +75,9 @@ class Dialect(NamedTuple):
             return operation.path
         return "v1/card" if operation is Operation.CARD else f"v1/{operation.path}"
 
+    def result_in(self, body: Object) -> Json:
+        return body.get("result") if self.binding == JSONRPC else body
+
     def task_key(self, operation: Operation) -> str:
         """The JSON-RPC parameter that names the task."""
         by_task_id = PUSH_OPERATIONS[:1] if self.legacy else PUSH_OPERATIONS

@@ -1,6 +1,5 @@
 """A call to a remote agent, as the pipeline sees it."""
 
-import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from sluiceway.gateway.a2a.settings import AgentSettings
 from sluiceway.gateway.http.sse import json_event
 from sluiceway.gateway.pipeline.contract import ParsedRequest, Target
 from sluiceway.gateway.pipeline.slots import Slot
-from sluiceway.gateway.upstreams.client import Outgoing, passed_on, reply_object
+from sluiceway.gateway.upstreams.client import Outgoing, passed_on, reply_object, traceparent
 from sluiceway.gateway.upstreams.scrubbing import Scrubber
 from sluiceway.metering.budgets import Hold
 from sluiceway.policy.authority import Authority
@@ -118,8 +117,7 @@ class _AgentTarget(Target):
             self.request.continued.tokens[call.call_id] = time.time() + seconds
         headers = passed_on(self.request.headers, PASSED_HEADERS)
         if caller.trace_id:
-            span = call.span_id or caller.span_id or os.urandom(8).hex()
-            headers["traceparent"] = f"00-{caller.trace_id}-{span}-{int(caller.sampled):02x}"
+            headers["traceparent"] = traceparent(caller, call)
         if caller.tracestate:
             headers["tracestate"] = caller.tracestate
         if body is not None:

@@ -9,7 +9,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from sluiceway.conversation.values import Object, objects, string
-from sluiceway.gateway.a2a.dialects import JSONRPC, Dialect, Operation
+from sluiceway.gateway.a2a.dialects import Dialect, Operation
 from sluiceway.gateway.a2a.parts import parts_of, photo_part, text_of
 from sluiceway.gateway.a2a.progress import AT_REST, Progress, unwrapped
 from sluiceway.gateway.a2a.proxy import AgentProxy
@@ -166,10 +166,10 @@ class RemoteTask:
                 async with asyncio.timeout(CANCEL_SECONDS):
                     await self._call(Request.about(Operation.CANCEL, self._dialect, self._progress.task_id))
 
-    async def _take(self, value: Object, is_event: bool) -> None:
+    async def _take(self, value: Object) -> None:
         if value.get("error"):
             self._error = string(value, "error", "message") or "It gave no reason."
-        kind, fields = unwrapped(value.get("result") if self._dialect.binding == JSONRPC else value)
+        kind, fields = unwrapped(self._dialect.result_in(value))
         if kind:
             self._progress.take(kind, fields)
         if self._progress.task_id and self._progress.state not in AT_REST and not self._is_cancelling:

@@ -9,7 +9,6 @@ import msgspec
 
 from sluiceway.conversation.values import Object, objects, string
 from sluiceway.gateway.a2a.conversations import Conversation
-from sluiceway.gateway.a2a.dialects import JSONRPC
 from sluiceway.gateway.a2a.errors import invalid_params, malformed
 from sluiceway.gateway.a2a.exchange import AgentCall
 from sluiceway.gateway.a2a.parts import mend, parts_of
@@ -61,7 +60,7 @@ async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: S
     page, bodies = Page(request), list[Object]()
     tasks: dict[str, tuple[Conversation, Object]] = {}
 
-    async def take(body: Object, is_event: bool) -> None:
+    async def take(body: Object) -> None:
         bodies.append(body)
 
     request.params["pageSize"], reply = LARGEST_PAGE, Gatherer(take)
@@ -69,7 +68,7 @@ async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: S
         if (await proxy.call(caller, call, reply)).error:
             return await _send(sink, reply, bodies[-1])
         body = bodies.pop() if bodies else {}
-        if not isinstance(result := body.get("result") if request.dialect.binding == JSONRPC else body, dict):
+        if not isinstance(result := request.dialect.result_in(body), dict):
             raise malformed(name)
         listed = {str(each.get("id")): each for each in objects(result.get("tasks"))}
         own = await proxy.conversations.of_tasks(caller, name, list(listed))

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 class Persistence:
     def __init__(self, store: Store, authority: Authority, redactor: Redactor, state: State) -> None:
-        self.store, self.authority, self.redactor, self.state = store, authority, redactor, state
+        self.store, self.authority, self.state = store, authority, state
+        self.checkpoints = Checkpoints(store, authority, redactor)
         self.quota = CheckpointQuota(store, authority)
 
 
@@ -55,15 +56,6 @@ def _route(
     return route(f"/v1/langgraph/{name}", "POST")(handle)
 
 
-def _checkpoint_route(
-    name: str, kind: type[T], method: Callable[[Checkpoints, Caller, T], Awaitable[object]]
-) -> BaseRouteHandler:
-    def serve(parts: Persistence, caller: Caller, request: T) -> Awaitable[object]:
-        return method(Checkpoints(parts.store, parts.authority, parts.redactor), caller, request)
-
-    return _route(name, kind, serve)
-
-
 async def _store(
     parts: Persistence, caller: Caller, operations: list[messages.Operation]
 ) -> list[messages.Found]:
@@ -78,10 +70,10 @@ async def _path(parts: Persistence, caller: Caller, put: messages.PutPath) -> No
 
 
 ROUTES = [
-    _checkpoint_route("put", messages.PutCheckpoint, Checkpoints.put),
-    _checkpoint_route("writes", messages.PutWrites, Checkpoints.put_writes),
-    _checkpoint_route("find", messages.FindCheckpoints, Checkpoints.find),
-    _checkpoint_route("delete", messages.DeleteThread, Checkpoints.delete),
+    _route("put", messages.PutCheckpoint, lambda parts, *asked: parts.checkpoints.put(*asked)),
+    _route("writes", messages.PutWrites, lambda parts, *asked: parts.checkpoints.put_writes(*asked)),
+    _route("find", messages.FindCheckpoints, lambda parts, *asked: parts.checkpoints.find(*asked)),
+    _route("delete", messages.DeleteThread, lambda parts, *asked: parts.checkpoints.delete(*asked)),
     _route("store", list[messages.Operation], _store),
     _route("path", messages.PutPath, _path),
 ]

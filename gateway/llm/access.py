@@ -207,8 +207,6 @@ class Access:
         return [by_name[name] for name in names] if homes and homes[0].upstream_name in names else homes[:1]
 
     async def _destinations(self, caller: Caller, model: str, affinity: Affinity) -> Admitted:
-        if not model:
-            return Admitted(sorted(self._upstreams(caller), key=lambda to: not to.belongs_to(caller.tenant)))
         own = [to for to in self._directory().resolve(model) if to.serves(caller.tenant)]
         if not own:
             label = await self._authority.label(caller.tenant, model)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
 from sluiceway.conversation.values import Object, field, objects, string
 from sluiceway.gateway.http.sse import json_event
-from sluiceway.gateway.llm.decoding import ModelDecoder
+from sluiceway.gateway.llm.decoding import ModelDecoder, index_of
 from sluiceway.metering.usage import openai_usage
 from sluiceway.store.records.base import Json
 
@@ -65,7 +65,7 @@ class ChatDecoder(ModelDecoder):
         self._latest, self._misnumbered = event, []
         deltas: list[Delta] = []
         for choice in (choices := self._read_totals(event)):
-            index, delta = _index(choice), choice.get("delta")
+            index, delta = index_of(choice), choice.get("delta")
             message = self._merged.get(index) or self._merged.setdefault(
                 index, {"role": "assistant", "content": None}
             )
@@ -155,12 +155,12 @@ class ChatDecoder(ModelDecoder):
             self._read_usage(choice["usage"])
         stated = choice.get("finish_reason") or field(message, "finish_reason") or value.get("finish_reason")
         if stated and isinstance(stated, str) and stated != "null":
-            self.stated_reasons[_index(choice)] = stated
+            self.stated_reasons[index_of(choice)] = stated
             self.finish_reason = finish_reason(stated, self.has_calls)
             if stated == "error" and not self.error:  # OpenRouter
                 self._fail(choice.get("error"))
         else:
-            self.stated_reasons.setdefault(_index(choice), None)
+            self.stated_reasons.setdefault(index_of(choice), None)
 
     def _merge(self, into: Object, delta: Object, channel: Channel, deltas: list[Delta]) -> None:
         for key, value in delta.items():
@@ -185,7 +185,7 @@ class ChatDecoder(ModelDecoder):
                     items = _items_at(into, key)
                     self.has_calls |= key == "tool_calls"  # its name may come after its arguments
                     position = _position_of(item, items, is_call=key == "tool_calls")
-                    index = position if key == "tool_calls" else _index(item, position)
+                    index = position if key == "tool_calls" else index_of(item, position)
                     self._merge(items[position], item, (*channel, key, (position, index)), deltas)
                     if key == "tool_calls" and item.get("index") != position:
                         self._misnumbered.append((item, position))
@@ -216,11 +216,6 @@ class ChatDecoder(ModelDecoder):
             self._issue(value)
         if key != "id" or "id" not in into:  # some servers make up another for each fragment
             into[key] = value
-
-
-def _index(item: Object, otherwise: int = 0) -> int:
-    index = item.get("index")
-    return index if isinstance(index, int) else otherwise
 
 
 def _is_all_of(delta: Json, fragment: Delta) -> bool:

@@ -76,3 +76,8 @@ class ModelDecoder(Decoder):
         stated = (int(each) for each in said if len(each) == 3 and each.isdecimal() and "4" <= each < "6")
         worded = (status for word, status in _STATUSES.items() if any(word in each for each in said))
         self.error_status = next(stated, None) or next(worded, 502)
+
+
+def index_of(item: Object, otherwise: int = 0) -> int:
+    index = item.get("index")
+    return index if isinstance(index, int) else otherwise

@@ -27,9 +27,10 @@ class PipelineModels:
         raw = msgspec.json.encode(request | {"stream": True} if on_text else request)
         decoder, errors = ChatDecoder(), list[Object]()
 
-        async def take(value: Object, is_event: bool) -> None:
-            errors.extend([value] * bool(value.get("error")))
-            if not is_event:
+        async def take(value: Object) -> None:
+            if value.get("error"):
+                errors.append(value)
+            if not sink.is_stream:
                 return decoder.read_body(value)
             for delta in decoder.read_event(value) or ():
                 if on_text and delta.channel == (0, "delta", "content"):
@@ -42,8 +43,9 @@ class PipelineModels:
             call = (await self._models.call(caller, parsed, sink)).call
         except Unanswered as error:
             raise CallFailed(error.status, error.code, error.message) from error
-        messages, said = decoder.messages(), string(next(iter(errors), None), "error", "message")
-        if (code := string(next(iter(errors), None), "error", "code") or "").startswith("approval_"):
+        messages, first = decoder.messages(), errors[0]["error"] if errors else None
+        code, said = string(first, "code") or "", string(first, "message")
+        if code.startswith("approval_"):
             raise Refusal(403, code, said or "")
         if call.error == "permission_denied":
             raise Refusal(403, call.error, said or "The model called a tool that the policy denies.")

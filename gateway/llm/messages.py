@@ -4,15 +4,12 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from multidict import CIMultiDict
-
 from sluiceway.conversation.messages import is_signed
 from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
 from sluiceway.conversation.values import Object, count, field, objects, string
 from sluiceway.gateway.http.json import decode_object
 from sluiceway.gateway.http.sse import json_event
-from sluiceway.gateway.llm.decoding import ModelDecoder
-from sluiceway.gateway.llm.destinations import Destination
+from sluiceway.gateway.llm.decoding import ModelDecoder, index_of
 from sluiceway.gateway.llm.request import SEARCH_TOKENS, Count, Fields, Limits, ModelRequest
 from sluiceway.gateway.llm.signatures import signed_id
 from sluiceway.gateway.llm.slices import Layout
@@ -27,7 +24,6 @@ from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
 
-API_VERSION = "2023-06-01"
 DELTA_FIELDS = {
     "text_delta": "text",
     "input_json_delta": "partial_json",
@@ -38,8 +34,8 @@ DELTA_FIELDS = {
 DELTA_KINDS: dict[str, DeltaKind] = {"text_delta": "text", "input_json_delta": "arguments"}
 """Those that the gateway may change. Thinking is signed, and a compaction comes in one piece."""
 COUNTED_TOOLS = ("web_search", "web_fetch", "advisor")
-FETCHED_TOKENS = 50_000
 """The built-in tools that take `max_uses`."""
+FETCHED_TOKENS = 50_000
 LONGER_TOOL_PROMPT = 350
 BUILT_IN_TOOL_TOKENS = 1000
 COMPACTION_TRIGGER = 150_000
@@ -75,6 +71,7 @@ class Messages(ModelRequest):
     output_limit_fields = ("max_tokens",)
     key_header = "x-api-key"
     passed_headers = ("anthropic-version", "anthropic-beta")
+    default_headers = {"anthropic-version": "2023-06-01"}
     error_body = staticmethod(anthropic_error)
 
     @property
@@ -124,11 +121,6 @@ class Messages(ModelRequest):
                 tool["max_uses"] = count(tool.get("max_uses")) or share
             if anthropic_kind(tool) == "web_fetch":
                 tool["max_content_tokens"] = count(tool.get("max_content_tokens")) or FETCHED_TOKENS
-
-    def upstream_headers(self, to: Destination, tenant: str) -> CIMultiDict[str]:
-        headers = super().upstream_headers(to, tenant)
-        headers.setdefault("anthropic-version", API_VERSION)
-        return headers
 
     def decoder(self, is_masked: bool) -> "MessagesDecoder":
         return MessagesDecoder(
@@ -194,14 +186,14 @@ class MessagesDecoder(ModelDecoder):
     def read_event(self, event: Object) -> list[Delta]:
         match event.get("type"):
             case "content_block_delta" if isinstance(event.get("delta"), dict):
-                return self._read_delta(_index(event), event["delta"])
+                return self._read_delta(index_of(event), event["delta"])
             case "message_start" if isinstance(event.get("message"), dict):
                 self.read_body(event["message"])
                 self.usage_is_partial = True
             case "content_block_start" if isinstance(event.get("content_block"), dict):
-                self._open_block(_index(event), event["content_block"])
+                self._open_block(index_of(event), event["content_block"])
             case "content_block_stop":
-                self._close_block(_index(event))
+                self._close_block(index_of(event))
             case "message_delta":
                 self._read_totals(event, event.get("delta"))
                 self.usage_is_partial &= not isinstance(event.get("usage"), dict)
@@ -229,13 +221,15 @@ class MessagesDecoder(ModelDecoder):
         kind = string(value, "delta", "type")
         if kind == "thinking_delta":
             value["delta"]["thinking"] = ""
-        elif kind == "signature_delta" and is_signed(block := self.block(_index(value))):
+        elif kind == "signature_delta" and is_signed(block := self.block(index_of(value))):
             value["delta"]["signature"] = withheld(keys, block)["signature"]
         return True
 
     def closes(self, event: Object, channel: Hashable) -> bool:
         assert isinstance(channel, tuple)
-        return self.is_whole() or (event.get("type") == "content_block_stop" and _index(event) == channel[0])
+        return self.is_whole() or (
+            event.get("type") == "content_block_stop" and index_of(event) == channel[0]
+        )
 
     def encode(self, channel: Hashable, text: str) -> bytes:
         assert isinstance(channel, tuple)
@@ -301,11 +295,6 @@ class MessagesDecoder(ModelDecoder):
                 block["input"] = given  # as it was written, unless it can be read
                 block["input"] = given if (read := decode_object(given.encode())) is None else read
         return block
-
-
-def _index(event: Object) -> int:
-    index = event.get("index")
-    return index if isinstance(index, int) else 0
 
 
 def _hosted(tool: OfferedTool) -> HostedTool | None:

@@ -4,7 +4,7 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -38,6 +38,7 @@ LARGEST_CHUNK_TOKENS = 4096
 FREE_TOOLS = ("mcp", "video_read")
 """OpenAI's hosted tools that cost only their tokens."""
 
+T = TypeVar("T")
 Count = Annotated[int, Meta(le=LARGEST_COUNT)] | None
 ModelName = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
 
@@ -78,6 +79,7 @@ class ModelRequest(ABC):
     greeting: ClassVar[Object] = {"messages": [{"role": "user", "content": "Hi"}]}
     key_header: ClassVar[str] = "authorization"
     passed_headers: ClassVar[tuple[str, ...]] = ("openai-beta",)
+    default_headers: ClassVar[dict[str, str]] = {}
     error_body = staticmethod(openai_error)
     withholding_keys: TenantKeys | None = None
     """Set where replies are masked, to seal signed text, which cannot be."""
@@ -222,18 +224,14 @@ class ModelRequest(ABC):
                 body[each.field] = Raw(
                     raw if each.field == TOOLS else raw[raw.index(b',"content":') + 11 : -1]
                 )
-        return Outgoing(
-            "POST", to.url(self.path), self.upstream_headers(to, tenant), msgspec.json.encode(body)
-        )
+        headers = upstream_headers(type(self), self.headers, to, tenant)
+        return Outgoing("POST", to.url(self.path), headers, msgspec.json.encode(body))
 
     def adapt(self, body: Object, to: Destination, limits: Limits | None) -> None:  # noqa: B027
         """Change this attempt's copy of the settings."""
 
     def limit_tools(self, part: Object, limits: Limits) -> None:  # noqa: B027
         """Change a part of the request that offers tools, where each tool carries its own limits."""
-
-    def upstream_headers(self, to: Destination, tenant: str) -> CIMultiDict[str]:
-        return upstream_headers(type(self), self.headers, to, tenant)
 
     def _edited(self, of: Slice, limits: Limits | None, unowned: Collection[str]) -> bytes:
         if (value := without_translated_thinking(of.decoded())) is None:
@@ -263,10 +261,7 @@ class ModelRequest(ABC):
         return self._cache.read(self.keys, self.layout, name, raw)
 
     def _check(self) -> None:
-        try:
-            given = msgspec.convert(self.body, self.fields)
-        except msgspec.ValidationError as error:
-            raise bad_request(f"The body does not fit: {str(error).replace('`$.', '`')}.") from None
+        given = checked_fields(self.body, self.fields)
         if not all(map(str.isprintable, (given.model, *(given.models or ())))):
             raise bad_request("A `model` must be a name of printable characters.")
 
@@ -279,7 +274,16 @@ def upstream_headers(
     for name, value in (to.upstream.headers | to.credential_header(tenant, api.key_header)).items():
         # aiohttp keeps repeated headers only where their names are in one case.
         (headers.add if name.lower().endswith("-beta") else headers.__setitem__)(name.lower(), value)
+    for name, value in api.default_headers.items():
+        headers.setdefault(name, value)
     return headers
+
+
+def checked_fields(body: Object, kind: type[T], *, strict: bool = True) -> T:
+    try:
+        return msgspec.convert(body, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise bad_request(f"The body does not fit: {str(error).replace('`$.', '`')}.") from None
 
 
 def add_search(factors: CostFactors) -> None:

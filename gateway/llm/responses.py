@@ -14,9 +14,9 @@ from sluiceway.gateway.http.errors import openai_error
 from sluiceway.gateway.http.sse import json_event
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
-from sluiceway.gateway.llm.request import Count, Fields, Limits, ModelRequest
+from sluiceway.gateway.llm.request import Count, Fields, Limits, ModelRequest, upstream_headers
 from sluiceway.gateway.llm.slices import Layout, SliceCache
-from sluiceway.gateway.llm.stored_ids import issued_by_item
+from sluiceway.gateway.llm.stored_ids import container_of, issued_by_item
 from sluiceway.gateway.llm.tools import responses_tools
 from sluiceway.gateway.upstreams.client import Outgoing
 from sluiceway.metering.quotes import CostFactors, HostedTool
@@ -121,7 +121,8 @@ class StoredResponse(Responses):
     def encode(
         self, to: Destination, tenant: str, limits: Limits | None, unowned: Collection[str]
     ) -> Outgoing:
-        return Outgoing(self._method, to.url(*self._address), self.upstream_headers(to, tenant), None)
+        headers = upstream_headers(Responses, self.headers, to, tenant)
+        return Outgoing(self._method, to.url(*self._address), headers, None)
 
     def decoder(self, is_masked: bool) -> "ResponsesDecoder":
         return _StoredDecoder()
@@ -233,7 +234,7 @@ def _billed_uses(output: list[Object], response: Object) -> dict[str, int]:
     for number, item in enumerate(output):
         kind = string(item, "type") or ""
         tool = kind.removesuffix("_call")
-        container = string(item, "container_id") or string(item, "environment", "container_id")
+        container = container_of(item)
         is_free = tool in FREE_CALLS or item.get("status") == "failed" or (tool == "shell" and not container)
         is_page = tool == "web_search" and string(item, "action", "type") not in (None, "search")
         if tool != kind and not (is_free or is_page):

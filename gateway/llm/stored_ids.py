@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sluiceway.conversation.messages import INSTRUCTING
 from sluiceway.conversation.values import Object, field, objects, string
 from sluiceway.store.records.base import Json
 
@@ -120,13 +121,16 @@ def is_fit_for_path(stored_id: str) -> bool:
 
 def issued_by_item(item: Object) -> list[str | None]:
     """In one item of a Responses reply."""
-    container = string(item, "container_id") or string(item, "environment", "container_id")
-    named = [string(item, "id"), container]
+    named = [string(item, "id"), container_of(item)]
     for part in (*objects(item.get("content")), *objects(item.get("output"))):
         for note in objects(part.get("annotations")):
             if note.get("type") in ("container_file_citation", "file_path"):  # files that the model made
                 named.append(string(note, "file_id"))
     return named
+
+
+def container_of(item: Object) -> str | None:
+    return string(item, "container_id") or string(item, "environment", "container_id")
 
 
 def issued_by_block(block: Object) -> Iterator[str]:
@@ -174,7 +178,7 @@ def _in_text(message: Object) -> Iterator[Reference]:
             continue
         if role == "cache":
             yield from (Reference("cache", each.strip()) for each in _MOONSHOT_CACHE.findall(text) or [text])
-        elif role in ("system", "developer") or _STARTS_WITH_FILE.match(text):
+        elif role in INSTRUCTING or _STARTS_WITH_FILE.match(text):
             yield from (Reference("file", each) for each in _QWEN_FILE.findall(text))
 
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import msgspec
 from cachetools import LRUCache
 
+from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.access import Access, Admitted
 from sluiceway.gateway.llm.contents import Contents
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
-from sluiceway.gateway.llm.errors import missing_endpoint, with_note
+from sluiceway.gateway.llm.errors import missing_endpoint, upstream_refusal, with_note
 from sluiceway.gateway.llm.estimate import TokenEstimate
 from sluiceway.gateway.llm.limits import Corrections, OutputLimit, added_limits, corrected, output_limit
 from sluiceway.gateway.llm.pricing import Pricing
@@ -31,7 +32,7 @@ from sluiceway.gateway.llm.reshaping import Reshaped
 from sluiceway.gateway.llm.slices import Slice
 from sluiceway.gateway.llm.translation.hints import MOST_HINTS, refused_hints
 from sluiceway.gateway.llm.translation.losses import HEADER, Losses, Uncarried, fit_to_show
-from sluiceway.gateway.llm.translation.replies import TranslatedReply, reworded
+from sluiceway.gateway.llm.translation.replies import TranslatedReply
 from sluiceway.gateway.llm.translation.requests import CODECS, Translation, Translator, needs_translation
 from sluiceway.gateway.pipeline.contract import Decoder, Incoming, ParsedRequest, Target, UpstreamReply
 from sluiceway.gateway.upstreams.client import Outgoing
@@ -44,6 +45,7 @@ from sluiceway.metering.quotes import CostFactors, unpriced
 from sluiceway.metering.tokens import TokenCounter
 from sluiceway.metering.usage import Usage
 from sluiceway.policy.identity import Caller
+from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,28 @@ class Prepared(ParsedRequest, ABC):
     def greeting(self) -> "Prepared": ...
 
 
-class ModelTarget(Target):
+class ProviderTarget(Target):
+    """Any request at one provider."""
+
+    def __init__(self, caller: Caller, to: Destination, alias: str) -> None:
+        self.caller, self.to, self.alias, self.upstream = caller, to, alias, to.upstream_name
+        self.timeout, self.retries = to.timeout, to.upstream.retries
+        self.scrubber = to.scrubber(caller.tenant)
+
+    @abstractmethod
+    def error_body(self, refusal: Refusal) -> Object:
+        """In the caller's API."""
+
+    def encode_error(self, refusal: Refusal, headers: dict[str, str]) -> tuple[int, bytes]:
+        headers["content-type"] = "application/json"
+        return refusal.status, msgspec.json.encode(self.error_body(refusal))
+
+    def add_note(self, status: int, headers: dict[str, str], error: bytes, note: str) -> bytes:
+        headers["content-type"] = "application/json"
+        return with_note(status, error, note, self.error_body)
+
+
+class ModelTarget(ProviderTarget):
     request: Prepared
 
     def __init__(
@@ -87,14 +110,9 @@ class ModelTarget(Target):
         access: Access,
         metering: Metering,
     ) -> None:
-        self.request, self.alias, self.upstream = request, alias, to.upstream_name
+        super().__init__(caller, to, alias)
+        self.request, self._access = request, access
         self.model = (to.settings.model or alias) if request.factors else None
-        self.timeout, self.retries, self.scrubber = (
-            to.timeout,
-            to.upstream.retries,
-            to.scrubber(caller.tenant),
-        )
-        self._caller, self._to, self._access = caller, to, access
         self._metering, self._pricing = metering, metering.pricing
         self._take_factors(request.factors)
         self._codec = request.codec
@@ -108,7 +126,7 @@ class ModelTarget(Target):
 
     def translate(self) -> None:
         """Raises if the upstream's API cannot carry the request. A fallback waits until it is needed."""
-        request, to = self.request, self._to
+        request, to = self.request, self.to
         if self._translated_slices is request.codec.slices or not needs_translation(request.codec, to):
             return
         self._translation = self._metering.translator.translate(request.codec, to, self._pricing.family(to))
@@ -121,10 +139,10 @@ class ModelTarget(Target):
 
     def probe(self, is_capped: bool) -> Target | None:
         """Only a reply says which model a deployment is, and so what to hold for it."""
-        if not (is_capped and self._factors and self._pricing.is_unknown(self._to)):
+        if not (is_capped and self._factors and self._pricing.is_unknown(self.to)):
             return None
         probe = ModelTarget(
-            self.request.greeting(), self._caller, self._to, self.alias, self._access, self._metering
+            self.request.greeting(), self.caller, self.to, self.alias, self._access, self._metering
         )
         probe._is_probe = True
         return probe
@@ -135,23 +153,23 @@ class ModelTarget(Target):
         call.cost_usd = ZERO
         if factors:
             call.input_tokens, call.usage_source = self.request.estimate.rough(), "estimated"
-            tariff = self._pricing.tariff(self._to, factors.tier)
+            tariff = self._pricing.tariff(self.to, factors.tier)
             call.cost_usd = tariff.cost(Usage(input=call.input_tokens)) if tariff else None
             entry.wait_seconds, entry.discount = factors.wait_seconds, factors.discount
 
     async def quote(self, smallest_budget: Decimal) -> Quote:
         assert self._factors
-        if self._pricing.is_unknown(self._to) and not self._is_probe:
+        if self._pricing.is_unknown(self.to) and not self._is_probe:
             raise unpriced(f"the deployment behind `{self.alias}`", "`base_model`")
         known = self._metering.corrections.get(self._key, Corrections())
         self._limit = self._output_limit(known)
         quote, self._uncounted = await self._metering.quoter.quote(
-            self.request.estimate, self._factors, self._to, self.alias, self._limit, known, smallest_budget
+            self.request.estimate, self._factors, self.to, self.alias, self._limit, known, smallest_budget
         )
         return quote
 
     async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
-        codec, to, limits = self._codec, self._to, None
+        codec, to, limits = self._codec, self.to, None
         if hold and self._factors:
             fields = self._limit.stated | added_limits(
                 codec.body, self._limit, hold.output_limit or 0, to.provider
@@ -160,9 +178,9 @@ class ModelTarget(Target):
             limits = Limits(fields, hold.tool_uses)
         if self._translation:
             self._translation.drop(self._metering.corrections.get(self._key, Corrections()).hints)
-            return codec.encode(to, self._caller.tenant, self._translation.limits(limits), ())
+            return codec.encode(to, self.caller.tenant, self._translation.limits(limits), ())
         return codec.encode(
-            to, self._caller.tenant, limits, self.request.admitted.unowned.get(to.upstream_name, ())
+            to, self.caller.tenant, limits, self.request.admitted.unowned.get(to.upstream_name, ())
         )
 
     def decoder(self) -> Decoder:
@@ -198,21 +216,18 @@ class ModelTarget(Target):
         )
         missing = self.model and missing_endpoint(status, error, self.upstream, self._codec.path, advice)
         if missing:
-            headers["content-type"] = "application/json"
-            return status, msgspec.json.encode(self.request.codec.error_body(missing))
+            return self.encode_error(missing, headers)
         if self._translation is None:
             return status, error
-        headers["content-type"] = "application/json"
         self._report(headers, self._translation.losses)
-        return status, reworded(self._translation, status, error)
+        return self.encode_error(upstream_refusal(status, error), headers)
 
-    def add_note(self, status: int, headers: dict[str, str], error: bytes, note: str) -> bytes:
-        headers["content-type"] = "application/json"
-        return with_note(status, error, note, self.request.codec.error_body)
+    def error_body(self, refusal: Refusal) -> Object:
+        return self.request.codec.error_body(refusal)
 
     async def authorize_reply(self, call: Call) -> None:
         await self._access.authorize_reply(
-            self._caller, self.request.admitted, self._to, call, self._callers_decoder
+            self.caller, self.request.admitted, self.to, call, self._callers_decoder
         )
 
     def learn_from(self, status: int, error: bytes, hold: Hold | None) -> bool:
@@ -232,7 +247,7 @@ class ModelTarget(Target):
 
     def outlives_caller(self) -> bool:
         is_silent = not self.request.streams or not any(self._texts())
-        return is_silent or self._to.provider.finishes_streams or self._works_unseen()
+        return is_silent or self.to.provider.finishes_streams or self._works_unseen()
 
     def charge(self, entry: OpenCall, *, may_be_billed: bool, was_cut: bool) -> bool:
         call, factors, decoder = entry.call, self._factors, self._decoder
@@ -244,7 +259,7 @@ class ModelTarget(Target):
             return True
         went_on = was_cut and self.outlives_caller()
         if not decoder.error and (decoder.model or not was_cut):
-            self._pricing.note_reply(self._to, factors, decoder)
+            self._pricing.note_reply(self.to, factors, decoder)
         decoder.usage_is_partial |= not decoder.is_whole()
         is_reported = decoder.usage is not None and not decoder.usage_is_partial
         usage = (
@@ -262,20 +277,20 @@ class ModelTarget(Target):
     async def settled(self) -> None:
         """Charge a background response when it is first seen to have ended. Later looks find it closed."""
         pending, decoder, ledger = self.request.admitted.background_call, self._decoder, self._metering.ledger
-        if pending and decoder.is_final and (entry := await ledger.find_open(self._caller.tenant, pending)):
+        if pending and decoder.is_final and (entry := await ledger.find_open(self.caller.tenant, pending)):
             call = entry.call
             call.status, call.error, call.finish_reason = 200, None, decoder.finish_reason
             call.usage_source = "reported" if decoder.usage else "estimated"
             self._apply(
                 call, CostFactors(discount=entry.discount), decoder.usage or self._guess(call.input_tokens)
             )
-            if entry.hold.amount and not decoder.usage and self._pricing.family(self._to).hides_thinking:
+            if entry.hold.amount and not decoder.usage and self._pricing.family(self.to).hides_thinking:
                 call.cost_usd = dollars(entry.hold.amount)
             await ledger.settle(entry)
 
     @property
     def _key(self) -> tuple[str, str, str]:
-        return self._caller.tenant, self._to.upstream_name, self._to.model
+        return self.caller.tenant, self.to.upstream_name, self.to.model
 
     def _new_decoder(self) -> ModelDecoder:
         decoder = self._codec.decoder(is_masked=False)
@@ -283,7 +298,7 @@ class ModelTarget(Target):
         return decoder
 
     def _take_factors(self, factors: CostFactors | None) -> None:
-        if factors and self._to.settings.model and always_searches(self._to.model):
+        if factors and self.to.settings.model and always_searches(self.to.model):
             add_search(factors := msgspec.structs.replace(factors))
         self._factors = factors
 
@@ -291,21 +306,21 @@ class ModelTarget(Target):
         if losses:
             earlier = headers[HEADER].split(", ") if HEADER in headers else []
             headers[HEADER] = ", ".join(shown := fit_to_show([*earlier, *losses]))
-            self._metering.translator.count(self._caller.tenant, {*shown} - {*earlier})
+            self._metering.translator.count(self.caller.tenant, {*shown} - {*earlier})
 
     def _output_limit(self, known: Corrections) -> OutputLimit:
-        self._known, codec, provider = known, self._codec, self._to.provider
+        self._known, codec, provider = known, self._codec, self.to.provider
         if not (names := codec.output_limit_fields):
             return OutputLimit({}, 0, None)
         obeyed = provider.output_limits if NEW_LIMIT in names else names[:1]
-        first = known.name or (NEW_LIMIT if self._pricing.family(self._to).needs_new_limit else None)
+        first = known.name or (NEW_LIMIT if self._pricing.family(self.to).needs_new_limit else None)
         if first and (first in obeyed or (known.name and first in names)):
             obeyed = (first, *obeyed)
         return output_limit(codec.body, names, obeyed, provider)
 
     def _charge_no_less(self, entry: OpenCall, usage: Usage, went_on: bool) -> None:
         """With no usage to go by, a budget is charged the most that the provider may have billed."""
-        call, decoder, family = entry.call, self._decoder, self._pricing.family(self._to)
+        call, decoder, family = entry.call, self._decoder, self._pricing.family(self.to)
         usage.output = math.ceil(usage.output * family.token_margin)
         if decoder.usage is None:
             most = math.ceil(usage.input * family.token_margin) + self._uncounted
@@ -318,7 +333,7 @@ class ModelTarget(Target):
     def _works_unseen(self) -> bool:
         factors = self._factors
         return bool(
-            factors and (factors.tools or factors.thinks or self._pricing.family(self._to).hides_thinking)
+            factors and (factors.tools or factors.thinks or self._pricing.family(self.to).hides_thinking)
         )
 
     def _texts(self) -> list[str]:
@@ -337,7 +352,7 @@ class ModelTarget(Target):
         )
         call.output_tokens, call.reasoning_tokens = usage.output, usage.reasoning
         decoder = None if call.usage_source == "none" else self._decoder
-        costs = self._pricing.cost(self._to, factors, decoder, usage) if factors else (ZERO, ZERO, 0)
+        costs = self._pricing.cost(self.to, factors, decoder, usage) if factors else (ZERO, ZERO, 0)
         call.cost_usd, call.cache_savings_usd, call.cache_discount = costs
         if call.cost_usd is None and usage.input:
             _warn_unpriced(call.model, call.upstream, int(time.monotonic() // 3600))

@@ -11,7 +11,7 @@ import msgspec
 from sluiceway.conversation.messages import SIGNED_TEXT
 from sluiceway.conversation.values import Object, string
 from sluiceway.store.errors import bad_request
-from sluiceway.store.sealing import BrokenSeal, NewerSeal, TenantKeys
+from sluiceway.store.sealing import BrokenSeal, TenantKeys
 
 MARK = "sluiceway."
 _ROW = "thinking"
@@ -28,7 +28,7 @@ def put_back(keys: TenantKeys, block: Object) -> None:
     if (signature := string(block, "signature") or "").startswith(MARK):
         try:
             block |= msgspec.json.decode(keys.unseal(base64.b64decode(signature.removeprefix(MARK)), _ROW))
-        except (ValueError, BrokenSeal, NewerSeal):
+        except (ValueError, BrokenSeal):
             raise bad_request(
                 "A thinking block's `signature` has been changed, or is another tenant's."
             ) from None

@@ -1,7 +1,6 @@
 """A message to an MCP server, as the pipeline sees it."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import AsyncIterator, Iterable, Sequence
 from decimal import Decimal
@@ -18,7 +17,7 @@ from sluiceway.gateway.mcp.sessions import Task
 from sluiceway.gateway.mcp.transport import Exchange, ServerReply, Transport, event_of
 from sluiceway.gateway.pipeline.contract import ParsedRequest, Target, ToolUse
 from sluiceway.gateway.pipeline.slots import Slot
-from sluiceway.gateway.upstreams.client import Outgoing, Upstreams, reply_object
+from sluiceway.gateway.upstreams.client import Outgoing, Upstreams, reply_object, traceparent
 from sluiceway.metering.books import OpenCall
 from sluiceway.metering.budgets import Hold, Quote, Terms, picodollars
 from sluiceway.policy.authority import Authority
@@ -176,9 +175,7 @@ class _McpTarget(Target):
         """The transport makes the request, as it may need several."""
         caller, message = self._caller, self.request.message
         if caller.trace_id and self.request.is_recorded and "params" in message.body:
-            span = call.span_id or caller.span_id or os.urandom(8).hex()
-            parent = f"00-{caller.trace_id}-{span}-{int(caller.sampled):02x}"
-            self._exchange.headers["traceparent"] = parent
+            self._exchange.headers["traceparent"] = parent = traceparent(caller, call)
             message.body["params"] = message.params | {"_meta": message.meta | {"traceparent": parent}}
         return Outgoing(message.verb, "", {}, None)
 

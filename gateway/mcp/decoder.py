@@ -1,6 +1,6 @@
 """Following a server's reply on its way to the client."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -67,12 +67,6 @@ class McpDecoder(Decoder):
         if changes:
             value["result"] = self.result | changes
         return bool(changes)
-
-    def closes(self, event: Object, channel: Hashable) -> bool:
-        return True
-
-    def encode(self, channel: Hashable, text: str) -> bytes:
-        return b""  # MCP sends no text in pieces
 
     def _read_answer(self, message: Object) -> None:
         if message.get("error") is not None:

@@ -124,7 +124,7 @@ class PipelineTools:
             meta = {messages.VERSION_KEY: version, messages.CAPABILITIES_KEY: {}}
             params = params | {"_meta": meta}
 
-        async def take(value: Object, is_event: bool) -> None:
+        async def take(value: Object) -> None:
             reply.update({} if "method" in value else value)
 
         message, sink = messages.request(next(self._ids), method, params), Gatherer(take)

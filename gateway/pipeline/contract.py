@@ -138,13 +138,13 @@ class Decoder(ABC):
         """Change a body or an event in place before the caller sees it. Returns whether it did."""
         return False
 
-    @abstractmethod
     def closes(self, event: Object, channel: Hashable) -> bool:
         """Whether no more text can follow on a channel after this event."""
+        return True
 
-    @abstractmethod
     def encode(self, channel: Hashable, text: str) -> bytes:
-        """An event that carries nothing but this text."""
+        """An event that carries nothing but this text. Only a decoder that returns deltas needs it."""
+        raise NotImplementedError
 
 
 class ParsedRequest(ABC):

@@ -35,8 +35,8 @@ class Buffer:
 
 
 class Gatherer:
-    def __init__(self, take: Callable[[Object, bool], Awaitable[None]]) -> None:
-        """`take` gets the body or each event, and whether it is an event."""
+    def __init__(self, take: Callable[[Object], Awaitable[None]]) -> None:
+        """`take` gets the body or each event."""
         self.status, self.is_stream = 0, False
         self.headers: dict[str, str] = {}
         self._take = take
@@ -48,4 +48,4 @@ class Gatherer:
     async def send(self, data: bytes) -> None:
         for source in [event.data for event in self._parser.feed(data)] if self.is_stream else [data]:
             if source and (value := reply_object(source)) is not None:
-                await self._take(value, self.is_stream)
+                await self._take(value)

@@ -21,8 +21,9 @@ from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Res
 from sluiceway.gateway.http.sse import EventTooLarge
 from sluiceway.gateway.upstreams.connector import new_connector
 from sluiceway.metering.books import LONGEST_CALL_SECONDS
-from sluiceway.policy.identity import current_caller
+from sluiceway.policy.identity import Caller, current_caller
 from sluiceway.store.errors import Refusal
+from sluiceway.store.records.calls import Call
 
 CONNECT_SECONDS = 10
 LARGEST_REPLY = 128 * 2**20
@@ -284,3 +285,9 @@ def _address(url: str) -> tuple[URL, str | None]:
 @functools.lru_cache(maxsize=64)
 def _connect_timeout(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=None, connect=min(seconds, CONNECT_SECONDS))
+
+
+def traceparent(caller: Caller, call: Call) -> str:
+    """So that the upstream's spans lie under the call's own."""
+    span = call.span_id or caller.span_id or os.urandom(8).hex()
+    return f"00-{caller.trace_id}-{span}-{int(caller.sampled):02x}"

@@ -22,10 +22,11 @@ from sluiceway.gateway.llm.endpoints.decoder import EndpointDecoder
 from sluiceway.gateway.llm.endpoints.meters import Asked, Work
 from sluiceway.gateway.llm.endpoints.table import Endpoint
 from sluiceway.gateway.llm.endpoints.uploads import encode_form, is_form
-from sluiceway.gateway.llm.errors import missing_endpoint, with_note
-from sluiceway.gateway.llm.messages import API_VERSION, Messages, anthropic_error
+from sluiceway.gateway.llm.errors import missing_endpoint
+from sluiceway.gateway.llm.messages import Messages, anthropic_error
 from sluiceway.gateway.llm.request import upstream_headers
 from sluiceway.gateway.llm.stored_ids import Reference, presented_ids
+from sluiceway.gateway.llm.target import ProviderTarget
 from sluiceway.gateway.llm.tools import responses_tools
 from sluiceway.gateway.pipeline.contract import ParsedRequest, Target
 from sluiceway.gateway.pipeline.slots import Slot
@@ -59,8 +60,7 @@ def headers_for(
     to: Destination, tenant: str, given: MultiMapping[str], is_anthropics: bool
 ) -> dict[str, str]:
     joined = upstream_headers(Messages if is_anthropics else Chat, given, to, tenant)
-    headers = {name: ",".join(joined.getall(name)) for name in joined}
-    return {"anthropic-version": API_VERSION} | headers if is_anthropics else headers
+    return {name: ",".join(joined.getall(name)) for name in joined}
 
 
 class EndpointCall(ParsedRequest):
@@ -214,19 +214,16 @@ class EndpointCall(ParsedRequest):
             await authority.refuse(caller, refusal, observable=False)
 
 
-class EndpointTarget(Target):
+class EndpointTarget(ProviderTarget):
     """For a request that costs nothing."""
 
     request: EndpointCall
 
     def __init__(self, request: EndpointCall, caller: Caller, to: Destination, alias: str) -> None:
-        self.request, self.alias, self.upstream = request, alias, to.upstream_name
-        self.timeout, self.retries, self.scrubber = (
-            to.timeout,
-            0 if request.stores else to.upstream.retries,
-            to.scrubber(caller.tenant),
-        )
-        self.caller, self.to = caller, to
+        super().__init__(caller, to, alias)
+        self.request = request
+        if request.stores:
+            self.retries = 0
 
     def body(self) -> Object:
         body, unowned = self.request.asked.body, self.request.admitted.unowned.get(self.upstream, ())
@@ -264,14 +261,9 @@ class EndpointTarget(Target):
         missing = missing_endpoint(status, error, self.upstream, self.request.row.path, advice)
         if missing is None or self.request.ids:  # it may be the id that was not found
             return status, error
-        headers["content-type"] = "application/json"
-        return status, msgspec.json.encode(self._error_body(missing))
+        return self.encode_error(missing, headers)
 
-    def add_note(self, status: int, headers: dict[str, str], error: bytes, note: str) -> bytes:
-        headers["content-type"] = "application/json"
-        return with_note(status, error, note, self._error_body)
-
-    def _error_body(self, refusal: Refusal) -> Object:
+    def error_body(self, refusal: Refusal) -> Object:
         return anthropic_error(refusal) if self.request.is_anthropics else openai_error(refusal)
 
 

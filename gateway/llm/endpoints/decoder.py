@@ -1,7 +1,7 @@
 """Reading the reply of an endpoint in the table."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from decimal import Decimal
 
 from multidict import MultiMapping
@@ -83,9 +83,3 @@ class EndpointDecoder(ModelDecoder):
     def messages(self) -> list[Json]:
         text = string(self.body, "text") if self._endpoint.meter else None
         return [{"role": "assistant", "content": text}] if text else []
-
-    def closes(self, event: Object, channel: Hashable) -> bool:
-        return True
-
-    def encode(self, channel: Hashable, text: str) -> bytes:
-        raise NotImplementedError("It returns no deltas, so none is held back.")

@@ -6,7 +6,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-import msgspec
 from litestar.handlers import BaseRouteHandler
 
 from sluiceway.conversation.values import string
@@ -23,6 +22,7 @@ from sluiceway.gateway.llm.endpoints.meters import TRANSCRIPT, Asked, Fields
 from sluiceway.gateway.llm.endpoints.table import ENDPOINTS, Endpoint
 from sluiceway.gateway.llm.endpoints.uploads import is_form, read_form
 from sluiceway.gateway.llm.messages import anthropic_error
+from sluiceway.gateway.llm.request import checked_fields
 from sluiceway.gateway.llm.stored_ids import is_fit_for_path
 from sluiceway.gateway.pipeline.limiting import Limiter
 from sluiceway.gateway.pipeline.sinks import Buffer
@@ -120,10 +120,7 @@ async def _read(http: Http, caller: Caller, row: Endpoint, cleanup: contextlib.E
     for name in (*(name for name in body if name != name.casefold()), *(each.field for each in files)):
         if name.casefold() in Fields.__struct_fields__:
             raise bad_request(f"`{name}` must be spelled `{name.casefold()}`, and cannot be a file.")
-    try:
-        fields = msgspec.convert(body, Fields, strict=not has_form)
-    except msgspec.ValidationError as error:
-        raise bad_request(f"The body does not fit: {str(error).replace('`$.', '`')}.") from None
+    fields = checked_fields(body, Fields, strict=not has_form)
     if row.meter and not ((fields.model or row.default_model) and (fields.model or "").isprintable()):
         raise bad_request("`model` is required, as a name of printable characters.")
     return Asked(body, fields, files)

@@ -1,6 +1,5 @@
 """An upstream's reply in the caller's API, which the pipeline then treats like any other."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -9,11 +8,11 @@ import aiohttp
 import msgspec
 
 from sluiceway.conversation.prompts import ToolCall
-from sluiceway.conversation.values import field, objects, string
 from sluiceway.gateway.http.sse import Event, EventParser
 from sluiceway.gateway.http.streams import QUIET_SECONDS
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.encoders import Ending, encoder_for
+from sluiceway.gateway.llm.errors import upstream_refusal
 from sluiceway.gateway.llm.signatures import sealed
 from sluiceway.gateway.llm.translation.losses import HEADER, Losses, fit_to_show
 from sluiceway.gateway.llm.translation.ordering import Ordering
@@ -21,12 +20,7 @@ from sluiceway.gateway.llm.translation.reading import READERS
 from sluiceway.gateway.llm.translation.requests import Translation
 from sluiceway.gateway.pipeline.contract import Incoming
 from sluiceway.gateway.upstreams.client import UpstreamFailure, empty_reply, reply_object
-from sluiceway.gateway.upstreams.retries import is_too_long
 from sluiceway.metering.usage import Usage
-from sluiceway.store.errors import Refusal
-from sluiceway.store.records.base import Json
-
-LONGEST_ERROR = 2000
 
 
 class TranslatedReply:
@@ -60,7 +54,8 @@ class TranslatedReply:
             raise empty_reply()
         decoder.has_ended = True
         if decoder.error:
-            return reworded(self._translation, decoder.error_status or 502, data)
+            refusal = upstream_refusal(decoder.error_status or 502, data)
+            return msgspec.json.encode(self._translation.asked.error_body(refusal))
         self._encoder.model = decoder.model or self._encoder.model
         self._reader.finish(body)
         return msgspec.json.encode(self._encoder.whole(self._ending()))
@@ -115,7 +110,9 @@ class TranslatedReply:
             deltas = decoder.read_event(value)
             if decoder.error:
                 self._has_closed = True
-                events.append(self._encoder.failure(as_refusal(decoder.error_status or 502, event.data)))
+                events.append(
+                    self._encoder.failure(upstream_refusal(decoder.error_status or 502, event.data))
+                )
                 return
             self._open()
             self._reader.read_event(value, deltas or ())
@@ -151,27 +148,3 @@ class TranslatedReply:
         assert reason
         usage = decoder.usage if decoder.usage and not decoder.usage_is_partial else self._guess()
         return Ending(reason, usage)
-
-
-def reworded(translation: Translation, status: int, error: bytes) -> bytes:
-    return msgspec.json.encode(translation.asked.error_body(as_refusal(status, error)))
-
-
-def as_refusal(status: int, data: bytes) -> Refusal:
-    """The upstream's words stay, since clients match them. Those for a full context are added."""
-    body: Json = None
-    with contextlib.suppress(ValueError, RecursionError):
-        body = msgspec.json.decode(data)
-    body = next(iter(objects(body)), body)  # Gemini's is in a list
-    error = field(body, "error") or field(body, "response", "error") or field(body, "base_resp") or body
-    message = (
-        string(error, "message")
-        or string(error, "status_msg")
-        or string(error)
-        or data[:LONGEST_ERROR].decode(errors="replace")
-    )
-    code = string(error, "code") or string(error, "type") or "upstream_error"
-    if is_too_long(status, data):
-        code = "context_length_exceeded"  # on which Codex compacts, as Claude Code does on the words
-        message = message if "prompt is too long" in message else f"prompt is too long: {message}"
-    return Refusal(status, code, message)

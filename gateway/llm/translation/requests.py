@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 from cachetools import LRUCache
 
+from sluiceway.conversation.messages import INSTRUCTING
 from sluiceway.conversation.prompts import Thinking, ToolCall, Turn
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.destinations import Destination
@@ -110,7 +111,8 @@ class _Job:
         settings = self._reader.read_settings(request.body)
         losses = Losses(self._losses)
         tools = self._once(self._tools, [each for each in request.slices[:-1] if each.outline.tools])
-        first = list(itertools.takewhile(_instructs, messages := request.messages))
+        messages = request.messages
+        first = list(itertools.takewhile(lambda each: each.outline.role in INSTRUCTING, messages))
         instructions = self._once(self._instructions, first)
         turns, may_think = self._turns(messages[len(first) :])
         if request.endpoint == "messages" and messages and messages[-1].outline.role == "assistant":
@@ -206,7 +208,3 @@ class _Job:
 
 def needs_translation(request: ModelRequest, to: Destination) -> bool:
     return not to.speaks(request.endpoint) and request.endpoint in CODECS
-
-
-def _instructs(message: Slice) -> bool:
-    return message.outline.role in ("system", "developer")

@@ -21,8 +21,7 @@ from sluiceway.gateway.app.config import Config
 from sluiceway.gateway.app.gateway import Gateway, open_configured
 from sluiceway.gateway.llm.destinations import Destination, Directory
 from sluiceway.gateway.llm.endpoints.call import headers_for
-from sluiceway.gateway.llm.errors import missing_endpoint
-from sluiceway.gateway.llm.translation.replies import as_refusal
+from sluiceway.gateway.llm.errors import missing_endpoint, upstream_refusal
 from sluiceway.gateway.mcp.graph_calls import PipelineTools
 from sluiceway.gateway.mcp.proxy import McpProxy
 from sluiceway.gateway.sso.provider import Attempt, Provider
@@ -139,7 +138,7 @@ async def _upstream(client: Upstreams, to: Destination, tenant: str, models: lis
         missing.append(refusal)
     else:
         raise missing[0]
-    words = as_refusal(status, to.scrubber(tenant).error(body)).message
+    words = upstream_refusal(status, to.scrubber(tenant).error(body)).message
     said = f"{status}: {words[:200]}"
     if status in (401, 403):
         key = f"tenant_keys.{tenant}" if tenant else "api_key"
