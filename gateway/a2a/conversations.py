@@ -18,7 +18,7 @@ from sluiceway.store.records.base import Json, new_id
 from sluiceway.store.store import Store
 
 
-class Conversation(msgspec.Struct, kw_only=True):
+class AgentConversation(msgspec.Struct, kw_only=True):
     """What is noted with a task, for the calls about it that come later."""
 
     run_id: str
@@ -29,7 +29,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     tokens: dict[str, float] = {}
     """When the token of each call that set the agent to work on it expires."""
 
-    def show(self, value: Json) -> bool:
+    def restore_ids(self, value: Json) -> bool:
         """Put the caller's ids back, in place. Returns whether there were any."""
         changed, pending = False, [value] if self.chosen else []
         while pending:
@@ -48,11 +48,11 @@ class Conversations:
         self._store = store
         self._ownership = ownership
 
-    async def of_tasks(self, caller: Caller, agent: str, ids: Sequence[str]) -> dict[str, Conversation]:
+    async def of_tasks(self, caller: Caller, agent: str, ids: Sequence[str]) -> dict[str, AgentConversation]:
         """Those among the tasks that are the caller's."""
         return await self._own(caller, _tasks(agent), ids)
 
-    async def join(self, caller: Caller, agent: str, request: Request) -> tuple[Caller, Conversation]:
+    async def join(self, caller: Caller, agent: str, request: Request) -> tuple[Caller, AgentConversation]:
         """Find what the request continues, and give it the ids that the agent knows."""
         task_id = request.task_id
         earlier = (await self.of_tasks(caller, agent, [task_id])).get(task_id) if task_id else None
@@ -71,7 +71,7 @@ class Conversations:
             digest = keys.digest("a2a conversation", msgspec.json.encode((caller.user_id, shown)))
             at[key] = given = known.get(shown) or str(uuid.UUID(digest, version=4))
             chosen[given], thread = shown, thread or caller.thread or given
-        conversation = Conversation(
+        conversation = AgentConversation(
             run_id=earlier.run_id if earlier and not request.is_send else caller.run_id,
             thread=thread or caller.thread or new_id("a2a"),
             chosen=chosen,
@@ -79,25 +79,27 @@ class Conversations:
         )
         return msgspec.structs.replace(caller, thread=conversation.thread), conversation
 
-    async def claim(self, caller: Caller, agent: str, conversation: Conversation, progress: Progress) -> None:
+    async def claim(
+        self, caller: Caller, agent: str, conversation: AgentConversation, progress: Progress
+    ) -> None:
         if progress.task_id:
             await self._ownership.claim(caller, _tasks(agent), [progress.task_id], conversation)
         if progress.context_id and progress.context_id not in conversation.chosen:
             await self._ownership.claim(caller, _contexts(agent), [progress.context_id], conversation)
 
     async def claim_if_free(
-        self, caller: Caller, agent: str, conversation: Conversation, task_id: str
+        self, caller: Caller, agent: str, conversation: AgentConversation, task_id: str
     ) -> None:
         claims = await self._ownership.look_up(caller, _tasks(agent), [task_id])
         if not (claims.own or claims.foreign):
             await self._ownership.claim(caller, _tasks(agent), [task_id], conversation)
 
-    async def _own(self, caller: Caller, space: str, ids: Sequence[str]) -> dict[str, Conversation]:
+    async def _own(self, caller: Caller, space: str, ids: Sequence[str]) -> dict[str, AgentConversation]:
         if not ids:
             return {}
         claims = await self._ownership.look_up(caller, space, ids)
         own = claims.own.keys() - claims.shared
-        return {each: msgspec.convert(claims.own[each], Conversation) for each in own}
+        return {each: msgspec.convert(claims.own[each], AgentConversation) for each in own}
 
 
 def _tasks(agent: str) -> str:

@@ -179,9 +179,9 @@ class RemoteTask:
 
     async def _call(self, request: Request) -> None:
         self._error, headers = None, CIMultiDict({"a2a-version": self._dialect.version})
-        caller, exchange = await self._proxy.prepare(self._caller, self._agent, request, headers)
+        caller, prepared = await self._proxy.prepare(self._caller, self._agent, request, headers)
         try:
-            call = await self._proxy.call(caller, exchange, Gatherer(self._take))
+            call = await self._proxy.call(caller, prepared, Gatherer(self._take))
         except Unanswered as error:
             raise CallFailed(error.status, error.code, error.message) from error
         self._call_id = self._call_id or call.call_id

@@ -69,8 +69,6 @@ class EndedTokens:
         await self._store.db.write(end)
 
     async def has_ended(self, caller: Caller) -> bool:
-        sql, before = (
-            "SELECT 1 FROM ended_tokens WHERE call_id = ? AND ended_at < ?",
-            time.time() - GRACE_SECONDS,
-        )
+        sql = "SELECT 1 FROM ended_tokens WHERE call_id = ? AND ended_at < ?"
+        before = time.time() - GRACE_SECONDS
         return bool(await self._store.db.read(lambda tx: tx.one(sql, caller.parent_id, before)))

@@ -7,11 +7,11 @@ from typing import Protocol
 from multidict import MultiMapping
 
 from sluiceway.gateway.a2a import errors
+from sluiceway.gateway.a2a.call import AgentCall, Callee
+from sluiceway.gateway.a2a.card_cache import CardCache, Listing
 from sluiceway.gateway.a2a.cards import published
-from sluiceway.gateway.a2a.conversations import Conversation, Conversations
+from sluiceway.gateway.a2a.conversations import AgentConversation, Conversations
 from sluiceway.gateway.a2a.dialects import PUSH_OPERATIONS, Operation
-from sluiceway.gateway.a2a.directory import Directory, Listing
-from sluiceway.gateway.a2a.exchange import AgentCall, Callee
 from sluiceway.gateway.a2a.hops import EndedTokens, check_hop
 from sluiceway.gateway.a2a.progress import TERMINAL, Progress
 from sluiceway.gateway.a2a.request import Request
@@ -38,7 +38,7 @@ class AgentProxy(Adapter):
         super().__init__(core)
         self.agents: Mapping[str, AgentSettings] = {}
         self.conversations = Conversations(core.store, core.ownership)
-        self._directory = Directory(core.upstreams)
+        self._cards = CardCache(core.upstreams)
         self._ended = EndedTokens(core.store)
         core.authority.token_has_ended = self._ended.has_ended
 
@@ -46,7 +46,7 @@ class AgentProxy(Adapter):
         self.agents = config.agents
 
     async def listing(self, name: str) -> Listing:
-        return await self._directory.find(name, self._callee(name).settings)
+        return await self._cards.find(name, self._callee(name).settings)
 
     def scrubber(self, name: str) -> Scrubber:
         return self._callee(name).scrubber()
@@ -76,7 +76,7 @@ class AgentProxy(Adapter):
                 return True
             if request.operation in PUSH_OPERATIONS:
                 return show_configs(keys, name, result)
-            return request.operation is not Operation.LIST and conversation.show(result)
+            return request.operation is not Operation.LIST and conversation.restore_ids(result)
 
         claimed: tuple[str | None, str | None] = None, None
         has_ended = False
@@ -96,7 +96,7 @@ class AgentProxy(Adapter):
         return (await self.core.pipeline.call(caller, request, sink)).call
 
     async def note_delivery(
-        self, caller: Caller, name: str, conversation: Conversation, progress: Progress
+        self, caller: Caller, name: str, conversation: AgentConversation, progress: Progress
     ) -> None:
         """A notice can come before the reply that names its task, and can be the only word of its end."""
         if not progress.task_id:
@@ -111,4 +111,4 @@ class AgentProxy(Adapter):
         settings = self.agents.get(name)
         if settings is None:
             raise Refusal(404, "agent_not_found", f"There is no agent `{name}` in the config.")
-        return Callee(name, settings, self._directory, self.core.authority, self.conversations)
+        return Callee(name, settings, self._cards, self.core.authority, self.conversations)

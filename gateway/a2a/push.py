@@ -56,7 +56,7 @@ class PushRelay:
             "content-type": http.headers.get("content-type", "application/json")
         }
         request, conversation = Request(Operation.SUBSCRIBE, Dialect(REST), {}), subscription.conversation
-        decoder = AgentDecoder(agent, request, conversation.show, self._proxy.scrubber(agent))
+        decoder = AgentDecoder(agent, request, conversation.restore_ids, self._proxy.scrubber(agent))
         restorer = await core.redactor.restorer(await core.authority.scope(caller))
         events = EventRestorer(restorer, decoder, wants_json=False) if restorer else None
         digest = hashlib.sha256(msgspec.json.encode(notice)).hexdigest()

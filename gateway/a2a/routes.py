@@ -80,10 +80,10 @@ async def agent(http: Http, proxy: AgentProxy, hosted: HostedAgents, push: PushR
             return await hosted.serve(http, caller, name, request)
         if request.is_send:
             caller = msgspec.structs.replace(caller, route=route_to(caller, name))
-        caller, exchange = await proxy.prepare(caller, name, request, http.headers, address)
+        caller, prepared = await proxy.prepare(caller, name, request, http.headers, address)
         if request.operation is Operation.LIST:
-            return await list_tasks(proxy, caller, exchange, http)
-        await proxy.call(caller, exchange, http)
+            return await list_tasks(proxy, caller, prepared, http)
+        await proxy.call(caller, prepared, http)
     return None
 
 

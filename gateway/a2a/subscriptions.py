@@ -10,7 +10,7 @@ import msgspec
 from yarl import URL
 
 from sluiceway.conversation.values import Object, field, string
-from sluiceway.gateway.a2a.conversations import Conversation
+from sluiceway.gateway.a2a.conversations import AgentConversation
 from sluiceway.gateway.a2a.errors import invalid_params, no_push
 from sluiceway.gateway.a2a.request import Request
 from sluiceway.gateway.pipeline.adapters import Core
@@ -34,11 +34,11 @@ class Subscription(msgspec.Struct, array_like=True):
     """The address and the credentials that the caller gave."""
     subscriber: str
     """A run token, so that deliveries end with the caller's key or end user."""
-    conversation: Conversation
+    conversation: AgentConversation
 
 
 async def divert(
-    core: Core, caller: Caller, agent: str, request: Request, conversation: Conversation
+    core: Core, caller: Caller, agent: str, request: Request, conversation: AgentConversation
 ) -> None:
     """Check each address in the request against the policy, and put the gateway's in its place."""
     for config in request.push_configs():

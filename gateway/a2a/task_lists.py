@@ -8,9 +8,9 @@ from datetime import datetime
 import msgspec
 
 from sluiceway.conversation.values import Object, objects, string
-from sluiceway.gateway.a2a.conversations import Conversation
+from sluiceway.gateway.a2a.call import AgentCall
+from sluiceway.gateway.a2a.conversations import AgentConversation
 from sluiceway.gateway.a2a.errors import invalid_params, malformed
-from sluiceway.gateway.a2a.exchange import AgentCall
 from sluiceway.gateway.a2a.parts import mend, parts_of
 from sluiceway.gateway.a2a.progress import either
 from sluiceway.gateway.a2a.proxy import AgentProxy
@@ -58,7 +58,7 @@ class Page:
 async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: Sink) -> None:
     request, name = call.parsed, call.callee.name
     page, bodies = Page(request), list[Object]()
-    tasks: dict[str, tuple[Conversation, Object]] = {}
+    tasks: dict[str, tuple[AgentConversation, Object]] = {}
 
     async def take(body: Object) -> None:
         bodies.append(body)
@@ -73,7 +73,7 @@ async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: S
         listed = {str(each.get("id")): each for each in objects(result.get("tasks"))}
         own = await proxy.conversations.of_tasks(caller, name, list(listed))
         tasks |= {task_id: (conversation, listed[task_id]) for task_id, conversation in own.items()}
-        request.params["pageToken"], call.is_later_page = string(either(result, "nextPageToken")), True
+        request.params["pageToken"], call.skips_rate_limits = string(either(result, "nextPageToken")), True
         if not request.params["pageToken"]:
             break
     picked = page.pick({task_id: _updated(task) for task_id, (_, task) in tasks.items()})
@@ -87,8 +87,8 @@ def _updated(task: Object) -> float:
     return 0
 
 
-async def _shown(proxy: AgentProxy, caller: Caller, conversation: Conversation, task: Object) -> Json:
-    conversation.show(task)
+async def _shown(proxy: AgentProxy, caller: Caller, conversation: AgentConversation, task: Object) -> Json:
+    conversation.restore_ids(task)
     for artifact in objects(task.get("artifacts")):
         mend(parts_of(artifact))
     scope = await proxy.core.authority.scope(msgspec.structs.replace(caller, thread=conversation.thread))

@@ -75,12 +75,12 @@ class RunAttributor:
         self._recorder = Recorder(authority, redactor)
 
     async def place(self, caller: Caller, conversation: Conversation, headers: Mapping[str, str]) -> _Placed:
-        is_hooks = caller.run_named and HOPS_HEADER in headers
-        if caller.run_proven or (_is_tagged(caller) and RUN_HEADER not in headers and not is_hooks):
+        is_from_hook = caller.run_named and HOPS_HEADER in headers
+        if caller.run_proven or (_is_tagged(caller) and RUN_HEADER not in headers and not is_from_hook):
             return _Placed(caller)
         try:
             keys, request = await self._store.keyring.of(caller.tenant), Request(conversation, headers)
-            if is_hooks or _is_tagged(caller):
+            if is_from_hook or _is_tagged(caller):
                 return await self._follow(keys, caller, request, headers.get(HOPS_HEADER))
             return await self._infer(keys, caller, request)
         except Exception as error:

@@ -149,10 +149,8 @@ class ByHistory:
         rows += evidence.by_handles(self._tx, [handles[each] for each in ids if each not in counted])
         rows = list(filter(self._search.may_join, rows))
         for call_id, handle in handles.items():
-            candidates, is_awaited = (
-                [each for each in rows if each.key.handle == handle],
-                call_id in self._turn.awaited,
-            )
+            candidates = [each for each in rows if each.key.handle == handle]
+            is_awaited = call_id in self._turn.awaited
             if is_awaited and candidates and (call_id in counted or len(candidates) > 1):
                 placement.is_urgent = True  # or the next run with this id would find two that are open
             if candidates and (issue := self._choose(candidates, is_awaited)):

@@ -46,10 +46,8 @@ class ByTask:
             )
             return None
         issue = min(candidates, key=lambda each: (each.progress, each.key.entry))
-        run, name = (
-            self._search.run_of(issue),
-            issue.agent or self._placement.introduced or self._search.name_of(self._fingerprint),
-        )
+        run = self._search.run_of(issue)
+        name = issue.agent or self._placement.introduced or self._search.name_of(self._fingerprint)
         self._evidence.advance(issue.key, Progress.TAKEN)
         self._placement.is_urgent = True
         if turn.is_relayed and turn.said and turn.said.outline.speaker:

@@ -77,10 +77,8 @@ class Issuer:
     def _note_call(self, call: Part, reply: Reply) -> None:
         placement, keys = self._placement, self._evidence.keys
         tool, arguments = self._request.tools.get(call.name), call.arguments()
-        target, named = (
-            conventions.handoff_in(call, arguments, tool),
-            conventions.agent_in(arguments, call.name),
-        )
+        target = conventions.handoff_in(call, arguments, tool)
+        named = conventions.agent_in(arguments, call.name)
         texts = conventions.texts_in(arguments)
         names_agent = bool(target or named) or conventions.speaks_of_agent(call.name)
         is_agent = names_agent or bool(tool and conventions.speaks_of_agent(tool.description))

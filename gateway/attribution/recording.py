@@ -104,10 +104,8 @@ def _merged(stored: Run | None, own: Run) -> Run:
     merged.hops, merged.positions = dict(merged.hops), dict(merged.positions)
     for position in own.positions.values():
         merged.place(position)
-    merged.first_agent, merged.has_input = (
-        own.first_agent or merged.first_agent,
-        own.has_input or merged.has_input,
-    )
+    merged.first_agent = own.first_agent or merged.first_agent
+    merged.has_input = own.has_input or merged.has_input
     return merged
 
 

@@ -14,7 +14,7 @@ from sluiceway.gateway.langgraph.messages import (
     Saved,
     Write,
 )
-from sluiceway.gateway.langgraph.threads import Shelf, open_shelf
+from sluiceway.gateway.langgraph.threads import Threads, open_threads
 from sluiceway.gateway.langgraph.tracing import Tracing
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
@@ -33,17 +33,17 @@ class Checkpoints:
         self._redactor = redactor
 
     async def put(self, caller: Caller, put: PutCheckpoint) -> None:
-        shelf = await open_shelf(self._store, self._authority, caller, "write", put.namespace)
+        threads = await open_threads(self._store, self._authority, caller, "write", put.namespace)
         checkpoint, tracing = put.checkpoint, await self._tracing(caller, put.namespace)
-        thread, subgraph = shelf.digest(checkpoint.thread), shelf.digest(checkpoint.subgraph)
+        thread, subgraph = threads.digest(checkpoint.thread), threads.digest(checkpoint.subgraph)
         progress = put.progress and await tracing.vetted_progress(put.progress)
 
         def write(tx: Tx) -> None:
-            own, owner, trail = shelf.enter(tx, thread)
+            own, owner, trail = threads.enter(tx, thread)
             body = own.seal(checkpoint, thread, subgraph, checkpoint.id)
             values = [
                 (caller.tenant, thread, version, own.seal(put.values[channel], thread, version))
-                for version, channel in _versions(shelf, checkpoint).items()
+                for version, channel in _versions(threads, checkpoint).items()
                 if channel in put.values
             ]
             tx.many("INSERT INTO langgraph_values VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
@@ -60,20 +60,22 @@ class Checkpoints:
         tracing.queue_snapshots(self._redactor, thread)
 
     async def put_writes(self, caller: Caller, put: PutWrites) -> None:
-        shelf = await open_shelf(self._store, self._authority, caller, "write", put.namespace)
-        thread, checkpoint = shelf.digest(put.thread), shelf.digest(put.subgraph, put.checkpoint)
+        threads = await open_threads(self._store, self._authority, caller, "write", put.namespace)
+        thread, checkpoint = threads.digest(put.thread), threads.digest(put.subgraph, put.checkpoint)
         tracing = await self._tracing(caller, put.namespace)
         task = put.task and await tracing.vetted_task(put.task)
 
-        def rows(own: Shelf, wanted: Callable[[int], bool]) -> list[tuple[object, ...]]:
-            slots = ((shelf.digest(each.task, each.index), each) for each in put.writes if wanted(each.index))
+        def rows(own: Threads, wanted: Callable[[int], bool]) -> list[tuple[object, ...]]:
+            slots = (
+                (threads.digest(each.task, each.index), each) for each in put.writes if wanted(each.index)
+            )
             return [
                 (caller.tenant, thread, checkpoint, slot, own.seal(each, thread, checkpoint, slot))
                 for slot, each in slots
             ]
 
         def write(tx: Tx) -> None:
-            own, owner, trail = shelf.enter(tx, thread)
+            own, owner, trail = threads.enter(tx, thread)
             kept, replaced = rows(own, lambda index: index >= 0), rows(own, lambda index: index < 0)
             insert = "INSERT INTO langgraph_writes VALUES (?, ?, ?, ?, ?) ON CONFLICT"
             tx.many(f"{insert} DO NOTHING", kept)
@@ -88,19 +90,19 @@ class Checkpoints:
         tracing.queue_snapshots(self._redactor, thread)
 
     async def find(self, caller: Caller, find: FindCheckpoints) -> Page:
-        shelf = await open_shelf(self._store, self._authority, caller, "read", find.namespace)
+        threads = await open_threads(self._store, self._authority, caller, "read", find.namespace)
         is_short = find.thread is not None and find.limit == 1
         return await (self._store.db.read if is_short else self._store.db.scan)(
-            lambda tx: _page(tx, shelf, find)
+            lambda tx: _page(tx, threads, find)
         )
 
     async def delete(self, caller: Caller, delete: DeleteThread) -> None:
-        shelf = await open_shelf(self._store, self._authority, caller, "write", delete.namespace)
-        thread = shelf.digest(delete.thread)
+        threads = await open_threads(self._store, self._authority, caller, "write", delete.namespace)
+        thread = threads.digest(delete.thread)
 
         def write(tx: Tx) -> None:
             tx.lock(f"langgraph {thread}")
-            if shelf.find(tx, thread):
+            if threads.find(tx, thread):
                 tx.run("DELETE FROM langgraph_threads WHERE tenant = ? AND thread = ?", caller.tenant, thread)
 
         await self._store.db.write(write)
@@ -110,22 +112,22 @@ class Checkpoints:
         return Tracing(self._authority, caller, await self._authority.scope(caller), graph)
 
 
-def _versions(shelf: Shelf, checkpoint: Checkpoint) -> dict[str, str]:
+def _versions(threads: Threads, checkpoint: Checkpoint) -> dict[str, str]:
     """Each channel, by the digest under which its value in this checkpoint is kept."""
-    return {shelf.digest(checkpoint.subgraph, *each): each[0] for each in checkpoint.versions.items()}
+    return {threads.digest(checkpoint.subgraph, *each): each[0] for each in checkpoint.versions.items()}
 
 
-def _page(tx: Tx, shelf: Shelf, find: FindCheckpoints) -> Page:
-    caller = shelf.caller
+def _page(tx: Tx, threads: Threads, find: FindCheckpoints) -> Page:
+    caller = threads.caller
     conditions: dict[str, tuple[object, ...]] = {
-        "tenant = ? AND namespace = ?": (caller.tenant, shelf.namespace)
+        "tenant = ? AND namespace = ?": (caller.tenant, threads.namespace)
     }
     if not caller.may_see("anybody"):
         conditions["user_id IN ('', ?)"] = (caller.user_id or "",)
     if find.thread is not None:
-        conditions["thread = ?"] = (shelf.digest(find.thread),)
+        conditions["thread = ?"] = (threads.digest(find.thread),)
     if find.subgraph is not None:
-        conditions["subgraph = ?"] = (shelf.digest(find.subgraph),)
+        conditions["subgraph = ?"] = (threads.digest(find.subgraph),)
     if find.id is not None:
         conditions["id = ?"] = (find.id,)
     if find.before is not None:
@@ -141,7 +143,7 @@ def _page(tx: Tx, shelf: Shelf, find: FindCheckpoints) -> Page:
     )
     page, size = Page(), 0
     for thread, subgraph, id_, body, user_id in rows:
-        own = shelf.of_user(tx, user_id)
+        own = threads.of_user(tx, user_id)
         saved = _load(tx, own, thread, own.unseal(body, Checkpoint, thread, subgraph, id_))
         page.saved.append(saved)
         size += len(body) + sum(len(value) for _, value in saved.values.values())
@@ -151,26 +153,27 @@ def _page(tx: Tx, shelf: Shelf, find: FindCheckpoints) -> Page:
     if (
         rows
         and find.subgraph == ""
-        and (found := shelf.find(tx, rows[0][0]))
+        and (found := threads.find(tx, rows[0][0]))
         and found.trail.status != "done"
     ):
         page.unfinished_run = found.trail.run_id
     return page
 
 
-def _load(tx: Tx, shelf: Shelf, thread: str, checkpoint: Checkpoint) -> Saved:
-    channels, tenant = _versions(shelf, checkpoint), shelf.caller.tenant
+def _load(tx: Tx, threads: Threads, thread: str, checkpoint: Checkpoint) -> Saved:
+    channels, tenant = _versions(threads, checkpoint), threads.caller.tenant
     values: dict[str, Blob] = {}
     for start in range(0, len(channels), VALUES_PER_QUERY):
         some = list(channels)[start : start + VALUES_PER_QUERY]
         where = f"tenant = ? AND thread = ? AND version IN ({marks(some)})"
         sql = f"SELECT version, body FROM langgraph_values WHERE {where}"
         for version, body in tx.all(sql, tenant, thread, *some):
-            values[channels[version]] = shelf.unseal(body, tuple[str, bytes], thread, version)
-    digest = shelf.digest(checkpoint.subgraph, checkpoint.id)
+            values[channels[version]] = threads.unseal(body, tuple[str, bytes], thread, version)
+    digest = threads.digest(checkpoint.subgraph, checkpoint.id)
     sql = "SELECT slot, body FROM langgraph_writes WHERE tenant = ? AND thread = ? AND checkpoint = ?"
     writes = [
-        shelf.unseal(body, Write, thread, digest, slot) for slot, body in tx.all(sql, tenant, thread, digest)
+        threads.unseal(body, Write, thread, digest, slot)
+        for slot, body in tx.all(sql, tenant, thread, digest)
     ]
     writes.sort(key=lambda each: (each.task_path, each.task, each.index))
     return Saved(checkpoint=checkpoint, values=values, writes=writes)

@@ -20,7 +20,7 @@ from sluiceway.gateway.langgraph.messages import (
     PutItem,
     SearchItems,
 )
-from sluiceway.gateway.langgraph.threads import shelf_user
+from sluiceway.gateway.langgraph.threads import namespace_user
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.state import State
@@ -87,7 +87,7 @@ class Items:
         at = time.time()
         stored = msgspec.json.encode(_Stored(value, before.created_at if before else at, at))
         version = await self._state.put(caller, root, key, stored, ttl=put.seconds)
-        user_id = shelf_user(self._authority, caller, root) or ""
+        user_id = namespace_user(self._authority, caller, root) or ""
         keys = await self._store.keyring.of(caller.tenant, user_id)
         row = caller.tenant, user_id, keys.digest("langgraph root", root)
         sql = (
@@ -149,7 +149,7 @@ class Items:
             name: row
             for name, row in named
             if self._authority.allows(caller, "read", name)
-            and shelf_user(self._authority, caller, name) == row[1]
+            and namespace_user(self._authority, caller, name) == row[1]
         }
 
     async def _forget_root(self, row: tuple[str, str, str, int]) -> None:

@@ -34,10 +34,8 @@ class CheckpointQuota:
         self._uses = defaultdict[str, _Use](_Use)
 
     async def admit(self, caller: Caller, size: int) -> None:
-        use, quota = (
-            self._uses[caller.tenant],
-            self._authority.policy(caller.tenant).state.max_checkpoint_bytes,
-        )
+        use = self._uses[caller.tenant]
+        quota = self._authority.policy(caller.tenant).state.max_checkpoint_bytes
         async with use.measuring:
             seems_full = use.measured + use.added + size > quota
             if use.added > quota // 100 or (seems_full and time.monotonic() > use.at + FULL_SECONDS):

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Shelf:
+class Threads:
     """The threads of one state namespace, for a caller whom the policy lets in."""
 
     caller: Caller
@@ -30,7 +30,7 @@ class Shelf:
     def digest(self, *names: str | int) -> str:
         return self.keys.digest("langgraph", msgspec.json.encode((self.namespace, *names)))
 
-    def of_user(self, tx: Tx, user_id: str) -> "Shelf":
+    def of_user(self, tx: Tx, user_id: str) -> "Threads":
         """A thread is sealed under the key of its end user, whoever writes to it."""
         return replace(self, keys=self.keys.for_user(tx, user_id))
 
@@ -45,8 +45,8 @@ class Shelf:
         row = self._row(tx, thread)
         if row is None or not self.caller.may_see(row[0]):
             return None
-        shelf = self.of_user(tx, row[0])
-        return Thread(shelf, row[0], shelf.unseal(row[1], Trail, "trail", thread))
+        threads = self.of_user(tx, row[0])
+        return Thread(threads, row[0], threads.unseal(row[1], Trail, "trail", thread))
 
     def enter(self, tx: Tx, thread: str) -> "Thread":
         """Lock a thread for writing. A new one belongs to the caller's end user."""
@@ -71,25 +71,27 @@ class Shelf:
 
 
 class Thread(NamedTuple):
-    shelf: Shelf
+    threads: Threads
     """With the keys of the thread's end user."""
     user_id: str
     trail: Trail
 
 
-async def open_shelf(
+async def open_threads(
     store: Store, authority: Authority, caller: Caller, access: Literal["read", "write"], namespace: str
-) -> Shelf:
+) -> Threads:
     await authority.require(caller, access, namespace)
-    user_id = shelf_user(authority, caller, namespace)
+    user_id = namespace_user(authority, caller, namespace)
     if user_id is None:
         message = "This namespace is kept per end user. Name one in the config's `sluiceway_user`."
         refusal = Refusal(403, "permission_denied", message, rule="state.per_user")
         await authority.refuse(caller, refusal, observable=False)
     keys = await store.keyring.of(caller.tenant)
-    return Shelf(caller, keys, keys.digest("langgraph namespace", msgspec.json.encode((namespace, user_id))))
+    return Threads(
+        caller, keys, keys.digest("langgraph namespace", msgspec.json.encode((namespace, user_id)))
+    )
 
 
-def shelf_user(authority: Authority, caller: Caller, namespace: str) -> str | None:
+def namespace_user(authority: Authority, caller: Caller, namespace: str) -> str | None:
     """Empty for a namespace that the tenant shares. None where it needs an end user, and none is named."""
     return caller.user_id if matches(authority.policy(caller.tenant).state.per_user, namespace) else ""

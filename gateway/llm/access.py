@@ -27,6 +27,8 @@ ANYONE = "*"
 
 @dataclass(slots=True)
 class Admitted:
+    """Where a request may go, and what was learnt of the stored ids in it."""
+
     destinations: list[Destination]
     """The target and its fallbacks, as far as the caller may use them for this request."""
     larger: tuple[str, ...] = ()

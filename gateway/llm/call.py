@@ -1,4 +1,4 @@
-"""The model APIs' adapter: a request that a codec has read, as the pipeline sees it."""
+"""The model APIs' adapter: a parsed request, as the pipeline sees it."""
 
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from sluiceway.gateway.llm.balancing import affinity_of
 from sluiceway.gateway.llm.defaults import with_defaults
 from sluiceway.gateway.llm.destinations import Destination, Directory
 from sluiceway.gateway.llm.estimate import TokenEstimate
-from sluiceway.gateway.llm.limits import Corrections
+from sluiceway.gateway.llm.output_limits import Corrections
 from sluiceway.gateway.llm.pricing import Pricing
 from sluiceway.gateway.llm.quoting import Quoter
 from sluiceway.gateway.llm.request import ModelRequest
@@ -25,7 +25,7 @@ from sluiceway.gateway.llm.settings import ModelSettings
 from sluiceway.gateway.llm.signatures import signed_blocks
 from sluiceway.gateway.llm.slice_parts import settings_part, slice_part
 from sluiceway.gateway.llm.slices import SliceCache, as_body
-from sluiceway.gateway.llm.target import Metering, ModelTarget, Prepared, able_targets
+from sluiceway.gateway.llm.target import BaseModelCall, Metering, ModelTarget, able_targets
 from sluiceway.gateway.llm.tools import is_run_by_provider
 from sluiceway.gateway.llm.translation.requests import Translator
 from sluiceway.gateway.pipeline.adapters import Adapter, Core
@@ -88,7 +88,7 @@ class Models(Adapter):
         return attempt
 
 
-class ModelCall(Prepared):
+class ModelCall(BaseModelCall):
     kind = "llm"
     takes_defaults = True
 
@@ -97,7 +97,7 @@ class ModelCall(Prepared):
         self._parts: list[Part] = []
         self._given: list[Part] = []
         self._with_defaults: list[tuple[ModelCall, Object]] = []
-        self.codec = request
+        self.parsed = request
         self.factors = request.cost_factors()
         self.admitted = Admitted([])
         self.is_masked = False
@@ -109,30 +109,30 @@ class ModelCall(Prepared):
     @functools.cached_property
     def estimate(self) -> TokenEstimate:
         assert self.factors
-        return TokenEstimate(self.codec, self.factors, self.admitted.stored_tokens, self._models.counter)
+        return TokenEstimate(self.parsed, self.factors, self.admitted.stored_tokens, self._models.counter)
 
     def permissions(self) -> Iterable[tuple[Kind, str]]:
-        return self.codec.permissions()
+        return self.parsed.permissions()
 
     def offered_tools(self) -> Sequence[OfferedName]:
         return [
             OfferedName(string(each.definition, "name") or each.name, each.name, is_run_by_provider(each))
-            for each in self.codec.tools
+            for each in self.parsed.tools
         ]
 
     def identity(self) -> bytes | None:
-        codec = self.codec
-        if not (self.conversation or codec.endpoint in ("responses.retrieve", "responses.cancel")):
+        parsed = self.parsed
+        if not (self.conversation or parsed.endpoint in ("responses.retrieve", "responses.cancel")):
             return None
-        settings = {name: value for name, value in codec.body.items() if name not in BOOKKEEPING}
+        settings = {name: value for name, value in parsed.body.items() if name not in BOOKKEEPING}
         stated = msgspec.json.encode((self.endpoint, self.streams, settings), order="sorted")
-        return b"".join([stated, *(each.digest for each in codec.slices[:-1])])
+        return b"".join([stated, *(each.digest for each in parsed.slices[:-1])])
 
     async def authorize(self, caller: Caller) -> tuple[Caller, Sequence[ModelTarget]]:
-        references = [each for part in self.codec.slices for each in part.outline.references]
+        references = [each for part in self.parsed.slices for each in part.outline.references]
         is_balanced = self._models.directory.is_balanced
-        self._affinity = affinity_of(caller, self.codec if is_balanced else None)
-        self.admitted = await self._models.access.admit(caller, self.codec.model, references, self._affinity)
+        self._affinity = affinity_of(caller, self.parsed if is_balanced else None)
+        self.admitted = await self._models.access.admit(caller, self.parsed.model, references, self._affinity)
         caller = self.admitted.acting(caller)
         candidates = [each for each in self.admitted.candidates() if self.reaches(each[0])]
         usual = [await self._target(caller, to, False) for to, is_larger in candidates if not is_larger]
@@ -153,7 +153,7 @@ class ModelCall(Prepared):
     async def _target(self, caller: Caller, to: Destination, is_larger: bool) -> ModelTarget:
         models, request = self._models, self
         if to.settings.defaults and self.takes_defaults:
-            request = ModelCall(models, with_defaults(self.codec, to.settings.defaults))
+            request = ModelCall(models, with_defaults(self.parsed, to.settings.defaults))
             request.admitted = self.admitted
             self._with_defaults.append((request, to.settings.defaults))
         alias = await models.core.authority.label(caller.tenant, to.alias)
@@ -164,31 +164,31 @@ class ModelCall(Prepared):
         target.is_larger = is_larger
         return target
 
-    def greeting(self) -> "ModelCall":
-        return ModelCall(self._models, self.codec.smallest())
+    def as_probe(self) -> "ModelCall":
+        return ModelCall(self._models, self.parsed.as_probe())
 
     def estimated_tokens(self) -> int:
         return self.estimate.likely() if self.factors else 0
 
     def messages(self, keys: TenantKeys) -> Sequence[RawMessage]:
-        return self.codec.messages
+        return self.parsed.messages
 
     def masking_thread(self, caller: Caller) -> str | None:
-        return f"responses {self.admitted.chain or caller.run_id}" if self.codec.keeps_history else None
+        return f"responses {self.admitted.chain or caller.run_id}" if self.parsed.keeps_history else None
 
     async def slots(self, caller: Caller) -> list[Slot]:
-        """One for each slice, which holds it as a `Part`."""
-        self.is_masked, codec = True, self.codec
+        """One for each slice, which holds it as a `Part`. From here on the call counts as masked."""
+        self.is_masked, parsed = True, self.parsed
         for variant, _ in self._with_defaults:
             variant.is_masked = True
-        if any(each.outline.token_ids for each in codec.slices):
+        if any(each.outline.token_ids for each in parsed.slices):
             raise Refusal(403, "pii_blocked", UNREADABLE_TOKENS, rule="pii.upstream")
-        # They must return as they were written.
+        # Blocks that the provider signed for this caller must go back to it unchanged.
         issued: Collection[str] = ()
-        if signed := [id_ for each in codec.slices for id_ in each.outline.signed_ids]:
+        if signed := [id_ for each in parsed.slices for id_ in each.outline.signed_ids]:
             issued = await self._models.access.issued_to(caller, self.admitted, signed)
-        self._parts = [slice_part(codec.layout, each, issued) for each in codec.slices[:-1]]
-        self._parts.append(settings_part(codec.layout, codec.body))
+        self._parts = [slice_part(parsed.layout, each, issued) for each in parsed.slices[:-1]]
+        self._parts.append(settings_part(parsed.layout, parsed.body))
         self._given = self._parts.copy()
         return [Slot(self._parts, at) for at in range(len(self._parts))]
 
@@ -196,18 +196,20 @@ class ModelCall(Prepared):
         if self.conversation is None:
             return None
         replies, at = [], 0
-        for is_reply, group in groupby([each.outline.role == "assistant" for each in self.codec.slices[:-1]]):
+        for is_reply, group in groupby(
+            [each.outline.role == "assistant" for each in self.parsed.slices[:-1]]
+        ):
             start, at = at, at + len(list(group))
             if is_reply:
                 replies.append(range(start, at))
         return Turns(replies, at)
 
     def expect_masked_reply(self, keys: TenantKeys) -> None:
-        codec, changed = self.codec, {}
-        codec.withholding_keys = keys
-        for at, each in enumerate(codec.slices[:-1]):
+        parsed, changed = self.parsed, {}
+        parsed.withholding_keys = keys
+        for at, each in enumerate(parsed.slices[:-1]):
             if thinking.MARK.encode() in each.raw:
-                for block in signed_blocks(as_body(codec.layout, each.field, value := each.decoded())):
+                for block in signed_blocks(as_body(parsed.layout, each.field, value := each.decoded())):
                     thinking.put_back(keys, block)
                 changed[at] = msgspec.json.encode(value)
         self._replace(changed)
@@ -218,14 +220,14 @@ class ModelCall(Prepared):
         self._parts = self._given = []
 
     def _replace(self, slices: Mapping[int, bytes]) -> None:
-        self.codec.replace(slices)
+        self.parsed.replace(slices)
         vars(self).pop("estimate", None)  # a placeholder is longer than most values
         self._renew_defaults()
 
     def _renew_defaults(self) -> None:
         """In place, since the targets hold these copies already."""
         for each, defaults in self._with_defaults:
-            vars(each.codec).update(vars(with_defaults(self.codec, defaults)))
+            vars(each.parsed).update(vars(with_defaults(self.parsed, defaults)))
 
     def error_event(self, refusal: Refusal) -> bytes:
-        return self.codec.error_event(refusal)
+        return self.parsed.error_event(refusal)

@@ -1,4 +1,4 @@
-"""The codec of chat completions, and of the older completions and embeddings that share its shapes."""
+"""Requests for chat completions, and for the older completions and embeddings that share its shapes."""
 
 from typing import ClassVar
 
@@ -49,7 +49,7 @@ class Completions(Chat):
     path = "/completions"
     output_limit_fields = ("max_tokens", "n_predict")
     takes_text, is_conversation = True, False
-    greeting = {"prompt": "Hi"}
+    probe_body = {"prompt": "Hi"}
 
     def add_cost_factors(self, factors: CostFactors) -> None:
         super().add_cost_factors(factors)
@@ -61,7 +61,7 @@ class Embeddings(ModelRequest):
     path = "/embeddings"
     fields = _Fields
     takes_text, is_conversation = True, False
-    greeting = {"input": "Hi"}
+    probe_body = {"input": "Hi"}
 
     def add_cost_factors(self, factors: CostFactors) -> None:
         factors.generates = False

@@ -139,7 +139,7 @@ class ChatDecoder(ModelDecoder):
         self.model = value.get("model") or self.model
         self.tier = value.get("service_tier") or self.tier
         if error := value.get("error") or ("base_resp" in value and field(value, "base_resp", "status_code")):
-            self._fail(error)  # the second is MiniMax's
+            self._fail(error)  # `base_resp` is MiniMax's
         choices = objects(value.get("choices"))
         if not choices and (stated := string(value, "finish_reason")):
             self.stated_reasons = dict.fromkeys(self.stated_reasons, stated)

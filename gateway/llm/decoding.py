@@ -1,4 +1,4 @@
-"""What the codecs of the model APIs share in reading a reply."""
+"""What the model APIs share in reading a reply."""
 
 from multidict import MultiMapping
 
@@ -37,6 +37,7 @@ class ModelDecoder(Decoder):
     is_unfinished = False
     """The provider goes on working, and will report the usage when the reply is retrieved."""
     must_answer = False
+    """A reply with nothing in it is the upstream's failure."""
 
     def __init__(self) -> None:
         self._issued: list[str] = []

@@ -211,7 +211,8 @@ class ResponsesEncoder(ReplyEncoder):
         if isinstance(block, ToolCall):
             self._kind = "custom_tool_call_input" if block.is_custom else "function_call_arguments"
             prefix = "ctc" if block.is_custom else "tsc" if block.is_search else "fc"
-            self._kind *= not block.is_search  # which has no fragments
+            if block.is_search:  # it has no fragments
+                self._kind = ""
             self._place = {"item_id": new_id(prefix), "output_index": index}
         else:
             self._kind = self._TEXTS[type(block)]

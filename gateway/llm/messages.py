@@ -1,4 +1,4 @@
-"""The codec of Anthropic's Messages API."""
+"""Reading the requests and replies of Anthropic's Messages API."""
 
 import contextlib
 from collections import defaultdict
@@ -253,7 +253,7 @@ class MessagesDecoder(ModelDecoder):
             for iteration in objects(self._counts.get("iterations")):
                 if iteration.get("type") == "fallback_message":
                     self.model = string(iteration, "model")
-        # The response again with each total, which is the size of the thread.
+        # Its id is claimed again with each total, which a later hold takes for the size of the thread.
         self._issue(string(message, "container", "id"), self.response_id)
 
     def _open_block(self, index: int, block: Object) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.estimate import TokenEstimate
-from sluiceway.gateway.llm.limits import Corrections, OutputLimit
+from sluiceway.gateway.llm.output_limits import Corrections, OutputLimit
 from sluiceway.gateway.llm.pricing import Pricing, covers
 from sluiceway.metering.budgets import SHORTEST_REPLY, Quote, picodollars
 from sluiceway.metering.media import MediaCounter

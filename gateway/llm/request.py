@@ -1,4 +1,4 @@
-"""What the codecs of the model APIs share in reading a request, and in writing it for an upstream."""
+"""What the model APIs share in reading a request, and in writing it for an upstream."""
 
 import functools
 import re
@@ -76,7 +76,7 @@ class ModelRequest(ABC):
     is_conversation: ClassVar[bool] = True
     """If not, whatever stands there is one message of the user's."""
     needs_messages: ClassVar[bool] = True
-    greeting: ClassVar[Object] = {"messages": [{"role": "user", "content": "Hi"}]}
+    probe_body: ClassVar[Object] = {"messages": [{"role": "user", "content": "Hi"}]}
     key_header: ClassVar[str] = "authorization"
     passed_headers: ClassVar[tuple[str, ...]] = ("openai-beta",)
     default_headers: ClassVar[dict[str, str]] = {}
@@ -103,7 +103,7 @@ class ModelRequest(ABC):
         self.model: str = self.body["model"]
         self.streams = bool(self.body.get("stream"))
         self.user = named_user(self.endpoint, self.body)
-        digest_identifiers(self.endpoint, self.body, keys)
+        digest_identifiers(self.endpoint, self.body, keys)  # so `body` no longer holds the user's name
 
     @property
     def messages(self) -> list[Slice]:
@@ -187,9 +187,9 @@ class ModelRequest(ABC):
             if self.slices[at].field == SETTINGS:
                 self.body = parse_object(raw)
 
-    def smallest(self) -> "ModelRequest":
-        """The cheapest request of this kind to the same model."""
-        raw = msgspec.json.encode({"model": self.model, **self.greeting})
+    def as_probe(self) -> "ModelRequest":
+        """The cheapest request of this kind, whose reply will say which model a deployment is."""
+        raw = msgspec.json.encode({"model": self.model, **self.probe_body})
         return type(self)(raw, self.headers, self.keys, self._cache)
 
     def restated(self, api: type["ModelRequest"], body: Object, slices: list[Slice]) -> "ModelRequest":
@@ -220,10 +220,8 @@ class ModelRequest(ABC):
                 continue
             if each.field == self.layout.messages and self._has_list:
                 listed.append(Raw(raw))
-            else:  # a field that was wrapped as a message is all that follows its role
-                body[each.field] = Raw(
-                    raw if each.field == TOOLS else raw[raw.index(b',"content":') + 11 : -1]
-                )
+            else:
+                body[each.field] = Raw(raw if each.field == TOOLS else _content_of(raw))
         headers = upstream_headers(type(self), self.headers, to, tenant)
         return Outgoing("POST", to.url(self.path), headers, msgspec.json.encode(body))
 
@@ -296,6 +294,11 @@ def add_search(factors: CostFactors) -> None:
 @functools.cache
 def _known_names(api: type[ModelRequest]) -> set[str | None]:
     return {*api.fields.__struct_fields__, TOOLS, api.layout.messages, api.layout.instructions}
+
+
+def _content_of(message: bytes) -> bytes:
+    """Of a field that `_take_slices` wrapped as a message, such as `system`."""
+    return message[message.index(b',"content":') + len(',"content":') : -1]
 
 
 def _is_filled(raw: Raw | None) -> bool:

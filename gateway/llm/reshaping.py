@@ -123,10 +123,8 @@ def _responses_events(body: Object) -> Iterator[bytes]:
             "output_item.added", output_index=index, item=item | {"content": []} if is_message else item
         )
         for number, part in enumerate(objects(item.get("content")) if is_message else ()):
-            place, text = (
-                {"item_id": item.get("id"), "output_index": index, "content_index": number},
-                part.get("text"),
-            )
+            place = {"item_id": item.get("id"), "output_index": index, "content_index": number}
+            text = part.get("text")
             yield event("content_part.added", **place, part=part | {"text": ""} if text else part)
             if text:
                 yield event("output_text.delta", **place, delta=text, logprobs=[])

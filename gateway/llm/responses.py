@@ -1,4 +1,4 @@
-"""The codec of the Responses API: making a response, and retrieving, cancelling or deleting a stored one."""
+"""Reading the requests and replies of the Responses API, also those about a stored response."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
@@ -55,7 +55,7 @@ class Responses(ModelRequest):
     fields = _Fields
     output_limit_fields = ("max_output_tokens",)
     takes_text, needs_messages = True, False
-    greeting = {"input": "Hi", "store": False}
+    probe_body = {"input": "Hi", "store": False}
 
     @property
     def keeps_history(self) -> bool:

@@ -21,7 +21,7 @@ from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
 
 REMEMBERED_BYTES = 32 << 20
-SUMMARY_BYTES = 700
+OUTLINE_BYTES = 700
 DECODED_PER_BYTE = 8
 TOOLS, SETTINGS = "tools", "settings"
 
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     instructions: str | None = None
 
 
-class Summary(Outline, kw_only=True):
+class SliceOutline(Outline, kw_only=True):
     """What policy and holds need of a slice."""
 
     size: TextSize
@@ -54,13 +54,13 @@ class Summary(Outline, kw_only=True):
 class Slice(Message, frozen=True):
     """One message, the list of tools, or all other fields together."""
 
-    outline: Summary
+    outline: SliceOutline
     field: str
 
 
 class SliceCache:
     def __init__(self) -> None:
-        self._known = LRUCache[tuple[bytes, str, str], tuple[Summary, RawMessage | None, int]](
+        self._known = LRUCache[tuple[bytes, str, str], tuple[SliceOutline, RawMessage | None, int]](
             REMEMBERED_BYTES, lambda known: known[2]
         )
         """Each with our own encoding, where the caller's differs, and the bytes that both take."""
@@ -70,18 +70,18 @@ class SliceCache:
         digest = message_digest(keys, raw)
         if (known := self._known.get(key := (digest, layout.endpoint, field))) is None:
             value = parse(raw, DEEPEST_JSON - 2)
-            summary, own = _summary(layout, field, value), msgspec.json.encode(value)
+            outline, own = _outline(layout, field, value), msgspec.json.encode(value)
             encoded = None if own == raw else RawMessage(own, message_digest(keys, own))
-            weight = len(own) * (bool(encoded) + DECODED_PER_BYTE * bool(summary.tools))
-            weight += SUMMARY_BYTES + sum([len(each.data or "") for each in summary.media])
-            known = summary, encoded, weight
+            weight = len(own) * (bool(encoded) + DECODED_PER_BYTE * bool(outline.tools))
+            weight += OUTLINE_BYTES + sum([len(each.data or "") for each in outline.media])
+            known = outline, encoded, weight
             if weight <= REMEMBERED_BYTES // 8:
                 self._known[key] = known
-        summary, encoded, _ = known
+        outline, encoded, _ = known
         return (
-            Slice(encoded.raw, encoded.digest, summary, field)
+            Slice(encoded.raw, encoded.digest, outline, field)
             if encoded
-            else Slice(raw, digest, summary, field)
+            else Slice(raw, digest, outline, field)
         )
 
     def forget(self) -> None:
@@ -95,17 +95,17 @@ def as_body(layout: Layout, field: str, value: Json) -> Object:
     return {TOOLS: value} if field == TOOLS else {layout.messages: [value]}
 
 
-def _summary(layout: Layout, field: str, value: Json) -> Summary:
+def _outline(layout: Layout, field: str, value: Json) -> SliceOutline:
     if field in ("messages", TOOLS):
         items = value if field == TOOLS else [value]
         if not (isinstance(items, list) and all(isinstance(each, dict) for each in items)):
             raise bad_request(f"`{field}` must be an array of objects.")
     if field not in (TOOLS, SETTINGS) and (text := _plain_text(value)) is not None:
         observes = is_observation([Part("text", text)])
-        return Summary(role=value["role"], is_observation=observes, size=TextSize.of([text]))
+        return SliceOutline(role=value["role"], is_observation=observes, size=TextSize.of([text]))
     body = as_body(layout, field, value)
     contents = Contents(body)
-    summary = Summary(
+    outline = SliceOutline(
         role="",
         size=TextSize.of(contents.texts()),
         references=tuple(presented_ids(layout.endpoint, body)),
@@ -116,17 +116,17 @@ def _summary(layout: Layout, field: str, value: Json) -> Summary:
         token_ids=contents.token_ids,
         opaque_tokens=contents.opaque_tokens,
     )
-    if summary.tools and field != SETTINGS:
+    if outline.tools and field != SETTINGS:
         listed = value if field == TOOLS else value.get("tools")
-        summary.functions = tuple(filter(None, map(_function, objects(listed))))
+        outline.functions = tuple(filter(None, map(_function, objects(listed))))
     if field not in (TOOLS, SETTINGS):
         parts = list(parts_of(value))
-        summary.has_translated_thinking = without_translated_thinking(value) is not value
-        summary.role, summary.speaker = role_of(value), string(value, "role") and string(value, "name")
-        summary.is_observation = summary.role == "user" and is_observation(parts)
-        summary.call_ids = tuple(part.id for part in parts if part.kind == "tool_call" and part.id)
-        summary.result_ids = tuple(part.id for part in parts if part.kind == "tool_result")
-    return summary
+        outline.has_translated_thinking = without_translated_thinking(value) is not value
+        outline.role, outline.speaker = role_of(value), string(value, "role") and string(value, "name")
+        outline.is_observation = outline.role == "user" and is_observation(parts)
+        outline.call_ids = tuple(part.id for part in parts if part.kind == "tool_call" and part.id)
+        outline.result_ids = tuple(part.id for part in parts if part.kind == "tool_result")
+    return outline
 
 
 def _plain_text(message: Json) -> str | None:

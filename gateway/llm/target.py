@@ -18,7 +18,13 @@ from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.errors import missing_endpoint, upstream_refusal, with_note
 from sluiceway.gateway.llm.estimate import TokenEstimate
-from sluiceway.gateway.llm.limits import Corrections, OutputLimit, added_limits, corrected, output_limit
+from sluiceway.gateway.llm.output_limits import (
+    Corrections,
+    OutputLimit,
+    added_limits,
+    corrected,
+    output_limit,
+)
 from sluiceway.gateway.llm.pricing import Pricing
 from sluiceway.gateway.llm.quoting import Quoter
 from sluiceway.gateway.llm.request import (
@@ -33,7 +39,7 @@ from sluiceway.gateway.llm.slices import Slice
 from sluiceway.gateway.llm.translation.hints import MOST_HINTS, refused_hints
 from sluiceway.gateway.llm.translation.losses import HEADER, Losses, Uncarried, fit_to_show
 from sluiceway.gateway.llm.translation.replies import TranslatedReply
-from sluiceway.gateway.llm.translation.requests import CODECS, Translation, Translator, needs_translation
+from sluiceway.gateway.llm.translation.requests import TRANSLATED, Translation, Translator, needs_translation
 from sluiceway.gateway.pipeline.contract import Decoder, Incoming, ParsedRequest, Target, UpstreamReply
 from sluiceway.gateway.upstreams.client import Outgoing
 from sluiceway.metering.books import OpenCall
@@ -52,6 +58,8 @@ log = logging.getLogger(__name__)
 
 
 class Metering(NamedTuple):
+    """What all of a gateway's model calls share."""
+
     ledger: Ledger
     counter: TokenCounter
     pricing: Pricing
@@ -61,10 +69,10 @@ class Metering(NamedTuple):
     translator: Translator
 
 
-class Prepared(ParsedRequest, ABC):
-    """A model request that has been authorized."""
+class BaseModelCall(ParsedRequest, ABC):
+    """What a target reads of `call.ModelCall`, which imports this file."""
 
-    codec: ModelRequest
+    parsed: ModelRequest
     factors: CostFactors | None
     admitted: Admitted
     is_masked: bool
@@ -74,7 +82,7 @@ class Prepared(ParsedRequest, ABC):
     def estimate(self) -> TokenEstimate: ...
 
     @abstractmethod
-    def greeting(self) -> "Prepared": ...
+    def as_probe(self) -> "BaseModelCall": ...
 
 
 class ProviderTarget(Target):
@@ -99,11 +107,11 @@ class ProviderTarget(Target):
 
 
 class ModelTarget(ProviderTarget):
-    request: Prepared
+    request: BaseModelCall
 
     def __init__(
         self,
-        request: Prepared,
+        request: BaseModelCall,
         caller: Caller,
         to: Destination,
         alias: str,
@@ -115,11 +123,11 @@ class ModelTarget(ProviderTarget):
         self.model = (to.settings.model or alias) if request.factors else None
         self._metering, self._pricing = metering, metering.pricing
         self._take_factors(request.factors)
-        self._codec = request.codec
+        self._sent = request.parsed
         """The request in the upstream's API."""
         self._translation: Translation | None = None
         self._translated_slices: list[Slice] | None = None
-        """Masking replaces them."""
+        """The slices that were translated. Masking replaces them, and the translation is then made again."""
         self._limit = OutputLimit({}, 0, None)
         self._known, self._uncounted = Corrections(), 0
         self._is_probe = False
@@ -127,12 +135,12 @@ class ModelTarget(ProviderTarget):
     def translate(self) -> None:
         """Raises if the upstream's API cannot carry the request. A fallback waits until it is needed."""
         request, to = self.request, self.to
-        if self._translated_slices is request.codec.slices or not needs_translation(request.codec, to):
+        if self._translated_slices is request.parsed.slices or not needs_translation(request.parsed, to):
             return
-        self._translation = self._metering.translator.translate(request.codec, to, self._pricing.family(to))
-        self._codec, self._translated_slices = self._translation.sent, request.codec.slices
-        if (asked := request.factors) and (factors := self._codec.cost_factors()):
-            framing = factors.hidden_tokens + len(request.codec.slices) * TOKENS_PER_MESSAGE
+        self._translation = self._metering.translator.translate(request.parsed, to, self._pricing.family(to))
+        self._sent, self._translated_slices = self._translation.sent, request.parsed.slices
+        if (asked := request.factors) and (factors := self._sent.cost_factors()):
+            framing = factors.hidden_tokens + len(request.parsed.slices) * TOKENS_PER_MESSAGE
             factors.hidden_tokens = max(asked.hidden_tokens, framing)
             factors.long_cache_write = asked.long_cache_write
             self._take_factors(factors)
@@ -142,13 +150,13 @@ class ModelTarget(ProviderTarget):
         if not (is_capped and self._factors and self._pricing.is_unknown(self.to)):
             return None
         probe = ModelTarget(
-            self.request.greeting(), self.caller, self.to, self.alias, self._access, self._metering
+            self.request.as_probe(), self.caller, self.to, self.alias, self._access, self._metering
         )
         probe._is_probe = True
         return probe
 
     def estimate(self, entry: OpenCall) -> None:
-        self.translate()
+        self.translate()  # an attempt's first step, and the first after masking
         call, factors = entry.call, self._factors
         call.cost_usd = ZERO
         if factors:
@@ -169,29 +177,29 @@ class ModelTarget(ProviderTarget):
         return quote
 
     async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
-        codec, to, limits = self._codec, self.to, None
+        sent, to, limits = self._sent, self.to, None
         if hold and self._factors:
             fields = self._limit.stated | added_limits(
-                codec.body, self._limit, hold.output_limit or 0, to.provider
+                sent.body, self._limit, hold.output_limit or 0, to.provider
             )
-            fields |= self._metering.quoter.price_limit(self._factors, to, codec.body)
+            fields |= self._metering.quoter.price_limit(self._factors, to, sent.body)
             limits = Limits(fields, hold.tool_uses)
         if self._translation:
             self._translation.drop(self._metering.corrections.get(self._key, Corrections()).hints)
-            return codec.encode(to, self.caller.tenant, self._translation.limits(limits), ())
-        return codec.encode(
+            return sent.encode(to, self.caller.tenant, self._translation.limits(limits), ())
+        return sent.encode(
             to, self.caller.tenant, limits, self.request.admitted.unowned.get(to.upstream_name, ())
         )
 
     def decoder(self) -> Decoder:
-        """The ledger goes by `_decoder`, which reads the upstream's own words, and all else by this."""
-        self._decoder = self._callers_decoder = self.request.codec.decoder(self.request.is_masked)
+        """For a translated reply, `incoming` replaces `_decoder`: the ledger goes by the upstream's words."""
+        self._decoder = self._callers_decoder = self.request.parsed.decoder(self.request.is_masked)
         return self._decoder
 
     def incoming(self, reply: UpstreamReply, headers: dict[str, str]) -> Incoming:
-        api, translation = self._codec.endpoint, self._translation
+        api, translation = self._sent.endpoint, self._translation
         body: Incoming = reply
-        if api not in CODECS:
+        if api not in TRANSLATED:
             return reply
         if reply.is_streaming != self.request.streams:
             body, headers["content-type"] = Reshaped(reply, api, self._new_decoder()), "application/json"
@@ -214,7 +222,7 @@ class ModelTarget(ProviderTarget):
             "Check its `base_url`, and set its `api` to what it speaks, such as `api: [chat]`."
             " Chat completions, Responses and Messages are then translated."
         )
-        missing = self.model and missing_endpoint(status, error, self.upstream, self._codec.path, advice)
+        missing = self.model and missing_endpoint(status, error, self.upstream, self._sent.path, advice)
         if missing:
             return self.encode_error(missing, headers)
         if self._translation is None:
@@ -223,7 +231,7 @@ class ModelTarget(ProviderTarget):
         return self.encode_error(upstream_refusal(status, error), headers)
 
     def error_body(self, refusal: Refusal) -> Object:
-        return self.request.codec.error_body(refusal)
+        return self.request.parsed.error_body(refusal)
 
     async def authorize_reply(self, call: Call) -> None:
         await self._access.authorize_reply(
@@ -235,7 +243,7 @@ class ModelTarget(ProviderTarget):
         if status not in (400, 422):
             return False
         known = corrections.get(self._key, Corrections())
-        if self._translation and (refused := refused_hints(self._codec.body, error)):
+        if self._translation and (refused := refused_hints(self._sent.body, error)):
             corrections[self._key] = msgspec.structs.replace(
                 known, hints=(*known.hints, *refused)[-MOST_HINTS:]
             )
@@ -271,7 +279,7 @@ class ModelTarget(ProviderTarget):
             self._apply(call, factors, usage)
         else:
             self._charge_no_less(entry, usage, went_on)
-        call.history_tokens = round(call.input_tokens * self.request.codec.history_share())
+        call.history_tokens = round(call.input_tokens * self.request.parsed.history_share())
         return True
 
     async def settled(self) -> None:
@@ -293,7 +301,7 @@ class ModelTarget(ProviderTarget):
         return self.caller.tenant, self.to.upstream_name, self.to.model
 
     def _new_decoder(self) -> ModelDecoder:
-        decoder = self._codec.decoder(is_masked=False)
+        decoder = self._sent.decoder(is_masked=False)
         decoder.must_answer = True
         return decoder
 
@@ -309,14 +317,14 @@ class ModelTarget(ProviderTarget):
             self._metering.translator.count(self.caller.tenant, {*shown} - {*earlier})
 
     def _output_limit(self, known: Corrections) -> OutputLimit:
-        self._known, codec, provider = known, self._codec, self.to.provider
-        if not (names := codec.output_limit_fields):
+        self._known, sent, provider = known, self._sent, self.to.provider
+        if not (names := sent.output_limit_fields):
             return OutputLimit({}, 0, None)
         obeyed = provider.output_limits if NEW_LIMIT in names else names[:1]
         first = known.name or (NEW_LIMIT if self._pricing.family(self.to).needs_new_limit else None)
         if first and (first in obeyed or (known.name and first in names)):
             obeyed = (first, *obeyed)
-        return output_limit(codec.body, names, obeyed, provider)
+        return output_limit(sent.body, names, obeyed, provider)
 
     def _charge_no_less(self, entry: OpenCall, usage: Usage, went_on: bool) -> None:
         """With no usage to go by, a budget is charged the most that the provider may have billed."""
@@ -331,6 +339,7 @@ class ModelTarget(ProviderTarget):
         call.cost_usd = held if is_unseen or call.cost_usd is None else min(call.cost_usd, held)
 
     def _works_unseen(self) -> bool:
+        """Whether it is billed for work that its reply does not show."""
         factors = self._factors
         return bool(
             factors and (factors.tools or factors.thinks or self._pricing.family(self.to).hides_thinking)
@@ -345,11 +354,9 @@ class ModelTarget(ProviderTarget):
         return usage
 
     def _apply(self, call: Call, factors: CostFactors | None, usage: Usage) -> None:
-        call.input_tokens, call.cached_tokens, call.cache_write_tokens = (
-            usage.input,
-            usage.cached,
-            usage.cache_write,
-        )
+        call.input_tokens = usage.input
+        call.cached_tokens = usage.cached
+        call.cache_write_tokens = usage.cache_write
         call.output_tokens, call.reasoning_tokens = usage.output, usage.reasoning
         decoder = None if call.usage_source == "none" else self._decoder
         costs = self._pricing.cost(self.to, factors, decoder, usage) if factors else (ZERO, ZERO, 0)
@@ -360,6 +367,7 @@ class ModelTarget(ProviderTarget):
 
 @functools.lru_cache(maxsize=256)
 def _warn_unpriced(model: str | None, upstream: str | None, hour: int) -> None:
+    """`hour` is part of the cache's key, so that the warning comes once an hour."""
     log.warning(
         "No price is known for `%s` at `%s`, or for a part of the call, so its cost is NULL."
         " Set `price` in the config.",
@@ -368,8 +376,8 @@ def _warn_unpriced(model: str | None, upstream: str | None, hour: int) -> None:
     )
 
 
-def able_targets(request: Prepared, targets: list[ModelTarget]) -> list[ModelTarget]:
-    """From the first that can take the request."""
+def able_targets(request: BaseModelCall, targets: list[ModelTarget]) -> list[ModelTarget]:
+    """Skip the leading targets to whose API the request cannot be translated."""
     refusals = []
     for position, target in enumerate(targets):
         try:

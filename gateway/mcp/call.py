@@ -59,7 +59,7 @@ class McpCall(ParsedRequest):
         self.is_repeatable = message.is_request and not self.is_recorded
         self.starts_work = message.method in _WORK and not exchange.last_event_id
         # An answer or a cancellation belongs to a call that already has its place within the limits.
-        self.is_later_page = exchange.is_listening or not message.is_request
+        self.skips_rate_limits = exchange.is_listening or not message.is_request
         self._unmasked: Object = {}
         if message.method == CALL:
             arguments = message.params.get("arguments") or {}
@@ -172,7 +172,7 @@ class _McpTarget(Target):
         return Quote([Terms(picodollars(self._price), Decimal(0))])
 
     async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
-        """The transport makes the request, as it may need several."""
+        """Only adds the trace. The transport builds the request from the exchange, so `send` ignores this."""
         caller, message = self._caller, self.request.message
         if caller.trace_id and self.request.is_recorded and "params" in message.body:
             self._exchange.headers["traceparent"] = parent = traceparent(caller, call)

@@ -57,8 +57,8 @@ class ServerReply:
         """It may change a result in place, before anything else reads it."""
         self.content = content
 
-    async def is_stream(self, was_asked_for: bool) -> bool:
-        return self.is_streaming
+    async def detect_stream(self, was_asked_for: bool) -> None:
+        """The transport has said which it is."""
 
     async def whole(self) -> bytes:
         assert isinstance(self.content, bytes)

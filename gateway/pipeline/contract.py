@@ -64,7 +64,8 @@ class UpstreamReply(Incoming, Protocol):
     @property
     def headers(self) -> MultiMapping[str]: ...
 
-    async def is_stream(self, was_asked_for: bool) -> bool: ...
+    async def detect_stream(self, was_asked_for: bool) -> None:
+        """Set `is_streaming`."""
 
 
 @dataclass(slots=True)
@@ -166,8 +167,8 @@ class ParsedRequest(ABC):
     """It may be sent again after a failure."""
     starts_work = False
     """Budgets apply. Reading back what has been paid for is always allowed."""
-    is_later_page = False
-    """The gateway makes it for a request that has passed the rate limits already."""
+    skips_rate_limits = False
+    """It is part of a call that has been counted already, such as a list's later page."""
     is_recorded = True
     """False for a protocol's housekeeping, which gets no row in the ledger."""
     is_for_tool: ClassVar[bool] = False

@@ -77,7 +77,7 @@ class Limiter:
 
     async def limit(self, state: CallState, proceed: NextCallStage) -> None:
         """It comes before any work is done on a request, so that a flood is cheap to refuse."""
-        if state.request.is_later_page:
+        if state.request.skips_rate_limits:
             return await proceed(state)
         caller = state.caller
         await self.check(caller)

@@ -87,7 +87,7 @@ class Relay:
             self._attempt.may_be_billed = False
             return await self._fail(reply.status, await reply.whole())
         self._decoder.read_headers(reply.headers)
-        await reply.is_stream(request.streams)
+        await reply.detect_stream(request.streams)
         if self._decoder.is_opaque:
             await self._download(reply)
             return None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from sluiceway.conversation.progress import note_model_call, note_tool_call
+from sluiceway.conversation.waste import note_model_call, note_tool_call
 from sluiceway.gateway.attribution.recording import Write
 from sluiceway.gateway.pipeline.restoring import restore
 from sluiceway.gateway.pipeline.state import Attempt, Failure, NextAttemptStage, milliseconds_since
@@ -59,7 +59,7 @@ class Settler:
         try:
             reply = attempt.decoder.messages() if attempt.was_sent else []
             content = self._capture(attempt, reply)
-            _note_progress(attempt, reply)
+            _note_waste_digests(attempt, reply)
         except Exception as failure:  # nothing that reads the reply may lose the ledger's row
             log.error("A call's content was not captured: %s", type(failure).__name__)
         content = _both(attempt.evidence, content)
@@ -102,7 +102,7 @@ class Settler:
             log.error("%s, which could not be audited.", subject)
 
 
-def _note_progress(attempt: Attempt, reply: list[Json]) -> None:
+def _note_waste_digests(attempt: Attempt, reply: list[Json]) -> None:
     request, scope = attempt.state.request, attempt.state.scope
     if scope and request.conversation and (identity := request.identity()):
         note_model_call(attempt.call, scope.keys, identity, request.conversation.messages, reply)

@@ -1,1 +1,1 @@
-"""Reaching providers and agents: the client, credentials and retries."""
+"""Reaching providers and agents: the client, credentials and retries. Also the other workers."""

@@ -89,7 +89,7 @@ class Reply:
         self._peeked = b""
         self.is_streaming = False
 
-    async def is_stream(self, was_asked_for: bool) -> bool:
+    async def detect_stream(self, was_asked_for: bool) -> None:
         """Its first bytes tell, because servers label events as JSON and JSON as events."""
         is_labelled = "event-stream" in self.headers.get("content-type", "")
         seen = b""
@@ -103,7 +103,6 @@ class Reply:
         looks_so = start.startswith(EVENT_STARTS if was_asked_for else (b"data:", b"event:"))
         if start[:1] not in (b"{", b"[", b"<") and (is_labelled or looks_so):
             self.expect_stream()
-        return self.is_streaming
 
     def expect_stream(self) -> None:
         self.is_streaming = True

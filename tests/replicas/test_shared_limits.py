@@ -87,7 +87,7 @@ async def test_a_flood_hardly_reaches_the_database(limited, monkeypatch):
     visits, apply = [], SharedTraffic._apply
     monkeypatch.setattr(SharedTraffic, "_apply", lambda *given: visits.append(1) or apply(*given))
     caller, began = Caller(tenant="acme", key=None, run_id="r"), time.monotonic()
-    request = SimpleNamespace(is_later_page=False)
+    request = SimpleNamespace(skips_rate_limits=False)
     for _ in range(2000):
         with pytest.raises(Refusal):
             await site.gateway.limiter.limit(CallState(caller, request, None), proceed=None)

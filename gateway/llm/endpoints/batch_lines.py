@@ -67,13 +67,13 @@ class _Line(NativeCall):
     takes_defaults = True
 
     def reaches(self, to: Destination) -> bool:
-        if self.codec.path in (Completions.path, Embeddings.path):  # which no `api` names
-            return to.alias == self.codec.model and (to.speaks("chat") or to.speaks("responses"))
-        return to.alias == self.codec.model and super().reaches(to)
+        if self.parsed.path in (Completions.path, Embeddings.path):  # which no `api` names
+            return to.alias == self.parsed.model and (to.speaks("chat") or to.speaks("responses"))
+        return to.alias == self.parsed.model and super().reaches(to)
 
     @property
     def what(self) -> str:
-        return f"a batch for {self.codec.path}"
+        return f"a batch for {self.parsed.path}"
 
 
 class Moved(Exception):

@@ -72,19 +72,19 @@ class NativeCall(ModelCall):
         self.conversation = None
 
     def reaches(self, to: Destination) -> bool:
-        return to.speaks(self.codec.layout.endpoint)
+        return to.speaks(self.parsed.layout.endpoint)
 
     async def authorize(self, caller: Caller) -> tuple[Caller, Sequence[ModelTarget]]:
         caller, targets = await super().authorize(caller)
         if not targets:
             raise NotSpoken(
-                self.what, await self._models.core.authority.label(caller.tenant, self.codec.model)
+                self.what, await self._models.core.authority.label(caller.tenant, self.parsed.model)
             )
         return caller, targets
 
     @property
     def what(self) -> str:
-        return self.codec.path
+        return self.parsed.path
 
 
 class _Count(NativeCall):
@@ -94,7 +94,7 @@ class _Count(NativeCall):
         return ()
 
     def reaches(self, to: Destination) -> bool:
-        return to.alias == self.codec.model and super().reaches(to)
+        return to.alias == self.parsed.model and super().reaches(to)
 
 
 @route("/v1/messages/count_tokens", "POST")

@@ -55,10 +55,8 @@ class EndpointDecoder(ModelDecoder):
         self.has_content = True
         if meter and (usage := meter.reported(event).usage):
             if (earlier := self.reported.usage) and kind.endswith(".completed"):  # one for each image
-                usage.output, usage.image_output = (
-                    usage.output + earlier.output,
-                    usage.image_output + earlier.image_output,
-                )
+                usage.output = usage.output + earlier.output
+                usage.image_output = usage.image_output + earlier.image_output
             self.reported = Work(None, usage)
         if kind.endswith((".completed", ".done")):
             self.body, self._awaited = event, self._awaited - 1

@@ -36,7 +36,7 @@ async def list_own(http: Http, caller: Caller, new_call: Callable[[], EndpointCa
                 502, "upstream_broken", f"The upstream's list is over {MOST_PAGES} pages long."
             )
         call, reply = new_call(), Buffer()
-        call.only_to, call.is_later_page, pages = homes[:1], pages > 0, pages + 1
+        call.only_to, call.skips_rate_limits, pages = homes[:1], pages > 0, pages + 1
         call.query = [*query.items(), ("limit", str(size)), *([(cursor_name, cursor)] if cursor else [])]
         await call.models.core.pipeline.call(caller, call, reply)
         if reply.status >= 400 and reply.status not in NOT_SERVED:

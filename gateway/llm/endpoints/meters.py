@@ -58,6 +58,8 @@ class Fields(msgspec.Struct):
 
 
 class Asked(NamedTuple):
+    """A request's JSON or form."""
+
     body: Object
     fields: Fields
     files: list[Upload]

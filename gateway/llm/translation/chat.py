@@ -19,7 +19,7 @@ from sluiceway.conversation.values import Object, field, objects, string
 from sluiceway.gateway.llm import signatures
 from sluiceway.gateway.llm.chat import Chat
 from sluiceway.gateway.llm.translation import names
-from sluiceway.gateway.llm.translation.codecs import (
+from sluiceway.gateway.llm.translation.base import (
     MARKS,
     OpenAIWriter,
     Reader,
@@ -79,10 +79,8 @@ class ChatReader(Reader):
         settings = self.openai_settings(body, output, field(output, "json_schema"), read)
         settings.max_output = next((body[name] for name in limits if (body.get(name) or -1) > 0), None)
         settings.stop = [stop] if (stop := string(body, "stop")) else optional(body, "stop", list)
-        settings.effort, settings.verbosity = (
-            optional(body, "reasoning_effort", str) or effort,
-            body.get("verbosity"),
-        )
+        settings.effort = optional(body, "reasoning_effort", str) or effort
+        settings.verbosity = body.get("verbosity")
         return settings
 
     def functions(self, body: Object) -> Iterator[Function]:

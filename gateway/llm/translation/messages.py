@@ -23,7 +23,7 @@ from sluiceway.conversation.values import Object, count, field, string
 from sluiceway.gateway.llm.messages import Messages
 from sluiceway.gateway.llm.tools import anthropic_definitions
 from sluiceway.gateway.llm.translation import names
-from sluiceway.gateway.llm.translation.codecs import (
+from sluiceway.gateway.llm.translation.base import (
     CONTROL,
     THINKING_BUDGETS,
     Reader,

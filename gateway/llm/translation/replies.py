@@ -16,8 +16,7 @@ from sluiceway.gateway.llm.errors import upstream_refusal
 from sluiceway.gateway.llm.signatures import sealed
 from sluiceway.gateway.llm.translation.losses import HEADER, Losses, fit_to_show
 from sluiceway.gateway.llm.translation.ordering import Ordering
-from sluiceway.gateway.llm.translation.reading import READERS
-from sluiceway.gateway.llm.translation.requests import Translation
+from sluiceway.gateway.llm.translation.requests import TRANSLATED, Translation
 from sluiceway.gateway.pipeline.contract import Incoming
 from sluiceway.gateway.upstreams.client import UpstreamFailure, empty_reply, reply_object
 from sluiceway.metering.usage import Usage
@@ -41,7 +40,7 @@ class TranslatedReply:
         used_ids = {each for message in asked.messages for each in message.outline.call_ids}
         self._blocks = Ordering(self._encoder, translation.called, used_ids, self._losses)
         seal = functools.partial(sealed, asked.keys, api)
-        self._reader = READERS[api](decoder, self._blocks, seal, self._losses)
+        self._reader = TRANSLATED[api].reply_reader(decoder, self._blocks, seal, self._losses)
         self._parser = EventParser()
         self._has_opened = self._has_closed = False
 

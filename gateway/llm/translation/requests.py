@@ -12,28 +12,41 @@ from sluiceway.conversation.prompts import Thinking, ToolCall, Turn
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import Limits, ModelRequest
-from sluiceway.gateway.llm.slices import REMEMBERED_BYTES, TOOLS, Slice, Summary, as_body
+from sluiceway.gateway.llm.slices import REMEMBERED_BYTES, TOOLS, Slice, SliceOutline, as_body
 from sluiceway.gateway.llm.stored_ids import presented_ids
 from sluiceway.gateway.llm.tools import OfferedTool
+from sluiceway.gateway.llm.translation.base import Reader, Writer, texts_in
 from sluiceway.gateway.llm.translation.chat import ChatReader, ChatWriter
-from sluiceway.gateway.llm.translation.codecs import Reader, Writer, texts_in
 from sluiceway.gateway.llm.translation.hints import HINTS, hints_among
 from sluiceway.gateway.llm.translation.losses import Losses, Uncarried
 from sluiceway.gateway.llm.translation.messages import MessagesReader, MessagesWriter, fitted_thinking
+from sluiceway.gateway.llm.translation.reply_readers import (
+    ChatReplyReader,
+    MessagesReplyReader,
+    ReplyReader,
+    ResponsesReplyReader,
+)
 from sluiceway.gateway.llm.translation.responses import ResponsesReader, ResponsesWriter
 from sluiceway.metering.models import Model
 from sluiceway.metering.tokens import TextSize
 from sluiceway.store.errors import bad_request
 
-CODECS: dict[str, tuple[type[Reader], type[Writer]]] = {
-    "chat": (ChatReader, ChatWriter),
-    "responses": (ResponsesReader, ResponsesWriter),
-    "messages": (MessagesReader, MessagesWriter),
+
+class TranslatedApi(NamedTuple):
+    reader: type[Reader]
+    writer: type[Writer]
+    reply_reader: type[ReplyReader]
+
+
+TRANSLATED = {
+    "chat": TranslatedApi(ChatReader, ChatWriter, ChatReplyReader),
+    "responses": TranslatedApi(ResponsesReader, ResponsesWriter, ResponsesReplyReader),
+    "messages": TranslatedApi(MessagesReader, MessagesWriter, MessagesReplyReader),
 }
 ENTRY_BYTES = 500
 
 _encode = msgspec.json.Encoder().encode
-_NOTHING = Summary(role="", size=TextSize.of([]))
+_NOTHING = SliceOutline(role="", size=TextSize.of([]))
 
 
 class Written(NamedTuple):
@@ -46,7 +59,7 @@ class Written(NamedTuple):
     is_signed: bool = False
     called: dict[str, ToolCall] = {}
     """The caller's tools, by the names that the upstream knows them by."""
-    outline: Summary = _NOTHING
+    outline: SliceOutline = _NOTHING
 
 
 class Translation(NamedTuple):
@@ -59,7 +72,7 @@ class Translation(NamedTuple):
     def drop(self, refused: Collection[str]) -> None:
         for name in hints_among(self.sent.body, refused):
             del self.sent.body[name]
-            self.losses.add(CODECS[self.asked.endpoint][0].spelling.get(HINTS[name], HINTS[name]))
+            self.losses.add(TRANSLATED[self.asked.endpoint].reader.spelling.get(HINTS[name], HINTS[name]))
 
     def limits(self, held: Limits | None) -> Limits | None:
         """Messages requires an output limit, where the other APIs default to the model's own."""
@@ -67,7 +80,7 @@ class Translation(NamedTuple):
             return held
         limits = held or Limits({"max_tokens": self.sent.body.get("max_tokens", self.max_output)})
         thinking = fitted_thinking(self.sent.body.get("thinking"), limits.fields["max_tokens"])
-        self.losses.update([CODECS[self.asked.endpoint][0].spelling["effort"]] * bool(thinking))
+        self.losses.update([TRANSLATED[self.asked.endpoint].reader.spelling["effort"]] * bool(thinking))
         return limits._replace(fields=limits.fields | thinking)
 
 
@@ -103,8 +116,8 @@ class _Job:
         self._pair = f"{request.endpoint} {api} {to.provider.name}"
         self._losses = Losses()
         """Of the part that is being translated."""
-        self._reader = CODECS[request.endpoint][0](self._losses)
-        self._writer = CODECS[api][1](to.provider, request.keys, self._losses, self._reader.spelling)
+        self._reader = TRANSLATED[request.endpoint].reader(self._losses)
+        self._writer = TRANSLATED[api].writer(to.provider, request.keys, self._losses, self._reader.spelling)
 
     def translation(self, model: Model) -> Translation:
         request, api = self._request, self._writer.api
@@ -207,4 +220,4 @@ class _Job:
 
 
 def needs_translation(request: ModelRequest, to: Destination) -> bool:
-    return not to.speaks(request.endpoint) and request.endpoint in CODECS
+    return not to.speaks(request.endpoint) and request.endpoint in TRANSLATED

@@ -20,8 +20,7 @@ from sluiceway.conversation.prompts import (
 from sluiceway.conversation.values import Object, string
 from sluiceway.gateway.llm.responses import Responses
 from sluiceway.gateway.llm.translation import names
-from sluiceway.gateway.llm.translation.chat import filename_of, openai_file, result_parts, results_in
-from sluiceway.gateway.llm.translation.codecs import (
+from sluiceway.gateway.llm.translation.base import (
     BREAKPOINT,
     MARKS,
     OpenAIWriter,
@@ -36,6 +35,7 @@ from sluiceway.gateway.llm.translation.codecs import (
     role_in,
     unknown,
 )
+from sluiceway.gateway.llm.translation.chat import filename_of, openai_file, result_parts, results_in
 from sluiceway.gateway.llm.translation.losses import Uncarried
 from sluiceway.metering.models import Model
 from sluiceway.store.errors import bad_request

@@ -16,7 +16,7 @@ from sluiceway.gateway.llm.slices import SliceCache
 from sluiceway.gateway.llm.translation import names
 from sluiceway.gateway.llm.translation.chat import ChatReader
 from sluiceway.gateway.llm.translation.replies import TranslatedReply
-from sluiceway.gateway.llm.translation.requests import CODECS, Translator
+from sluiceway.gateway.llm.translation.requests import TRANSLATED, Translator
 from sluiceway.gateway.upstreams.settings import UpstreamSettings
 from sluiceway.metering.models import family_of
 from sluiceway.metering.usage import Usage
@@ -33,7 +33,7 @@ TOOLS = ["weather", "time", "mcp__crm__find-invoice"]
 
 
 def parsed(api, body):
-    return CODECS[api][1].api(json.dumps(body).encode(), CIMultiDict(), KEYS, SliceCache())
+    return TRANSLATED[api].writer.api(json.dumps(body).encode(), CIMultiDict(), KEYS, SliceCache())
 
 
 def translate(body, source, api, translator=None):

@@ -13,8 +13,8 @@ from multidict import CIMultiDict
 
 from sluiceway.cli.doctor.report import Logged, Report
 from sluiceway.conversation.values import objects, string
+from sluiceway.gateway.a2a.card_cache import CardCache
 from sluiceway.gateway.a2a.dialects import JSONRPC
-from sluiceway.gateway.a2a.directory import Directory as Cards
 from sluiceway.gateway.a2a.settings import AgentSettings
 from sluiceway.gateway.admin.console.signin import CALLBACK
 from sluiceway.gateway.app.config import Config
@@ -173,7 +173,7 @@ async def _upstream(client: Upstreams, to: Destination, tenant: str, models: lis
 
 async def _agent(client: Upstreams, name: str, settings: AgentSettings) -> str:
     """A card is usually open to all, so this also asks about a task that does not exist."""
-    listing = await Cards(client).find(name, settings)
+    listing = await CardCache(client).find(name, settings)
     dialect, url, _ = listing.interface(listing.best_dialect())
     method, headers = "tasks/get" if dialect.legacy else "GetTask", settings.own_headers()
     question = msgspec.json.encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": {"id": "none"}})

@@ -240,10 +240,3 @@ def _signed_in(message: Object) -> Object:
 
 def _is_whole_object(text: str) -> bool:
     return text.rstrip().endswith("}") and decode_object(text.encode()) is not None
-
-
-READERS: dict[str, type[ReplyReader]] = {
-    "chat": ChatReplyReader,
-    "responses": ResponsesReplyReader,
-    "messages": MessagesReplyReader,
-}

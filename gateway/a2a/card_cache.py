@@ -43,7 +43,7 @@ class Listing:
         return url.rstrip("/") + _path(declared)  # the agent is behind a proxy that it does not know of
 
 
-class Directory:
+class CardCache:
     def __init__(self, upstreams: Upstreams) -> None:
         self._upstreams = upstreams
         self._known: dict[str, tuple[float, Listing]] = {}

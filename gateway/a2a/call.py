@@ -8,10 +8,10 @@ import msgspec
 from multidict import MultiMapping
 
 from sluiceway.gateway.a2a import errors, hops
-from sluiceway.gateway.a2a.conversations import Conversation, Conversations
+from sluiceway.gateway.a2a.card_cache import CardCache
+from sluiceway.gateway.a2a.conversations import AgentConversation, Conversations
 from sluiceway.gateway.a2a.decoder import AgentDecoder
 from sluiceway.gateway.a2a.dialects import Operation
-from sluiceway.gateway.a2a.directory import Directory
 from sluiceway.gateway.a2a.parts import parts_of, slots_of, text_of
 from sluiceway.gateway.a2a.progress import Progress
 from sluiceway.gateway.a2a.request import Request
@@ -38,7 +38,7 @@ PASSED_HEADERS = ("a2a-version", "a2a-extensions", "x-a2a-extensions", "accept",
 class Callee:
     name: str
     settings: AgentSettings
-    directory: Directory
+    cards: CardCache
     authority: Authority
     conversations: Conversations
 
@@ -55,7 +55,7 @@ class AgentCall(ParsedRequest):
         callee: Callee,
         request: Request,
         headers: MultiMapping[str],
-        continued: Conversation,
+        continued: AgentConversation,
         outward: Callable[[Json], bool],
         on_progress: Callable[[Progress], Awaitable[None]],
     ) -> None:
@@ -98,18 +98,16 @@ class _AgentTarget(Target):
 
     def __init__(self, request: AgentCall, caller: Caller, alias: str) -> None:
         callee = request.callee
-        self.request, self.alias, self.upstream, self.scrubber = (
-            request,
-            alias,
-            callee.name,
-            callee.scrubber(),
-        )
+        self.request = request
+        self.alias = alias
+        self.upstream = callee.name
+        self.scrubber = callee.scrubber()
         self.timeout, self.retries = callee.settings.timeout, callee.settings.retries
         self._caller = caller
 
     async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
         caller, callee, request = self._caller, self.request.callee, self.request.parsed
-        interface = (await callee.directory.find(callee.name, callee.settings)).interface(request.dialect)
+        interface = (await callee.cards.find(callee.name, callee.settings)).interface(request.dialect)
         url, body = request.encoded(interface.url, interface.routing)
         seconds = hops.GRACE_SECONDS + (callee.settings.task_timeout if request.is_send else 0)
         token = await callee.authority.token_for(hops.holder(caller, callee.name, call), seconds)

@@ -1,4 +1,4 @@
-"""Digests that show whether a conversation is getting anywhere. store/views/6_waste.sql compares them."""
+"""The digests in a call's ledger row, which store/views/6_waste.sql compares to find wasted calls."""
 
 import re
 import zlib
@@ -24,8 +24,8 @@ def note_model_call(
     uses = [(part.name, part.value) for part in parts if part.kind == "tool_call"]
     words = [part.value for part in parts if part.kind == "text" and part.value.strip()]
     call.request_digest = _short(message_digest(keys, identity))
-    news = _news(messages) or identity
-    call.exchange_digest = _short(message_digest(keys, news + _encode(uses or words or reply)))
+    latest = _task_and_results(messages) or identity
+    call.exchange_digest = _short(message_digest(keys, latest + _encode(uses or words or reply)))
     call.hands_off = not words and any(_hands_off(name) for name, _ in uses)
     for each in messages:
         if each.outline.role not in INSTRUCTING:
@@ -39,23 +39,23 @@ def note_tool_call(call: Call, keys: TenantKeys, arguments: Json, reply: list[Js
     call.exchange_digest = _short(message_digest(keys, asked + _encode(reply)))
 
 
-def _news(messages: Sequence[Message]) -> bytes:
+def _task_and_results(messages: Sequence[Message]) -> bytes:
     """The task, and what has come since the model last spoke, less the ids. Empty for a first request."""
-    news, is_new = [each.digest for each in messages[:1] if each.outline.role in INSTRUCTING], True
+    latest, is_new = [each.digest for each in messages[:1] if each.outline.role in INSTRUCTING], True
     for each in reversed(messages):
         outline = each.outline
         if outline.role == "assistant":
             is_new = False
         elif outline.role == "user" and not (outline.result_ids or outline.is_observation):
-            news.append(each.digest)
+            latest.append(each.digest)
             if not is_new:
                 break
         elif is_new:
             raw = each.raw if outline.result_ids else each.digest
             for call_id in outline.result_ids:
                 raw = raw.replace(b'_id":%b' % _encode(call_id), b"", 1)
-            news.append(zlib.crc32(raw).to_bytes(4))  # quicker than the keyed digest, which follows
-    return b"" if is_new and not (messages and messages[-1].outline.result_ids) else b"".join(news)
+            latest.append(zlib.crc32(raw).to_bytes(4))  # quicker than the keyed digest, which follows
+    return b"" if is_new and not (messages and messages[-1].outline.result_ids) else b"".join(latest)
 
 
 def _short(digest: bytes) -> int:
