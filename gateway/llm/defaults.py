@@ -2,6 +2,8 @@
 
 import copy
 
+import msgspec
+
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.settings import OUTPUT_LIMITS
@@ -15,7 +17,7 @@ def with_defaults(request: ModelRequest, defaults: Object) -> ModelRequest:
         if (limit := added.pop(name, None)) and limits and all(given.get(each) is None for each in limits):
             given[name if name in limits else limits[0]] = limit
     changed = copy.copy(request)
-    changed.body = _merged(added, given)
+    changed.replace({-1: msgspec.json.encode(_merged(added, given))})  # read anew, as one may turn a tool on
     return changed
 
 

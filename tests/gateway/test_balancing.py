@@ -258,6 +258,14 @@ async def test_a_hold_covers_the_defaults(site):
     assert (await site.chat(body={"n": 1})).status == 200
 
 
+async def test_a_search_that_a_default_turns_on_needs_a_price_under_a_budget(site, upstream):
+    balance(site, ["east"], defaults={"enable_search": True})
+    site.policy("acme", budget={"day": 100})
+    await site.start()
+    assert "`price.tools.web_search`" in (await site.chat()).json["error"]["message"]
+    assert (await site.chat(body={"enable_search": False})).status == 200
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     [

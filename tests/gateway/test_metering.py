@@ -281,9 +281,12 @@ async def test_a_price_of_input_alone_does_not_make_output_free(site):
     assert [row["cost_usd"] for row in await site.calls()] == [None, Decimal("0.0001")]
 
 
-async def test_a_chats_search_is_charged(site):
+async def test_a_chats_search_is_charged_whether_the_caller_or_a_default_turns_it_on(site):
+    search = {"web_search_options": {}}
+    site.configure(models={"searching": {"upstream": "main", "model": "gpt-4o", "defaults": search}})
     await site.start()
 
-    await site.chat(body={"model": "gpt-4o", "web_search_options": {}})
+    await site.chat(body={"model": "gpt-4o"} | search)
+    await site.chat(body={"model": "searching"})
 
-    assert await site.calls("cost_usd") == [{"cost_usd": Decimal("0.00045") + Decimal("0.01")}]
+    assert await site.calls("cost_usd") == [{"cost_usd": Decimal("0.00045") + Decimal("0.01")}] * 2
