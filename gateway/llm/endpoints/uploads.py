@@ -67,8 +67,6 @@ class _FormReader:
     def on_part_begin(self) -> None:
         self._headers: dict[str, str] = {}
         self._text, self._parts = bytearray(), self._parts + 1
-        if self._parts > MOST_FIELDS or len(self.files) > MOST_FILES:
-            raise Refusal(413, "too_large", f"A form can have {MOST_FIELDS} fields and {MOST_FILES} files.")
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
         self._count(end - start)
@@ -89,6 +87,8 @@ class _FormReader:
             self._spool = self._cleanup.enter_context(contextlib.closing(Spool()))
             kind = self._headers.get("content-type", "application/octet-stream")
             self.files.append(Upload(self._name, filename.decode(errors="replace"), kind, self._spool))
+        if self._parts > MOST_FIELDS or len(self.files) > MOST_FILES:
+            raise Refusal(413, "too_large", f"A form can have {MOST_FIELDS} fields and {MOST_FILES} files.")
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._spool:

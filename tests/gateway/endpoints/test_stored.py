@@ -78,7 +78,7 @@ async def test_a_file_goes_to_an_upstream_of_its_api_or_of_the_model_that_is_nam
     [
         (PART, 400, "closing boundary"),
         (b"--b\r\nno header\r\n", 400, "not a valid multipart"),
-        (PART * 40 + b"--b--", 413, "32 files"),
+        (PART * 33 + b"--b--", 413, "32 files"),
         (PART + b"x" * 9000, 413, "max_upload"),
         (PART.replace(b'"file"', b'"purpose"') + b"--b--", 400, "cannot be a file"),
         (PART.replace(b'; filename="a"', b"") + b"--b--", 400, "with a `file`"),
