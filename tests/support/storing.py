@@ -47,7 +47,7 @@ class Account:
             return _error(401, "x-api-key and anthropic-version are required")
         if name is None:
             create = {"files": self._file, "conversations": self._talk}.get(kind, self._batch)
-            return self._list(kind, received.query) if received.method == "GET" else create(kind, received)
+            return self._list(kind, received) if received.method == "GET" else create(kind, received)
         if self.things.get(name, ("",))[0] != kind:
             return _error(404, "No such object")
         if part == "items":
@@ -94,8 +94,15 @@ class Account:
         self.things[thing["id"]], self.contents[thing["id"]] = (kind, thing), content
         return thing
 
-    def _list(self, kind, query):
-        things = [thing for of, thing in reversed(self.things.values()) if of == kind]
+    def _list(self, kind, received):
+        things, query = [thing for of, thing in reversed(self.things.values()) if of == kind], received.query
+        is_beta = "files-api" in received.headers.get("anthropic-beta", "")
+        if kind == "files" and "anthropic-version" in received.headers and not is_beta:
+            if query.keys() - {"limit", "page", "beta"}:
+                return _error(400, "Unknown parameter")
+            end = int(query.get("page", "page_0")[5:]) + self.page
+            following = f"page_{end}" if things[end:] else None
+            return json_reply({"data": things[end - self.page : end], "next_page": following})
         if after := query.get("after") or query.get("after_id"):
             things = things[[each["id"] for each in things].index(after) + 1 :]
         return json_reply(

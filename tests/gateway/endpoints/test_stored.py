@@ -53,6 +53,26 @@ async def test_a_list_holds_the_callers_own_across_pages_of_other_peoples(site, 
     assert (await bob.files.list()).data == []
 
 
+async def test_anthropics_list_of_files_is_paged_by_token_and_filtered_by_id(site, account):
+    await site.start()
+    ours, theirs, mine = site.anthropic(), site.anthropic("globex-key"), []
+    for _ in range(5):
+        mine.insert(0, (await ours.files.upload(file=("a.txt", b"text"))).id)
+        other = await theirs.files.upload(file=("a.txt", b"text"))
+
+    assert [each.id async for each in ours.files.list()] == mine
+    assert [each.id async for each in ours.files.list(ids=[mine[3], other.id])] == [mine[3]]
+    older = await site.request(
+        "GET",
+        f"/v1/files?after_id={mine[0]}",
+        headers={"anthropic-version": "2023-06-01", "anthropic-beta": "files-api-2025-04-14"},
+    )
+    assert [each["id"] for each in older.json["data"]] == mine[1:]
+    with pytest.raises(anthropic.NotFoundError):
+        await ours.files.list(page=f"page_{other.id}")
+    assert [(await ours.files.delete(each.id)).id async for each in ours.files.list(limit=2)] == mine
+
+
 async def test_a_file_goes_to_an_upstream_of_its_api_or_of_the_model_that_is_named(site, upstream, account):
     at = {name: {"base_url": f"{upstream.origin}/{name}/v1", "api_key": "sk-1234"} for name in ("a", "o")}
     site.configure(
