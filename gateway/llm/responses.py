@@ -148,9 +148,8 @@ class ResponsesDecoder(ModelDecoder):
         status = string(body, "status") or ""
         if status in ("completed", "incomplete", "failed", "cancelled"):
             self.has_ended = self.is_final = True
-            self.finish_reason = finish_reason(
-                string(body, "incomplete_details", "reason") or status, self.has_calls
-            )
+            is_filtered = string(body, "incomplete_details", "reason") == "content_filter"
+            self.finish_reason = "content_filter" if is_filtered else finish_reason(status, self.has_calls)
         if body.get("error"):
             self._fail(body["error"])
         self.is_unfinished = bool(body.get("background")) and status in ("queued", "in_progress")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from sluiceway.conversation.replies import FinishReason, finish_reason
 from sluiceway.graph.calls import Fault, ModelReply, NoAnswer, OnText
 from sluiceway.graph.codec import as_text
 from sluiceway.store.records.base import Json
@@ -15,21 +16,10 @@ _THINKING = re.compile(rf"\A\s*{_OPEN}.*?({_CLOSE}\s*|\Z)", re.DOTALL)
 _QUOTES = tuple("`'\"“”「」")
 _LANGUAGE = re.compile(r"\A(json|\w+(?=\r?\n))", re.IGNORECASE)
 
-_FINISH_REASONS: dict[str, Fault] = {
+_FAULTS: dict[FinishReason, Fault] = {
     "length": "reply_cut_off",
-    "max_tokens": "reply_cut_off",
-    "model_length": "reply_cut_off",  # Mistral
-    "model_context_window_exceeded": "reply_cut_off",  # Anthropic, GLM
-    "insufficient_system_resource": "reply_cut_off",  # DeepSeek
-    "network_error": "reply_cut_off",  # GLM
-    "abort": "reply_cut_off",  # vLLM, SGLang
-    "error": "reply_cut_off",  # OpenRouter, Mistral
-    "refusal": "reply_refused",  # Anthropic
+    "error": "reply_cut_off",
     "content_filter": "reply_filtered",
-    "sensitive": "reply_filtered",  # GLM
-    "safety": "reply_filtered",  # Gemini, like the next two
-    "recitation": "reply_filtered",
-    "prohibited_content": "reply_filtered",
 }
 
 
@@ -97,10 +87,12 @@ def json_in(text: str) -> str:
 
 
 def fault_of(reply: ModelReply) -> Fault | None:
-    if reply.message.get("refusal"):
+    stated = (reply.finish_reason or "").lower()
+    if reply.message.get("refusal") or stated == "refusal":
         return "reply_refused"
-    # Gemini adds a cause, as in `content_filter: OTHER`.
-    if fault := _FINISH_REASONS.get((reply.finish_reason or "").partition(":")[0].lower()):
+    if "malformed_function_call" in stated:  # Gemini withholds the call, and usually gets the next try right
+        return "reply_empty"
+    if fault := _FAULTS.get(finish_reason(stated, has_calls=False)):
         return fault
     return None if reply.message.get("tool_calls") or text_of(reply).strip() else "reply_empty"
 

@@ -88,7 +88,10 @@ async def test_stop_reasons(apis, upstream, is_streamed):
     await apis.start()
     for say, stops in [
         (Say("Cut", [("bill", {})], finish="length"), ("max_tokens", "max_output_tokens")),
+        (Say("No no no", finish="repetition"), ("max_tokens", "max_output_tokens")),
         (Say("No", finish="content_filter"), ("refusal", "content_filter")),
+        (Say("No", finish="content_filter: OTHER"), ("refusal", "content_filter")),
+        (Say("No", finish="RECITATION"), ("refusal", "content_filter")),
         (Say("", more={"refusal": "No."}), ("refusal", "completed")),
         (Say("Hi", finish="tool_calls"), ("end_turn", "completed")),
     ]:
@@ -100,6 +103,23 @@ async def test_stop_reasons(apis, upstream, is_streamed):
         usage = {"input_tokens": 1, "output_tokens": 1}
         upstream.answer = json_reply({"content": [], "stop_reason": stop, "usage": usage})
         assert (await Client(apis, "chat", "messages", stream=is_streamed).next()).stop == "length"
+    for reason in ("max_messages", "reasoning_deadline_exceeded", None):
+        cut = {"id": "resp_1", "status": "incomplete", "incomplete_details": {"reason": reason}, "output": []}
+        upstream.answer = json_reply(cut)
+        assert (await Client(apis, "chat", "responses", stream=is_streamed).next()).stop == "length"
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+async def test_a_reply_that_its_server_disowns_is_an_error(apis, upstream, is_streamed):
+    await apis.start()
+    use = {"type": "tool_use", "id": "toolu_1", "name": "bill", "input": {}}
+    failed = [("messages", json_reply({"content": [use], "stop_reason": "schema_enforcement_failed"}))]
+    for stop in ("abort", "network_error", "function_call_filter: MALFORMED_FUNCTION_CALL"):
+        failed.append(("chat", Say("Half", finish=stop)))
+    for api, upstream.answer in failed:
+        reply = await ask(apis, "responses", api, stream=is_streamed)
+
+        assert b"upstream_error" in reply.raw and b"response.completed" not in reply.raw
 
 
 @pytest.mark.parametrize("is_streamed", [True, False])
