@@ -34,8 +34,8 @@ class Provider:
     """It reads Anthropic's cache marks in OpenAI's APIs."""
     reasoning_field: str | None = "reasoning_content"
     """Where an assistant's earlier message has its thinking."""
-    needs_reasoning: bool = False
-    """Every message with a call must have that field, even if it is empty."""
+    thinking_with_calls: Literal["reasoning_content", "thought_signature"] | None = None
+    """What every earlier message with a call must have, even one that another model wrote."""
     needs_reply_to_results: bool = False
     """A user's message may not follow a tool's."""
     call_ids: re.Pattern[str] | None = None
@@ -106,8 +106,16 @@ PROVIDERS = {
             output_limits=(OLD_LIMIT,),
             reported_cost=("estimated_cost",),
         ),
-        Provider("deepseek", apis=OPENAI, needs_reasoning=True, output_limits=(OLD_LIMIT,)),
-        Provider("google", apis=CHAT, reasoning_field=None, finishes_streams=True),
+        Provider(
+            "deepseek", apis=OPENAI, thinking_with_calls="reasoning_content", output_limits=(OLD_LIMIT,)
+        ),
+        Provider(
+            "google",
+            apis=CHAT,
+            reasoning_field=None,
+            thinking_with_calls="thought_signature",
+            finishes_streams=True,
+        ),
         Provider(
             "groq",
             apis=OPENAI,
@@ -126,10 +134,10 @@ PROVIDERS = {
             output_limits=(OLD_LIMIT,),
             finishes_streams=True,
         ),
-        Provider("moonshotai", apis=CHAT, needs_reasoning=True),
+        Provider("moonshotai", apis=CHAT, thinking_with_calls="reasoning_content"),
         Provider(
             "ollama",
-            url=r"https?://[^/]+:11434(/|$)",
+            url=r"https?://([^/]+:11434|ollama\.com)(/|$)",
             reasoning_field="reasoning",
             output_limits=(OLD_LIMIT,),
             zero_is_unlimited=True,
@@ -147,6 +155,7 @@ PROVIDERS = {
         ),
         Provider(
             "openrouter",
+            url=r"https://\w+\.openrouter\.ai",
             follows_openai=True,
             takes_cache_control=True,
             reasoning_field="reasoning",
@@ -161,10 +170,11 @@ PROVIDERS = {
             finishes_streams=True,
             reported_cost=("cost", "total_cost"),
         ),
-        Provider("together", apis=CHAT, output_limits=(OLD_LIMIT,)),
+        Provider("together", url=r"https://api\.together\.ai", apis=CHAT, output_limits=(OLD_LIMIT,)),
         Provider("vllm"),
         Provider(
             "x-ai",
+            url=r"https://[\w-]+\.api\.x\.ai",
             batch_share=Decimal(1),
             unlimited_thinking=True,
             unlimited_tools=True,

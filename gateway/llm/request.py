@@ -19,7 +19,7 @@ from sluiceway.gateway.llm.contents import Contents
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.end_user import digest_identifiers, named_user
-from sluiceway.gateway.llm.signatures import without_translated_thinking
+from sluiceway.gateway.llm.signatures import add_required_thinking, without_translated_thinking
 from sluiceway.gateway.llm.slices import SETTINGS, TOOLS, Layout, Slice, SliceCache, as_body
 from sluiceway.gateway.llm.tools import OfferedTool
 from sluiceway.gateway.upstreams.client import Outgoing, passed_on
@@ -210,12 +210,14 @@ class ModelRequest(ABC):
         listed: list[Raw] = []
         if self._has_list:
             body[self.layout.messages] = listed
+        required = to.provider.thinking_with_calls if self.layout.endpoint == "chat" else None
         for each in self.slices[:-1]:
             raw = each.raw
             outline = each.outline
             is_edited = (limits and outline.tools and limits.tool_uses) or (unowned and outline.references)
-            if (is_edited or outline.has_translated_thinking) and not (
-                raw := self._edited(each, limits, unowned)
+            lacks_thinking = required and outline.call_ids and f'"{required}":"'.encode() not in raw
+            if (is_edited or lacks_thinking or outline.has_translated_thinking) and not (
+                raw := self._edited(each, limits, unowned, required)
             ):
                 continue
             if each.field == self.layout.messages and self._has_list:
@@ -231,9 +233,13 @@ class ModelRequest(ABC):
     def limit_tools(self, part: Object, limits: Limits) -> None:  # noqa: B027
         """Change a part of the request that offers tools, where each tool carries its own limits."""
 
-    def _edited(self, of: Slice, limits: Limits | None, unowned: Collection[str]) -> bytes:
+    def _edited(
+        self, of: Slice, limits: Limits | None, unowned: Collection[str], required: str | None
+    ) -> bytes:
         if (value := without_translated_thinking(of.decoded())) is None:
             return b""
+        if of.outline.call_ids:
+            add_required_thinking(value, required)
         if string(value, "id") in unowned:
             del value["id"]
         if limits:

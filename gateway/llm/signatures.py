@@ -16,6 +16,7 @@ from sluiceway.store.sealing import BrokenSeal, TenantKeys
 
 PREFIX = "translated.1."
 """Alone, it stands for thinking that nobody signed."""
+UNSIGNED_FOR_GEMINI = "skip_thought_signature_validator"
 
 
 def sealed(keys: TenantKeys, api: str, signed: Object) -> str:
@@ -45,6 +46,16 @@ def without_translated_thinking(message: Json) -> Json:
         kept = [each for each in blocks if not _is_ours(each)]
         return message | {"content": kept} if kept else None
     return message
+
+
+def add_required_thinking(message: Object, required: str | None) -> None:
+    """For a chat's message with calls. A fallback would otherwise refuse to go on with another's turn."""
+    if not (calls := objects(message.get("tool_calls"))):
+        return
+    if required == "reasoning_content":
+        message[required] = message.get(required) or ""
+    elif required and not string(calls[0], "extra_content", "google", required):
+        calls[0]["extra_content"] = {"google": {required: UNSIGNED_FOR_GEMINI}}
 
 
 def encoded(data: bytes) -> str:

@@ -5,7 +5,7 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from sluiceway.metering.prices import PICODOLLAR, Price, listed_tariff, own_tariff
-from sluiceway.metering.providers import UNKNOWN, provider_named
+from sluiceway.metering.providers import UNKNOWN, provider_at, provider_named
 from sluiceway.metering.usage import Usage, anthropic_usage, openai_usage
 
 
@@ -80,3 +80,16 @@ def test_anthropics_input_includes_its_cache():
         input=123, cached=20, cache_write=100, cache_write_1h=60, output=1, tool_uses={"web_search": 2}
     )
     assert anthropic_usage(report) == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://api.together.ai/v1", "together"),
+        ("https://eu.openrouter.ai/api/v1", "openrouter"),
+        ("https://eu-west-1.api.x.ai/v1", "x-ai"),
+        ("https://ollama.com/v1", "ollama"),
+    ],
+)
+def test_a_provider_is_known_at_each_of_its_addresses(url, name):
+    assert provider_at(url) == name

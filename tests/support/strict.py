@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
 FUNCTION_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # OpenAI; Gemini for the first character
 
 
@@ -146,6 +147,9 @@ def _responses(body):
     settings = """tools tool_choice parallel_tool_calls stream max_output_tokens temperature top_p text
         reasoning user store include instructions prompt_cache_key"""
     yield from _only(body, "model input", settings)
+    output = body.get("text", {}).get("format", {})
+    if output.get("strict") and re.search(r'"allOf"|"format": "uri"', json.dumps(output)):
+        yield "A strict schema may have no `allOf`, and `uri` is not a valid format."
     if body.get("max_output_tokens", 16) < 16:
         yield "`max_output_tokens` is below 16."
     for tool in body.get("tools", ()):
@@ -187,6 +191,7 @@ def _messages(body):
         metadata cache_control"""
     yield from _only(body, "model messages max_tokens", settings)
     yield from _thinking(body)
+    yield from _enforced_by_anthropic(body.get("output_config", {}).get("format", {}).get("schema", {}))
     if body.get("temperature", 0) > 1 or body.keys() >= {"temperature", "top_p"}:
         yield "Give `temperature`, up to 1, or `top_p`."
     if "tool_choice" in body and not body.get("tools"):
@@ -223,6 +228,18 @@ def _messages(body):
                 yield "A call needs a plain id of its own."
             seen.add(each)
     yield from ["A call has no result."] * bool(awaited)
+
+
+def _enforced_by_anthropic(schema):
+    known = "type title description properties required additionalProperties items minItems anyOf allOf enum"
+    yield from _only(schema, "", f"{known} const default pattern format $ref $defs")
+    if "object" in schema.get("type", ()) and schema.get("additionalProperties") is not False:
+        yield "`additionalProperties` must be false."
+    if schema.get("format", "uri") not in FORMATS or schema.get("minItems", 0) > 1:
+        yield "This `format` or `minItems` is not supported."
+    inner = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
+    for each in filter(None, (*inner, *schema.get("anyOf", ()), schema.get("items"))):
+        yield from _enforced_by_anthropic(each)
 
 
 def _blocks(content, shapes):

@@ -23,7 +23,7 @@ from sluiceway.gateway.llm import signatures
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.translation import names
 from sluiceway.gateway.llm.translation.losses import Losses, Uncarried, is_set
-from sluiceway.gateway.llm.translation.schemas import is_closed
+from sluiceway.gateway.llm.translation.schemas import openai_enforces
 from sluiceway.metering.models import Model
 from sluiceway.metering.providers import Provider
 from sluiceway.store.errors import bad_request
@@ -217,7 +217,7 @@ class OpenAIWriter(Writer):
 
     def strict(self, is_asked: bool | None, schema: Object) -> bool:
         """Anthropic enforces schemas with optional properties too, which OpenAI refuses to."""
-        if is_asked and not is_closed(schema):
+        if is_asked and not openai_enforces(schema):
             self.losses.add("strict")
             return False
         return bool(is_asked)

@@ -188,13 +188,12 @@ class ChatWriter(OpenAIWriter):
                 self.losses.add("thinking")
         if "reasoning_details" in signed:
             message["reasoning_details"] = signed["reasoning_details"]
-        if calls and self.provider.needs_reasoning:
-            message.setdefault("reasoning_content", "")
         if calls:
             extras = signed.get("extra_content") or [None] * len(calls)
             message["tool_calls"] = list(
                 map(self._call, calls, itertools.chain(extras, itertools.repeat(None)))
             )
+            signatures.add_required_thinking(message, self.provider.thinking_with_calls)
         if texts or calls:
             yield message
         elif thoughts:

@@ -53,7 +53,7 @@ SETTINGS = frozenset(
 )
 BLOCK_FIELDS = frozenset(
     """type text source title context thinking signature data id name input caller tool_use_id content
-    is_error tool_name tool parsed_output cache_control""".split()  # noqa: SIM905
+    is_error status tool_name tool parsed_output cache_control""".split()  # noqa: SIM905
 )
 
 
@@ -113,7 +113,7 @@ class MessagesReader(Reader):
 
     def _effort(self, thinking: Object, effort: str | None) -> str | None:
         """Only the three levels that every reasoning model takes. None of them turns thinking off."""
-        if thinking.get("type") == "disabled":
+        if thinking.get("type") in ("disabled", "between_tools"):
             self.losses.add("thinking")
             return "low" if effort else None
         if effort in ("xhigh", "max"):
@@ -152,7 +152,11 @@ class MessagesReader(Reader):
                     inner
                 ):
                     raise bad_request("A `tool_result` can hold only text, images and documents.")
-                return [ToolResult(need(block, "tool_use_id", str), content, bool(block.get("is_error")))]
+                has_failed = bool(block.get("is_error")) or block.get("status") == "failed"
+                return [ToolResult(need(block, "tool_use_id", str), content, has_failed)]
+            case "search_result":
+                heading = Text(f"{need(block, 'title', str)} ({need(block, 'source', str)})")
+                return [heading, *self._blocks(block)]
             case "tool_reference" | "tool_addition":  # every tool is offered from the start
                 tool = field(block, "tool", "definition") or block.get("tool")
                 name = string(block, "tool_name") or need(tool, "name", str)

@@ -6,32 +6,44 @@ from collections.abc import Iterator
 from sluiceway.conversation.values import Object, objects
 from sluiceway.gateway.llm.translation.losses import Losses
 
-BOUNDS = """minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems
-    uniqueItems minProperties maxProperties""".split()  # noqa: SIM905
+OPENAIS_FORMATS = (None, "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+ANTHROPICS_KEYWORDS = """type title description properties required additionalProperties items anyOf allOf
+    enum const default pattern $ref $defs definitions $schema""".split()  # noqa: SIM905
+ANTHROPICS_VALUES = {"format": (*OPENAIS_FORMATS, "uri"), "minItems": (0, 1)}
 
 
-def is_closed(schema: Object) -> bool:
-    """OpenAI's rule: every property is required, and no other is allowed."""
+def openai_enforces(schema: Object) -> bool:
     return all(
-        each.get("additionalProperties") is False
-        and all(
-            isinstance(each.get("required"), list) and name in each["required"] for name in each["properties"]
-        )
+        "allOf" not in each and each.get("format") in OPENAIS_FORMATS and _is_closed(each)
         for each in _within(schema)
-        if isinstance(each.get("properties"), dict)
     )
 
 
 def for_anthropic(schema: Object, losses: Losses) -> Object:
-    """Objects are closed, and bounds are only described."""
+    """Objects are closed, and what it cannot enforce is only described."""
     for each in _within(schema := copy.deepcopy(schema)):
-        if each.get("type") == "object" and "properties" in each:
-            each.setdefault("additionalProperties", False)
-        if names := [name for name in BOUNDS if name in each]:
+        if "oneOf" in each and "anyOf" not in each:
+            each["anyOf"] = each.pop("oneOf")
+        if "properties" in each and "type" in each:
+            losses.update(["additionalProperties"] * bool(each.get("additionalProperties")))
+            each["additionalProperties"] = False
+        if names := [
+            name
+            for name, value in each.items()
+            if name not in ANTHROPICS_KEYWORDS and value not in ANTHROPICS_VALUES.get(name, ())
+        ]:
             losses.update(names)
-            bounds = ", ".join(f"{name}: {each.pop(name)}" for name in names)
-            each["description"] = f"{each.get('description') or ''} ({bounds})".strip()
+            rules = ", ".join(f"{name}: {each.pop(name)}" for name in names)
+            each["description"] = f"{each.get('description') or ''} ({rules})".strip()
     return schema
+
+
+def _is_closed(schema: Object) -> bool:
+    """Every property is required, and no other is allowed."""
+    if not isinstance(properties := schema.get("properties"), dict):
+        return True
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return schema.get("additionalProperties") is False and all(name in required for name in properties)
 
 
 def _within(schema: Object) -> Iterator[Object]:

@@ -211,6 +211,42 @@ async def test_a_call_without_thinking_has_the_field_where_it_is_required(apis, 
     assert upstream.requests[-1].body["messages"][1]["reasoning_content"] == ""
 
 
+async def test_another_models_calls_get_the_thinking_that_a_fallback_requires(apis, upstream):
+    at(apis, "gemini", "chat", "google")
+    at(apis, "deepseek", "chat", "deepseek")
+    await apis.start()
+    upstream.strict = False
+    foreign, own = called("a"), called("b")
+    foreign[0]["reasoning_content"] = None
+    own[0]["reasoning_content"] = "Hm."
+    own[0]["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": "c2ln"}}
+    for model in ("gemini", "deepseek", "chat"):
+        await apis.request("POST", PATHS["chat"], {"model": model, "messages": [HI, *foreign, *own]})
+    use = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": "Sunny"}
+    await apis.request("POST", PATHS["responses"], {"model": "gemini", "input": [HI, use, result]})
+
+    gemini, deepseek, other, translated = (each.body["messages"] for each in upstream.requests)
+    for sent in gemini, translated:
+        signed = sent[1]["tool_calls"][0]["extra_content"]
+        assert signed == {"google": {"thought_signature": "skip_thought_signature_validator"}}
+    assert deepseek[1]["reasoning_content"] == ""
+    assert (gemini[3:], deepseek[3:], other) == (own, own, [HI, *foreign, *own])
+
+
+async def test_a_result_may_fail_by_its_status_and_hold_search_results(apis, upstream):
+    await apis.start()
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    found = {"type": "search_result", "title": "Oslo", "source": "kb/7", "content": [text("Stale")]}
+    result = {"type": "tool_result", "tool_use_id": "a", "status": "failed", "content": [found]}
+    messages = [HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+
+    reply = await ask(apis, "messages", "chat", messages=messages)
+
+    assert "x-sluiceway-dropped" not in reply.headers
+    assert upstream.requests[0].body["messages"][2]["content"] == "Error: Oslo (kb/7)\n\nStale"
+
+
 async def test_a_chat_may_ask_for_thinking_as_other_gateways_take_it(apis, upstream):
     await apis.start()
     for asked in (
@@ -238,6 +274,32 @@ async def test_a_schema_is_enforced_as_far_as_the_upstream_can(apis, upstream):
         "strict": False,
     }
     assert [each.headers["x-sluiceway-dropped"] for each in replies] == ["maxItems", "strict"]
+
+
+async def test_schemas_as_pydantic_and_zod_write_them_are_taken(apis, upstream):
+    await apis.start()
+    closed = {"type": "object", "additionalProperties": False}
+    properties = {
+        "pet": {"oneOf": [CITY, {"type": "null"}], "discriminator": {"propertyName": "city"}},
+        "home": CITY | {"type": ["object", "null"]},
+        "loose": CITY | {"additionalProperties": True},
+        "file": {"type": "string", "format": "path"},
+        "day": {"type": "string", "format": "date"},
+    }
+    schema = closed | {"properties": properties}
+    link = closed | {"properties": {"link": {"type": "string", "format": "uri"}}, "required": ["link"]}
+    output = {"type": "json_schema", "json_schema": {"name": "pet", "schema": schema}}
+
+    replies = [
+        await ask(apis, "chat", "messages", response_format=output),
+        await ask(apis, "messages", "responses", output_config={"format": {"schema": link}}),
+    ]
+
+    dropped = [each.headers["x-sluiceway-dropped"] for each in replies]
+    assert dropped == ["additionalProperties, discriminator, format", "strict"]
+    sent = upstream.requests[0].body["output_config"]["format"]["schema"]["properties"]
+    assert (len(sent["pet"]["anyOf"]), sent["day"]) == (2, properties["day"])
+    assert sent["file"] == {"type": "string", "description": "(format: path)"}
 
 
 async def test_a_name_that_is_too_long_comes_back_whole(apis, upstream):
