@@ -33,8 +33,9 @@ from sluiceway.gateway.pipeline.slots import Slot
 from sluiceway.gateway.upstreams.client import Outgoing
 from sluiceway.metering.books import OpenCall
 from sluiceway.metering.budgets import Hold, Quote, Terms, dollars, picodollars
-from sluiceway.metering.prices import ZERO, Tariff
+from sluiceway.metering.prices import ZERO, Tariff, listed_tariff
 from sluiceway.metering.quotes import unpriced
+from sluiceway.metering.usage import openai_usage
 from sluiceway.policy.decisions import Kind
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.messages import RawMessage, raw_message
@@ -303,6 +304,10 @@ class _PricedTarget(EndpointTarget):
         is_by_unit = self._meter.is_by_unit(self._tariff)
         is_known = (units if is_by_unit else usage) is not None and not (was_cut and not is_by_unit)
         self._apply(call, Work(units, usage) if is_known else likely)
+        if not is_by_unit and (written := openai_usage(report := self.reply.body.get("svg_usage"))):
+            author = listed_tariff(self.to.provider, string(report, "model") or "", None)
+            more = author.cost(written) if author else None
+            call.cost_usd = None if more is None or call.cost_usd is None else call.cost_usd + more
         call.usage_source = "reported" if is_known else "estimated"
         if entry.hold.amount and not is_known:
             call.cost_usd = dollars(entry.hold.amount)

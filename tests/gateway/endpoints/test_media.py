@@ -175,3 +175,15 @@ async def test_text_is_masked_and_what_cannot_be_is_refused(site, upstream):
         )
     assert len(upstream.requests) == 3 and not any(b"ann@" in each.raw for each in upstream.requests)
     assert upstream.requests[0].body["voice"] == "Jennifer"
+
+
+async def test_the_model_that_writes_an_svg_is_charged_too(site, upstream):
+    site.policy("acme")
+    await site.start()
+    for author in (None, "gpt-4o", "unlisted"):
+        written = author and {"model": author, "input_tokens": 1000, "output_tokens": 1000}
+        upstream.script(drawn(usage=USAGE, svg_usage=written))
+        await site.openai().images.generate(model="gpt-image-1", prompt="A boat", output_format="svg")
+
+    alone, with_author, unpriced = await costs(site)
+    assert (with_author - alone, unpriced) == (Decimal("0.0125"), None)
