@@ -171,7 +171,7 @@ PROVIDERS = {
             reported_cost=("cost", "total_cost"),
         ),
         Provider("together", url=r"https://api\.together\.ai", apis=CHAT, output_limits=(OLD_LIMIT,)),
-        Provider("vllm"),
+        Provider("vllm", reasoning_field="reasoning"),
         Provider(
             "x-ai",
             url=r"https://[\w-]+\.api\.x\.ai",

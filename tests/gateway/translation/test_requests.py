@@ -211,6 +211,19 @@ async def test_a_call_without_thinking_has_the_field_where_it_is_required(apis, 
     assert upstream.requests[-1].body["messages"][1]["reasoning_content"] == ""
 
 
+async def test_vllm_gets_its_thinking_back_under_the_name_that_it_reads(apis, upstream):
+    at(apis, "own", "chat", "vllm")
+    await apis.start()
+    upstream.strict = False
+    client = Client(apis, "messages", "own", tools=["weather"])
+    upstream.script(Say("", [("weather", {})], more={"reasoning": "Hm."}))
+    client.answer({(await client.next()).calls[0][0]: "Sunny"})
+
+    await client.next()
+
+    assert upstream.requests[-1].body["messages"][1].get("reasoning") == "Hm."
+
+
 async def test_another_models_calls_get_the_thinking_that_a_fallback_requires(apis, upstream):
     at(apis, "gemini", "chat", "google")
     at(apis, "deepseek", "chat", "deepseek")
