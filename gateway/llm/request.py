@@ -196,7 +196,7 @@ class ModelRequest(ABC):
         """This request in another API, from parts that the gateway wrote and so need not read."""
         other = api.__new__(api)
         vars(other).update(vars(self), endpoint=api.layout.endpoint, _has_list=True)
-        other.body, other.slices = body, [*slices, self.slices[-1]]
+        other.body, other.slices = body, slices
         return other
 
     def encode(

@@ -281,6 +281,19 @@ async def test_a_price_of_input_alone_does_not_make_output_free(site):
     assert [row["cost_usd"] for row in await site.calls()] == [None, Decimal("0.0001")]
 
 
+async def test_a_search_that_translation_drops_is_not_charged(site, upstream):
+    site.configure(
+        upstreams={"chat": {"base_url": f"{upstream.origin}/v1", "provider": "openai", "api": ["chat"]}},
+        models={"searching": {"upstream": "chat", "model": "gpt-4o", "defaults": {"enable_search": True}}},
+    )
+    await site.start()
+
+    await site.request("POST", "/v1/responses", {"model": "searching", "input": "Hi"})
+
+    assert "enable_search" not in upstream.requests[0].body
+    assert await site.calls("cost_usd") == [{"cost_usd": Decimal("0.00045")}]
+
+
 async def test_a_chats_search_is_charged_whether_the_caller_or_a_default_turns_it_on(site):
     search = {"web_search_options": {}}
     site.configure(models={"searching": {"upstream": "main", "model": "gpt-4o", "defaults": search}})

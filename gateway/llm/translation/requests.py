@@ -12,7 +12,7 @@ from sluiceway.conversation.prompts import Thinking, ToolCall, Turn
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import Limits, ModelRequest
-from sluiceway.gateway.llm.slices import REMEMBERED_BYTES, TOOLS, Slice, SliceOutline, as_body
+from sluiceway.gateway.llm.slices import REMEMBERED_BYTES, SETTINGS, TOOLS, Slice, SliceOutline, as_body
 from sluiceway.gateway.llm.stored_ids import presented_ids
 from sluiceway.gateway.llm.tools import OfferedTool
 from sluiceway.gateway.llm.translation.base import Reader, Writer, texts_in
@@ -47,6 +47,8 @@ ENTRY_BYTES = 500
 
 _encode = msgspec.json.Encoder().encode
 _NOTHING = SliceOutline(role="", size=TextSize.of([]))
+_PLAIN_SETTINGS = Slice(b"{}", b"", _NOTHING, SETTINGS)
+"""No setting that turns a tool on is translated, so none may be charged for."""
 
 
 class Written(NamedTuple):
@@ -145,7 +147,7 @@ class _Job:
         losses.update(request.headers.keys() & {"anthropic-beta"} if request.endpoint == "messages" else ())
         history = Written(b",".join([each.raw for each in turns if each.raw]), field=api.layout.messages)
         slices = [Slice(each.raw, b"", each.outline, each.field) for each in (tools, instructions, history)]
-        sent = request.restated(api, body, [each for each in slices if each.raw])
+        sent = request.restated(api, body, [*[each for each in slices if each.raw], _PLAIN_SETTINGS])
         return Translation(request, sent, losses, tools.called, model.max_output)
 
     def _turns(self, messages: Sequence[Slice]) -> tuple[list[Written], bool]:
