@@ -57,6 +57,10 @@ class UnknownGroup(SluicewayError):
     pass
 
 
+def groups_in(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+
+
 async def cost_rows(
     store: Store,
     by: Sequence[str],

@@ -214,5 +214,5 @@ def _record(keys: TenantKeys, row: Fields) -> Fields:
     if row["kind"] == "audit":  # `key` may be the approver or the admin who acted
         hidden |= {"key", "mac", *["subject"] * (shown["action"] == "hold_exceeded")}
     if shown.get("currency"):
-        hidden |= {"cost_usd", "cache_savings_usd"}
+        hidden |= {"cost_usd", "cache_savings_usd", "cache_discount"}
     return {name: value for name, value in shown.items() if name not in hidden}

@@ -398,7 +398,9 @@ async def test_requests_and_replies_fit_the_description(site):
             check(body, operation["requestBody"])
         tried.add(operation["operationId"])
     check((await admin(site, "GET", "tenants/initech")).json, operation["responses"]["default"])
-    assert len(tried) == len(OPERATIONS) - 1
+    assert len(tried) == len(OPERATIONS) - 2
+    bill = described["paths"]["/admin/v1/tenants/{tenant}/bill"]["get"]["responses"]["200"]
+    assert [*bill["content"]] == [(await admin(site, "GET", "tenants/acme/bill")).headers["content-type"][:8]]
     assert (
         set(re.findall(r'schemas/([^"]+)', json.dumps(described)))
         <= described["components"]["schemas"].keys()

@@ -1,11 +1,14 @@
-"""The `costs` command, over HTTP."""
+"""The `costs` and `bill` commands, over HTTP."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from sluiceway.evals.costs import GROUPS, UnknownGroup, cost_rows
+from sluiceway.evals.bills import make_bill
+from sluiceway.evals.costs import GROUPS, UnknownGroup, cost_rows, groups_in
 from sluiceway.evals.periods import day_or_moment, month
 from sluiceway.gateway.admin.api.operations import AdminRequest, Operation, Query
 from sluiceway.store.errors import Refusal, bad_request
@@ -20,6 +23,12 @@ class Report(Query, kw_only=True):
     until: Annotated[str | None, Meta(description="To the end of this month or date, or to this time.")] = (
         None
     )
+
+
+class BillQuery(Query, kw_only=True):
+    month: Annotated[str, Meta(description="One month, such as 2027-01, or `last`.")] = "last"
+    by: Annotated[str, Meta(description="What each line is for, as in `costs`.")] = "model"
+    currency: Annotated[str | None, Meta(description="Needed where the month has several.")] = None
 
 
 class Costs(msgspec.Struct):
@@ -38,17 +47,37 @@ async def get_costs(request: AdminRequest) -> None:
             since, before = month(asked.month, request.tenants.policies.timezone(asked.tenant))
     except ValueError as error:
         raise bad_request(str(error)) from None
-    groups = list(dict.fromkeys(name.strip().lower() for name in asked.by.split(",")))
-    try:
+    groups = groups_in(asked.by)
+    with _refusals():
         await request.store.warehouse.load()  # a query would settle for an old copy, and a bill must not
         rows = await cost_rows(request.store, groups, tenant=asked.tenant, since=since, before=before)
-    except UnknownGroup as error:
-        raise bad_request(str(error)) from None
-    except WarehouseBusy as error:
-        raise Refusal(503, "report_unavailable", str(error), retry_after=5) from None
     if asked.tenant is not None and not rows:
         await request.tenants.require_known(request.store.db, asked.tenant)
     await request.http.reply(Costs(rows))
 
 
-OPERATIONS = [Operation("GET", "/admin/v1/costs", get_costs, Costs, query=Report)]
+async def get_bill(request: AdminRequest) -> None:
+    """Gives a month's charges as a CSV to send to the tenant, as `sluiceway bill` does."""
+    asked: BillQuery = request.query
+    with _refusals():
+        await request.store.warehouse.load()
+        bill = await make_bill(
+            request.store, request.tenants, request.tenant, asked.month, groups_in(asked.by), asked.currency
+        )
+    await request.http.reply(bill.file, headers={"content-type": "text/csv; charset=utf-8"})
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except UnknownGroup as error:
+        raise bad_request(str(error)) from None
+    except WarehouseBusy as error:
+        raise Refusal(503, "report_unavailable", str(error), retry_after=5) from None
+
+
+OPERATIONS = [
+    Operation("GET", "/admin/v1/costs", get_costs, Costs, query=Report),
+    Operation("GET", "/admin/v1/tenants/{tenant}/bill", get_bill, str, query=BillQuery),
+]

@@ -68,6 +68,7 @@ class Operation(NamedTuple):
     path: str
     handler: Handler
     reply: Any
+    """The type of its JSON, or `str` for CSV."""
     statuses: tuple[int, ...] = (200,)
     query: type[Query] = Query
     body: type[msgspec.Struct] | None = None

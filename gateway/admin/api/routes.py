@@ -81,7 +81,10 @@ def _operation(operation: Operation, schemas: dict[Any, dict[str, Any]]) -> dict
             ),
         ],
         "responses": {
-            status: {"description": about, "content": _json(schemas[kind])}
+            status: {
+                "description": about,
+                "content": {"text/csv": {}} if kind is str else _json(schemas[kind]),
+            }
             for status, (about, kind) in (replies | {"default": ("Refused.", Error)}).items()
         },
     }

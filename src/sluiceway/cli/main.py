@@ -22,6 +22,7 @@ SECTIONS = {
     },
     "Report": {
         "costs": ("reports:costs", "Show cost and tokens, by tenant, agent, route or model."),
+        "bill": ("reports:bill", "Write a month's charges as a CSV to send to a tenant."),
         "runs": ("reports:runs", "List the latest runs, or show one."),
         "sql": ("reports:sql", "Run a read-only DuckDB query."),
         "export": ("replicas:export", "Write the records as Parquet."),

@@ -1,4 +1,4 @@
-"""`costs`, `runs` and `sql`."""
+"""`costs`, `bill`, `runs` and `sql`."""
 
 from datetime import date, datetime
 from pathlib import Path
@@ -19,7 +19,8 @@ from sluiceway.cli.output import cell, console, print_json, print_table
 from sluiceway.cli.periods import FIRST_DAY, LAST_DAY, since_option, until_option
 from sluiceway.cli.run_tree import print_trajectory
 from sluiceway.evals import periods
-from sluiceway.evals.costs import COLUMNS, GROUPS, cost_rows
+from sluiceway.evals.bills import make_bill
+from sluiceway.evals.costs import COLUMNS, GROUPS, cost_rows, groups_in
 from sluiceway.evals.spreadsheets import to_csv
 from sluiceway.evals.trajectory import trajectory
 from sluiceway.gateway.app.config import load_config
@@ -62,7 +63,7 @@ def costs(
         if filters["since"] or filters["before"]:
             raise click.UsageError("Give either --month, or --since and --until.")
         filters["since"], filters["before"] = _month(month, config, filters["tenant"])
-    groups = list(dict.fromkeys(name.strip().lower() for each in by for name in each.split(",")))
+    groups = groups_in(",".join(by))
     rows = with_store(config, lambda store: cost_rows(store, groups, **filters))
     if filters["tenant"] is not None and not rows:
         tenants = read_tenants(load_config(config, calls_out=False))
@@ -73,11 +74,28 @@ def costs(
         click.echo(to_csv([*groups, *COLUMNS], rows), nl=False)
     else:
         print_costs(rows)
-    if month and not rows:  # a file with only its header looks like a fault
-        click.echo(
-            f"No calls were found in {filters['since']:%Y-%m}. `costs --by month` lists the months.", err=True
-        )
-    if unpriced := sum(row["unpriced_calls"] for row in rows):
+    empty_month = f"{filters['since']:%Y-%m}" if month and not rows else None
+    _note_gaps(empty_month, sum(row["unpriced_calls"] for row in rows))
+
+
+@click.command()
+@click.argument("tenant")
+@config_option
+@click.option("--month", default="last", metavar="MONTH", help="Such as 2027-01.  [default: last]")
+@click.option("--by", default="model", metavar="A,B", show_default=True, help="As for `costs`.")
+@click.option("--currency", metavar="CODE", help="Needed where the month has several.")
+def bill(tenant: str, config: Path, month: str, by: str, currency: str | None) -> None:
+    """Write a month's charges as a CSV to send to a tenant. Its lines add up to its total, to the cent."""
+    tenants = read_tenants(load_config(config, calls_out=False))
+    made = with_store(config, lambda store: make_bill(store, tenants, tenant, month, groups_in(by), currency))
+    click.echo(made.file, nl=False)
+    _note_gaps(None if made.calls else made.month, made.unpriced_calls)
+
+
+def _note_gaps(empty_month: str | None, unpriced: int) -> None:
+    if empty_month:  # a file with only its header looks like a fault
+        click.echo(f"No calls were found in {empty_month}. `costs --by month` lists the months.", err=True)
+    if unpriced:
         warning = f"Warning: {unpriced} calls have no known price, and their cost is left out."
         click.echo(f"{warning} `--by model` shows which. Set `price` for them in the config.", err=True)
 

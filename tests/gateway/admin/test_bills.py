@@ -12,6 +12,7 @@ from sluiceway.evals.periods import month
 from sluiceway.policy.model import Policy
 from sluiceway.policy.yaml_files import Document
 from sluiceway.store.errors import SluicewayError
+from tests.support.admin import admin
 from tests.support.bills import CALL, YUAN, call, serve, set_policy
 from tests.support.site import key_entry
 from tests.support.upstream import Raw, Say, chunk, json_reply
@@ -45,6 +46,73 @@ async def test_a_new_rate_leaves_old_charges_as_they_were_and_currencies_are_nev
     ]
     table = await site.cli("costs")
     assert "Total: $0.01" in table.out and "Charged: 0.04504" in table.out
+
+
+async def test_a_bill_adds_up_to_the_cent_in_the_tenants_month_and_shows_no_cost(site, clock):
+    await serve(site, billing=YUAN)
+    clock("2027-01-31T15:59")
+    for user in "=1+1", "客服", "c", "d", "e", "f":  # 0.10224 in all, but 0.12 if each is rounded alone
+        await call(site, user=user)
+    clock("2027-01-31T16:00")
+    await call(site)
+
+    reply = await admin(site, "GET", "tenants/acme/bill?month=2027-01&by=user")
+
+    assert reply.raw.startswith(b"\xef\xbb\xbf") and b"cost" not in reply.raw and b"0.002" not in reply.raw
+    *lines, total = csv.DictReader(io.StringIO(reply.raw.decode("utf-8-sig")))
+    assert sorted(each["charge"] for each in lines) == ["0.01"] * 2 + ["0.02"] * 4
+    assert {each["user"] for each in lines} > {"'=1+1", "客服"}
+    assert [total[name] for name in ("tenant", "calls", "charge", "currency")] == [
+        "Total",
+        "6",
+        "0.10",
+        "CNY",
+    ]
+    printed = await site.cli("bill", "acme", "--month", "2027-01", "--by", "user")
+    assert printed.out.encode() == reply.raw
+    assert (await site.request("GET", "/admin/v1/tenants/acme/bill")).status in (401, 403)
+    for path, status in ("acne/bill", 404), ("acme/bill?by=cost", 400), ("acme/bill?month=May", 400):
+        assert (await admin(site, "GET", f"tenants/{path}")).status == status
+
+
+async def test_a_bill_has_one_currency_and_is_at_cost_only_if_asked(site, clock):
+    async def last_line(query=""):
+        reply = await admin(site, "GET", f"tenants/acme/bill?month=2027-01{query}")
+        return reply.raw.decode().splitlines()[-1]
+
+    await serve(site)
+    clock("2027-01-10T12:00")
+    assert (await last_line()).endswith(",0,0.00,USD")
+    await call(site)
+    await set_policy(site, billing={"currency": "JPY", "rate": 1400})
+    assert "charged at your cost" in await last_line()
+    await call(site)
+
+    assert "charges in JPY and USD" in await last_line()
+    assert await last_line("&currency=jpy") == "Total,2027-01,,1,100,0,950,0,3,JPY"
+    assert (await last_line("&currency=USD")).endswith("0.00,USD")
+    assert "only in JPY and USD" in await last_line("&currency=CNY")
+
+
+async def test_an_export_does_not_change_with_the_cost_behind_a_charge(site):
+    def priced(times):
+        price = {"input": 2 * times, "cached_input": times, "output": 4 * times}
+        return {"upstream": "main", "price": price}
+
+    async def amounts(user):
+        [row] = (await admin(site, "GET", f"tenants/acme/users/{user}")).json["data"]["ledger"]
+        numbers = {name: value for name, value in row.items() if str(value).replace(".", "").isdigit()}
+        return {
+            name: value for name, value in numbers.items() if not name.endswith(("_ms", "_digest", "_id"))
+        }
+
+    site.configure(models={"cheap": priced(1), "dear": priced(2)})
+    await serve(site, billing={"currency": "CNY", "rate": 8})
+    await site.chat(body={"model": "cheap"}, user="ann")
+    await set_policy(site, billing={"currency": "CNY", "rate": 4})
+    await site.chat(body={"model": "dear"}, user="bo")
+
+    assert "charge" in await amounts("ann") and await amounts("ann") == await amounts("bo")
 
 
 async def test_a_charge_of_billions_of_dong_is_exact(site, upstream):
