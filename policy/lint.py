@@ -9,6 +9,9 @@ from sluiceway.policy.tool_calls import has_flow_rules
 from sluiceway.policy.yaml_files import KeyPath, suggestion
 from sluiceway.store.records.base import now
 
+DEAR_CURRENCIES = frozenset("BHD CHF EUR FKP GBP GIP JOD KWD KYD OMR SHP USD".split())  # noqa: SIM905
+"""Those of which a US dollar may be less than one."""
+
 
 def undefined_names(policy: Policy, defined: Mapping[str, Collection[str]]) -> Iterator[tuple[KeyPath, str]]:
     """`defined` has the config's models, agents, MCP servers and graphs."""
@@ -23,9 +26,12 @@ def undefined_names(policy: Policy, defined: Mapping[str, Collection[str]]) -> I
 
 
 def doubts(
-    policy: Policy, defined: Mapping[str, Collection[str]], needs: Mapping[str, Collection[tuple[Kind, str]]]
+    policy: Policy,
+    defined: Mapping[str, Collection[str]],
+    needs: Mapping[str, Collection[tuple[Kind, str]]],
+    fallbacks: Mapping[str, Collection[str]],
 ) -> Iterator[tuple[KeyPath, str]]:
-    """`needs` has what each graph may call."""
+    """`needs` has what each graph may call, and `fallbacks` those of each model or pattern."""
     for number, key in enumerate(policy.keys):
         if key.has_expired(now()):
             yield ("keys", number), f"the key `{key.name}` has expired."
@@ -42,7 +48,23 @@ def doubts(
     for name, tool in policy.tools.items():
         if tool.targets is not None and not has_flow_rules(policy):
             yield ("tools", name), f"no tool is `untrusted`, so the `targets` of `{name}` are never checked."
+    if (terms := policy.billing) and terms.rate and terms.rate < 1 and terms.currency not in DEAR_CURRENCIES:
+        doubt = (
+            f"this says that a US dollar is {terms.rate} {terms.currency}. Did you mean {1 / terms.rate:.2f}?"
+        )
+        yield ("billing", "rate"), doubt
     yield from undefined_names(policy, defined)
+    allowed = policy.allow.models or ()
+    for model, others in fallbacks.items():
+        is_used = matches(allowed, model) or any(
+            matches((model,), each) for each in allowed if each not in fallbacks
+        )
+        for name in dict.fromkeys(others) if is_used else ():
+            if not decide(policy, (), "models", name).allowed:
+                yield (
+                    ("allow", "models"),
+                    f"`{model}` cannot fall back to `{name}`, which is not listed here.",
+                )
     for graph, calls in needs.items():
         for kind, name in dict.fromkeys(calls) if graph in (policy.allow.graphs or ()) else ():
             if not decide(policy, (), kind, name).allowed:

@@ -1,5 +1,6 @@
 """`sluiceway.yaml`: upstreams, models, agents, MCP servers, graphs and where things are kept."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,7 @@ from sluiceway.policy.yaml_files import Document, KeyPath, suggestion
 from sluiceway.store.errors import SluicewayError
 
 FORMAT = 1
+_OTHER_SPELLING = re.compile(r"(?:Bearer )?(?:os\.environ/(\w+)|\$([A-Z]+_[A-Z0-9_]+))")
 
 
 class Config(Section, frozen=True, kw_only=True):
@@ -104,7 +106,11 @@ def load_config(path: Path, *, calls_out: bool = True) -> Config:
 def config_document(path: Path) -> Document:
     if not path.exists():
         raise SluicewayError(f"There is no {path}. Run `sluiceway init`, or name a file with --config.")
-    return Document(path)
+    document = Document(path)
+    if document.find("model_list"):
+        advice = "docs/start/from-litellm.md says what each of its keys becomes."
+        raise document.mistake((), f"this is a config for LiteLLM. {advice}")
+    return document
 
 
 def with_full_paths(config: Config, path: Path) -> Config:
@@ -122,7 +128,22 @@ def with_full_paths(config: Config, path: Path) -> Config:
 
 def read_config(document: Document, *, calls_out: bool = True) -> Config:
     document.require_format(FORMAT)
-    return document.convert(Config, lambda key: calls_out or key[0] in ("data", "database", "policies"))
+    is_suspect = bool(_OTHER_SPELLING.search(document.text))  # finding each value is slow in a long file
+
+    def is_needed(at: KeyPath) -> bool:
+        if is_suspect and (problem := unread_variable(document, at)):
+            raise ValueError(problem)
+        return calls_out or at[0] in ("data", "database", "policies")
+
+    return document.convert(Config, is_needed)
+
+
+def unread_variable(document: Document, at: KeyPath) -> str | None:
+    """Taken as it stands, another program's spelling of a variable is a secret that anybody can guess."""
+    meant = _OTHER_SPELLING.fullmatch(getattr(document.find(*at), "value", ""))
+    if not meant or at[0] == "graphs" or "command" in at:
+        return None
+    return f'this does not read the variable. To read it, write "${{{meant[1] or meant[2]}}}".'
 
 
 def check_references(document: Document, config: Config) -> None:

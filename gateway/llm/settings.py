@@ -94,3 +94,7 @@ def model_named(models: Mapping[str, ModelSettings], name: str) -> ModelSettings
         return models[name]
     patterns = [pattern for pattern in models if matches((pattern,), name)]
     return models[max(patterns, key=len)] if patterns else None
+
+
+def fallbacks_in(models: Mapping[str, ModelSettings]) -> dict[str, tuple[str, ...]]:
+    return {name: (*each.fallbacks, *each.context_fallbacks) for name, each in models.items()}

@@ -85,6 +85,9 @@ models:
   lost: {{upstream: e, fallbacks: [on-c]}}
   private: {{upstream: a}}
   gpt-4o: {{upstream: a}}
+  prefixed: {{upstream: a, model: anthropic/claude-sonnet-4-5}}
+  deployed: {{upstream: a, base_model: azure/gpt-4o}}
+  mistyped: {{upstream: a, base_model: gtp-4o}}
 graphs:
   gone: {{python: "no_such_module:graph"}}
 """)
@@ -106,7 +109,12 @@ graphs:
             "graphs.gone",
         ],
         "policies": ["Did you mean `gpt-4o`?", "`claude-*`", "`x`", "`budgit`", "`many`", "`crm`"],
-        "prices": ["No price is known for `private` at `a`"],
+        "prices": [
+            "No price is known for `private` at `a`",
+            "Leave `anthropic/` out of `model`",
+            "Leave `azure/` out of `base_model`",
+            "whose `base_model` is `gtp-4o`",
+        ],
     }
     assert {name: text.count("\n") for name, text in found["fault"].items()} == {
         name: len(texts) for name, texts in expected.items()

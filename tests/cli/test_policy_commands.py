@@ -57,6 +57,58 @@ def test_check_warns_of_an_unbound_agent_a_graph_that_will_be_denied_and_a_short
     assert "the graph `team` may need to use the model `gpt-4o`" in denied
 
 
+@pytest.mark.parametrize(
+    ("allowed", "skipped"),
+    [
+        (["smart"], ["`smart` cannot fall back to `spare`", "`smart` cannot fall back to `large`"]),
+        (["s*"], ["`smart` cannot fall back to `large`"]),
+        (["gpt-4o"], ["`gpt-*` cannot fall back to `spare`"]),
+        (["gpt-own", "large"], []),
+        (["*"], []),
+    ],
+)
+def test_check_warns_of_a_fallback_that_would_be_skipped(site, allowed, skipped):
+    plain = {"upstream": "main"}
+    smart = plain | {"fallbacks": ["spare"], "context_fallbacks": ["large"]}
+    models = dict.fromkeys(("spare", "large", "gpt-own"), plain)
+    site.configure(models=models | {"smart": smart, "gpt-*": plain | {"fallbacks": ["spare"]}})
+    site.policy("acme", allow={"models": allowed})
+
+    warnings = json.loads(run(site, "check", "--json").stdout)["warnings"]
+
+    assert [
+        each.split("allow.models: ")[1].split(",")[0] for each in warnings if "acme.yaml" in each
+    ] == skipped
+
+
+def test_check_warns_of_a_rate_that_is_upside_down(site):
+    site.policy("acme", billing={"currency": "CNY", "rate": "0.14"})
+    site.policy("globex", billing={"currency": "EUR", "rate": "0.9"})
+
+    [warning] = json.loads(run(site, "check", "--json").stdout)["warnings"]
+
+    assert "a US dollar is 0.14 CNY. Did you mean 7.14?" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (
+            "admin_token: os.environ/MASTER",
+            'admin_token: this does not read the variable. To read it, write "${MASTER}"',
+        ),
+        ("metrics_token: $METRICS_TOKEN", 'write "${METRICS_TOKEN}"'),
+        ("model_list: [{model_name: smart}]", "for LiteLLM. docs/start/from-litellm.md"),
+    ],
+)
+def test_a_config_in_another_programs_words_is_refused(site, line, said):
+    site.config_path.write_text(f"{line}\n")
+
+    refused = run(site, "check")
+
+    assert refused.exit_code == 2 and said in refused.stderr
+
+
 def test_explain_names_the_deciding_rule_and_its_line(narrowed):
     told = json.loads(run(narrowed, "explain", "acme", "--key", "bot", "--model", "gpt-4o", "--json").stdout)
 

@@ -10,6 +10,7 @@ from sluiceway.gateway.a2a.routes import HostedAgents
 from sluiceway.gateway.admin.api.operations import AdminRequest, Operation, Query
 from sluiceway.gateway.admin.api.paging import Page, Paging, page
 from sluiceway.gateway.llm.call import Models
+from sluiceway.gateway.llm.settings import fallbacks_in
 from sluiceway.gateway.mcp.proxy import McpProxy
 from sluiceway.policy.erasure import erase
 from sluiceway.policy.keys import ShownKey, shown
@@ -142,7 +143,7 @@ def _warnings(request: AdminRequest) -> list[str]:
         "mcp": parts[McpProxy].servers,
         "graphs": parts[HostedAgents].names(),
     }
-    found = doubts(loaded.policy, defined, {}) if loaded else ()
+    found = doubts(loaded.policy, defined, {}, fallbacks_in(parts[Models].directory.models)) if loaded else ()
     return [f"{'.'.join(map(str, at))}: {doubt.strip()}" for at, doubt in found]
 
 

@@ -11,6 +11,7 @@ from sluiceway.cli.opening import read_tenants
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.gateway.app.config import Config, load_config
+from sluiceway.gateway.llm.settings import fallbacks_in
 from sluiceway.gateway.sso.failures import LONG_TOKEN
 from sluiceway.graph.spec import SupervisorSpec
 from sluiceway.policy.decisions import USES, Kind
@@ -44,7 +45,7 @@ def check(config: Path, as_json: bool) -> None:
     warnings = [
         str(known.document(name).mistake(at, doubt))
         for name, loaded in tenants.items()
-        for at, doubt in doubts(loaded.policy, defined, needs)
+        for at, doubt in doubts(loaded.policy, defined, needs, fallbacks_in(settings.models))
     ]
     warnings += weak_tokens(settings)
     if as_json:

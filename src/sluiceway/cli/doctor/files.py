@@ -11,10 +11,18 @@ from urllib.parse import urlsplit
 
 from sluiceway.cli.doctor.report import Logged, Report
 from sluiceway.cli.policy import NAMED, needs_of_graphs, weak_tokens
-from sluiceway.gateway.app.config import FORMAT, Config, bad_references, config_document, with_full_paths
+from sluiceway.gateway.app.config import (
+    FORMAT,
+    Config,
+    bad_references,
+    config_document,
+    unread_variable,
+    with_full_paths,
+)
 from sluiceway.gateway.app.replicas import check_settings
 from sluiceway.gateway.llm.destinations import Destination, Directory
 from sluiceway.gateway.llm.pricing import Pricing
+from sluiceway.gateway.llm.settings import fallbacks_in
 from sluiceway.graph.definition.parts import Callee
 from sluiceway.graph.lifecycle.catalog import Catalog
 from sluiceway.metering.providers import provider_at
@@ -30,7 +38,6 @@ from sluiceway.store.errors import SluicewayError
 TOKENIZER_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 TOKENIZER_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
 
-_OTHER_SPELLING = re.compile(r"(?:Bearer )?(?:os\.environ/|\$)([A-Z]+_[A-Z0-9_]+)")
 _ENDPOINT = re.compile(r"/(chat/completions|responses|messages|embeddings)$")
 
 
@@ -44,11 +51,10 @@ def check_config(report: Report, path: Path) -> tuple[Config, Document, set[KeyP
         broken.update((at[:1], at[:2]))
 
     def note_variables(at: KeyPath) -> bool:
-        text = getattr(document.find(*at), "value", "")
-        if at[0] != "graphs" and "command" not in at and (meant := _OTHER_SPELLING.fullmatch(text)):
-            fault(at, f'this is taken as it stands. To read the variable, write "${{{meant[1]}}}".')
+        if problem := unread_variable(document, at):
+            fault(at, problem)
         try:
-            expand(text, needed=True)
+            expand(getattr(document.find(*at), "value", ""), needed=True)
         except ValueError as error:
             fault(at, f"{error} Export it where the gateway runs.")
         return False
@@ -107,7 +113,7 @@ def check_policies(report: Report, config: Config, config_file: Document, tenant
         for at, problem in undefined_names(policy, defined):
             may_be_meant = at[-2] == "graphs"  # a program can add graphs of its own
             report.add("warning" if may_be_meant else "fault", "policies", document.mistake(at, problem))
-        for at, doubt in doubts(policy, {}, needs):
+        for at, doubt in doubts(policy, {}, needs, fallbacks_in(config.models)):
             report.add("warning", "policies", document.mistake(at, doubt))
     if read:
         report.passed("policies", f"{len(read)} {'is' if len(read) == 1 else 'are'} valid.")
@@ -140,8 +146,17 @@ def check_prices(report: Report, models: list[Destination]) -> None:
             advice = "Its price is not known until it has answered. Set `base_model` in the config."
             report.add("warning", "prices", f"{name} is a deployment. {advice}")
         elif pricing.tariff(to, None) is None:
-            free = "For a free model, that is {input: 0, output: 0}."
-            report.add("fault", "prices", f"{unpriced(name)} {free}")
+            key, priced_as = ("base_model", base) if (base := to.settings.base_model) else ("model", to.model)
+            prefix, _, bare = priced_as.partition("/")
+            if bare and pricing.tariff(to, None, bare):
+                advice = f"Leave `{prefix}/` out of `{key}`, or set `price` if the name needs it."
+                report.add(
+                    "fault", "prices", f"No price is known for {name}, but one is for `{bare}`. {advice}"
+                )
+            else:
+                name += f", whose `base_model` is `{base}`" if base else ""
+                free = "For a free model, that is {input: 0, output: 0}."
+                report.add("fault", "prices", f"{unpriced(name)} {free}")
     if not report.count("warning", "prices"):
         report.passed("prices", "Each model that the config or a policy names has a price.")
 
