@@ -218,8 +218,9 @@ class ModelTarget(ProviderTarget):
         )
 
     def reword(self, status: int, headers: dict[str, str], error: bytes) -> tuple[int, bytes]:
+        other = "messages" if self._sent.path == "/chat/completions" else "chat"
         advice = (
-            "Check its `base_url`, and set its `api` to what it speaks, such as `api: [chat]`."
+            f"Check its `base_url`, and set its `api` to what it speaks, such as `api: [{other}]`."
             " Chat completions, Responses and Messages are then translated."
         )
         missing = self.model and missing_endpoint(status, error, self.upstream, self._sent.path, advice)

@@ -216,6 +216,7 @@ async def test_connecting_tells_the_faults_of_upstreams_apart_and_sends_no_promp
     urls |= {"down": f"http://127.0.0.1:{closed_port}/v1"}
     upstreams = {name: {"base_url": url, "api_key": UPSTREAM_KEY} for name, url in urls.items()}
     upstreams["main"] = site.config["upstreams"]["main"] | {"tenant_keys": {"acme": WRONG_KEY}}
+    upstreams["stated"] = upstreams["claude"] | {"api": ["messages"]}
     upstreams["azure"]["api_version"] = "2024-10-21"
     places = {"llama3": "main", "smal-1": "typo", "live": "azure", "gone": "azure"}
     models = {name: {"upstream": at, "price": {"input": 1, "output": 1}} for name, at in places.items()}
@@ -232,7 +233,8 @@ async def test_connecting_tells_the_faults_of_upstreams_apart_and_sends_no_promp
         "down": "connection refused. Start the server",
     }
     assert_faults(found, {f"upstreams.{name}": text for name, text in expected.items()})
-    assert {"upstreams.main", "upstreams.claude"} <= found["ok"].keys()
+    assert {"upstreams.main", "upstreams.stated"} <= found["ok"].keys()
+    assert "Set `api: [messages]`" in found["warning"]["upstreams.claude"]
     assert {each.raw for each in site.upstream.requests} == {b"", b"{}"}
 
 

@@ -225,6 +225,7 @@ async def test_a_bare_404_names_the_upstream_and_suggests_api(site, upstream, ba
     await site.start()
     upstream.answer = bare
     replies = [await ask(site, api, "fast") for api in ("responses", "messages")]
+    assert "`api: [messages]`" in (await ask(site, "chat", "fast")).json["error"]["message"]
     replies.append(await site.request("POST", "/v1/audio/speech", {"model": "fast", "input": "Hi"}))
     for reply in replies:
         error = reply.json["error"]

@@ -160,6 +160,8 @@ async def _upstream(client: Upstreams, to: Destination, tenant: str, models: lis
         raise Doubt(f"It neither refused an empty request as invalid ({said}) nor listed models. {advice}")
     if status == 429:
         raise Doubt(f"It is limiting this key ({said}). Check the account's quota.")
+    if missing and not to.apis:
+        raise Doubt(f"It does not serve chat completions. Set `api: [{api}]`, so that those are translated.")
     # Azure lists what could be deployed, and llama.cpp serves its one model under any name.
     if not listed or to.provider.has_deployments or string(listed[0], "owned_by") == "llamacpp":
         return "It takes the key. It has no list to check the models' names against."
