@@ -113,7 +113,7 @@ graphs:
             "No price is known for `private` at `a`",
             "Leave `anthropic/` out of `model`",
             "Leave `azure/` out of `base_model`",
-            "whose `base_model` is `gtp-4o`",
+            "is `gtp-4o`, so it cannot be used under a budget. Set another `base_model`",
         ],
     }
     assert {name: text.count("\n") for name, text in found["fault"].items()} == {

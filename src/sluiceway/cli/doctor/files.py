@@ -155,8 +155,9 @@ def check_prices(report: Report, models: list[Destination]) -> None:
                 )
             else:
                 name += f", whose `base_model` is `{base}`" if base else ""
+                remedy = "another `base_model`, or `price`," if base else "`price`"
                 free = "For a free model, that is {input: 0, output: 0}."
-                report.add("fault", "prices", f"{unpriced(name)} {free}")
+                report.add("fault", "prices", f"{unpriced(name, remedy)} {free}")
     if not report.count("warning", "prices"):
         report.passed("prices", "Each model that the config or a policy names has a price.")
 
