@@ -8,14 +8,16 @@ import msgspec
 from sluiceway.graph.codec import encode
 from sluiceway.graph.lifecycle.approval_service import needs_approver
 from sluiceway.graph.runtime import Runtime
+from sluiceway.graph.storage import runs
 from sluiceway.graph.storage.runs import moment
-from sluiceway.graph.views import InboxItem, PauseKind
+from sluiceway.graph.views import InboxItem, PauseKind, RunView, Said
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.held_calls import HeldCalls
 from sluiceway.policy.held_rows import Details, HeldCall, Status, by_ids
 from sluiceway.policy.identity import Caller
 from sluiceway.policy.tool_calls import Reason, masked_call
 from sluiceway.redaction.redactor import Redactor
+from sluiceway.store.database import Tx
 from sluiceway.store.errors import bad_request, not_found
 from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.store import Store
@@ -37,8 +39,11 @@ class Waiting(msgspec.Struct, frozen=True, kw_only=True):
     reasons: list[Reason]
     agent: str | None
     user: str | None = None
+    thread: str | None = None
     asked_at: datetime
     expires_at: datetime | None
+    said_since: list[Said] = []
+    """In a graph's conversation, where the customer may have withdrawn the request."""
 
 
 class Decided(msgspec.Struct, frozen=True):
@@ -57,6 +62,8 @@ class Inbox:
 
     async def waiting(self, caller: Caller, limit: int) -> list[Waiting]:
         """What this approver may see, oldest first."""
+        views = await self._runtime.waiting(caller, limit)
+        users = await self._users_of(caller.tenant, views)
         paused = [
             Waiting(
                 id=each.id,
@@ -68,10 +75,13 @@ class Inbox:
                 prompt=each.prompt,
                 reasons=each.reasons,
                 agent=each.path[-1] if each.path else None,
+                user=users.get(run.id),
+                thread=run.thread,
                 asked_at=each.asked_at,
                 expires_at=each.expires_at,
+                said_since=run.said_since,
             )
-            for run in await self._runtime.waiting(caller, limit)
+            for run in views
             for each in run.approvals
         ]
         held = [
@@ -84,6 +94,7 @@ class Inbox:
                 reasons=details.reasons,
                 agent=details.caller.agent,
                 user=details.caller.user,
+                thread=details.caller.thread,
                 asked_at=moment(row.at),
                 expires_at=moment(row.expires_at),
             )
@@ -155,6 +166,15 @@ class Inbox:
             if caller.approver or caller.key == details.caller.key:
                 return Decided(row.id, row.run_id, row.current)
         raise not_found("approval")
+
+    async def _users_of(self, tenant: str, views: list[RunView]) -> dict[str, str | None]:
+        keys = await self._store.keyring.of(tenant)
+
+        def read(tx: Tx) -> dict[str, str | None]:
+            rows = filter(None, (runs.find(tx, tenant, each.id) for each in views))
+            return {row.id: row.open_start(keys.for_user(tx, row.user_id)).caller.user for row in rows}
+
+        return await self._store.db.read(read)
 
     async def _masked(self, row: HeldCall, details: Details) -> InboxItem:
         scope = await self._authority.scope(details.caller)

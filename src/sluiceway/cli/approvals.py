@@ -40,11 +40,17 @@ def approvals(url: str, tenant: str | None, as_json: bool) -> None:
         print_json(waiting)
         return
     for each in waiting:
-        facts = (f"{name} {each[name]}" for name in ("graph", "run_id", "agent", "user") if each[name])
+        named = ("graph", "run_id", "agent", "user", "thread")
+        facts = (f"{name} {each[name]}" for name in named if each.get(name))
         lines = [f"{each['id']}  {each['prompt']}", f"  {', '.join(facts)}, asked {each['asked_at']}"]
         if each["arguments"] is not None:
             lines.append(f"  {json.dumps(each['arguments'], ensure_ascii=False)}")
-        for line in [*lines, *(f"  {reason['text']}" for reason in each["reasons"])]:
+        lines += [f"  {reason['text']}" for reason in each["reasons"]]
+        for said in each.get("said_since", ()):
+            if said["role"] == "user" or not said["run"]:  # what people wrote, without the graph's answers
+                who = "The customer" if said["role"] == "user" else "A colleague"
+                lines.append(f"  {who} has since said: {said['content']}")
+        for line in lines:
             click.echo(_visible(line))
     if not waiting:
         click.echo("Nothing is waiting.")

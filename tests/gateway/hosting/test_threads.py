@@ -107,6 +107,27 @@ async def test_an_approver_hears_a_customer_who_names_no_thread(shop, upstream):
     assert [each["content"] for each in waiting["said_since"]] == ["算了，不退了"]
 
 
+async def test_the_inbox_says_who_asked_and_what_people_have_said_since(shop, upstream):
+    upstream.script(Say(tools=[("refunds", {"task": "A1"})]), Say("已转告。"))
+    for text in "请退款", "算了，不退了":
+        await shop.request(
+            "POST", "/v1/runs", {"graph": "support", "input": text, "thread": "t1"}, user="ann"
+        )
+    await shop.request(
+        "POST", "/v1/threads/t1/messages", {"role": "assistant", "content": "已补发"}, user="ann"
+    )
+
+    [waiting] = (await shop.request("GET", "/v1/approvals", key="acme-ops")).json["data"]
+    shown = (await shop.cli("approvals", SLUICEWAY_URL=shop.url, SLUICEWAY_KEY="acme-ops")).out
+
+    assert (waiting["user"], waiting["thread"]) == ("ann", "t1")
+    assert [each["content"] for each in waiting["said_since"]] == ["算了，不退了", "已转告。", "已补发"]
+    assert "user ann, thread t1" in shown
+    assert shown.endswith(
+        "  The customer has since said: 算了，不退了\n  A colleague has since said: 已补发\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("path", "field", "part"),
     [
