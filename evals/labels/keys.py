@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from sluiceway.evals.labels.files import LabelRow, conversations
 from sluiceway.evals.labels.use import LINES_SHOWN, LabelUse
+from sluiceway.graph.execution.history import without_photo_marks
 from sluiceway.store.records.runs import turn_digest
 from sluiceway.store.sealing import TenantKeys
 
@@ -106,7 +107,7 @@ def _last_rows(labels: Sequence[LabelRow], names: Column, contexts: dict[int, in
             if differs := old != new and [*map(str.casefold, old)] != [*map(str.casefold, new)]:
                 conflicting.append(labels[earlier].line)
             use.repeated += differs or place not in contexts  # conversations often begin alike
-    use.conflicting, use.conflicting_lines = len(conflicting), conflicting[:LINES_SHOWN]
+    use.conflicting, use.conflicting_lines = len(conflicting), sorted(conflicting)[:LINES_SHOWN]
     return counted
 
 
@@ -163,8 +164,12 @@ def _spellings(texts: list[str], *, line_breaks: bool) -> tuple[Column, Column]:
 
 
 def _tidy(text: str) -> str:
-    """Copying leaves spaces around a text or no-break ones in it, and some systems decompose accents."""
-    return text.strip() if text.isascii() else unicodedata.normalize("NFC", text.strip().replace("\xa0", " "))
+    """Copying leaves spaces around a text or no-break ones in it, and some systems decompose accents.
+
+    A thread's messages also mark their photos, which a run's input does not.
+    """
+    text = without_photo_marks(text.strip()).rstrip()
+    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\xa0", " "))
 
 
 def _respelt(texts: dict[str, int]) -> dict[str, int]:

@@ -74,6 +74,10 @@ def with_photo_marks(text: str, photos: int) -> str:
     return f"{text}\n{PHOTO}" if photos and text != PHOTO else text
 
 
+def without_photo_marks(text: str) -> str:
+    return text.removesuffix(f"\n{PHOTO}")
+
+
 def size_of(message: Message) -> int:
     return rough_count(message["content"]) + _TOKENS_PER_MESSAGE
 

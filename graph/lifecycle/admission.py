@@ -9,6 +9,7 @@ import msgspec
 
 from sluiceway.graph.codec import as_text, fingerprint
 from sluiceway.graph.execution.frame import Message
+from sluiceway.graph.execution.history import without_photo_marks
 from sluiceway.graph.language import Language, language_of
 from sluiceway.graph.lifecycle.catalog import Listing, Version
 from sluiceway.graph.storage import runs, transcripts
@@ -139,7 +140,8 @@ class RunRequest:
     def _context(self) -> str | None:
         """The digest of the earlier inputs, where the client keeps the conversation."""
         said = [as_text(each.get("content")) for each in self.history or () if each.get("role") == "user"]
-        return functools.reduce(turn_digest, self.keys.digests("input", said), None)
+        inputs = list(map(without_photo_marks, said))
+        return functools.reduce(turn_digest, self.keys.digests("input", inputs), None)
 
     def _language(self, before: Start | None) -> Language:
         earlier = (each.get("content") for each in reversed(self.history or ()) if each.get("role") == "user")

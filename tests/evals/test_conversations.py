@@ -106,6 +106,26 @@ async def test_a_label_finds_the_recorded_turn_with_the_same_earlier_inputs(site
     assert [each.exact.of for each in report.turns] == [2, 2, 1]
 
 
+@pytest.mark.parametrize("mark", ["", "\n[photo]"])
+@pytest.mark.parametrize("thread", [{}, {"x-sluiceway-thread": "t"}])
+async def test_labels_find_a_turn_with_a_photo_and_those_after_it(site, upstream, thread, mark):
+    upstream.answer = Say("Shall I?")
+    await site.start()
+    photo, messages = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, []
+    for content in [{"type": "text", "text": "shipping?"}, photo], [photo], "refunds?":
+        messages.append({"role": "user", "content": content})
+        body = {"model": "graph/support", "messages": messages[-1:] if thread else messages}
+        assert (await site.request("POST", "/v1/chat/completions", body, headers=thread)).status == 200
+        messages.append({"role": "assistant", "content": "Shall I?"})
+    rows = conversation(
+        "1", (f"shipping?{mark}", "shipping"), ("[photo]", "shipping"), ("refunds?", "refunds")
+    )
+
+    report = await score_routes(site.gateway.store, read_labels(site.folder / write_rows(site, rows)))
+
+    assert (report.scored, report.labels.unmatched) == (3, 0)
+
+
 async def test_labellers_and_a_router_get_the_earlier_turns_of_that_conversation_masked(site):
     await site.start()
     await say(site, "1", "billing, for ann@example.com")
