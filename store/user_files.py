@@ -14,7 +14,8 @@ def read_text(path: Path) -> str:
         raise SluicewayError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        how = ' In Excel, choose the type "CSV UTF-8".' * (path.suffix.lower() in (".csv", ".tsv", ".txt"))
+        is_sheet = path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".xls")
+        how = ' In Excel, choose the type "CSV UTF-8".' * is_sheet
         raise SluicewayError(
             f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.{how}"
         ) from error

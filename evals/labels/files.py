@@ -17,13 +17,17 @@ from sluiceway.store.records.base import Json
 from sluiceway.store.user_files import read_text
 
 FIELDS = {name: name for name in ("input", "expected", "run", "tenant", "thread", "reply")} | {
-    "run_id": "run"
+    "run_id": "run",
+    # Under a name that is not known, an optional column would be passed over like a column of notes.
+    **dict.fromkeys(("会话", "会话id", "会话_id", "会话号", "会话编号", "对话id", "对话编号"), "thread"),
+    **dict.fromkeys(("回复", "客服回复"), "reply"),
 }
 _PLAIN_NAMES = frozenset(FIELDS.values())
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_ROWS = 20
 # A slash is left out because route names hold it, as in `weather/find`.
 _BETWEEN_STEPS = re.compile(r"[-=－＝—]*[>＞]|[→⇒➔➜›»〉》﹥,;|，；｜、\n]")
+_ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d+")
 
 
 class LabelRow(msgspec.Struct, frozen=True, kw_only=True, gc=False):
@@ -60,6 +64,7 @@ def read_labels(path: Path, *, need_expected: bool = True) -> list[LabelRow]:
         rows = [_label(line, record, need_expected) for line, record in records]
         if not is_json:
             _check_merged_threads(rows)
+            _check_rounded_threads(rows)
         return rows
     except _BadRow as error:
         raise SluicewayError(f"{path}:{error}") from error
@@ -90,6 +95,17 @@ def _check_merged_threads(rows: list[LabelRow]) -> None:
     if threads and rows[0].thread and len(set(threads)) == len(threads) <= len(rows) / 2:
         line = next(row.line for row in rows if not row.thread)
         raise _BadRow(line, "`thread` is empty here, and no thread has a second row. Give it in every row.")
+
+
+def _check_rounded_threads(rows: list[LabelRow]) -> None:
+    """A sheet saves a long number with only its first digits, which would join separate conversations."""
+    for row in rows:
+        if row.thread and _ROUNDED.fullmatch(row.thread):
+            raise _BadRow(
+                row.line,
+                f"the thread {row.thread} is a long number that a spreadsheet has rounded."
+                " Format the column as text, and enter the numbers again.",
+            )
 
 
 def _json_records(text: str) -> _Records:
@@ -233,7 +249,7 @@ def _route(value: str | tuple[str, ...] | None) -> tuple[str, ...] | None:
     steps: Iterable[str] = value
     if isinstance(value, str):
         cell = value.strip()
-        if listed := re.fullmatch(r"\[(.*)\]", cell, re.DOTALL):
+        if listed := re.fullmatch(r"[\[［【](.*)[\]］】]", cell, re.DOTALL):
             cell = re.sub(r"""(?<=['"])\s+(?=['"])""", ",", listed[1].strip())
             if not cell:
                 return ()

@@ -99,7 +99,11 @@ def label_notes(use: LabelUse) -> list[str]:
             _lines(use.ambiguous_lines, use.ambiguous) + ". Add --tenant or a `tenant` column",
         ),
         (use.repeated, "Labels replaced by a later row for the same run or input", ""),
-        (use.conflicting, "Of those, with another route", _lines(use.conflicting_lines, use.conflicting)),
+        (
+            use.conflicting,
+            "Of those, with another route",
+            _lines(use.conflicting_lines, use.conflicting) + ". A follow-up needs its `thread`",
+        ),
     )
 
 

@@ -86,6 +86,7 @@ def test_expected_is_optional_when_only_inputs_are_wanted(read):
         ("input,expected,\nyes, please,b\n", ":2: this row has 3 cells"),
         ('input,expected\n"hi,a\nbye,b\n', ":2: a quote in this row is not closed"),
         ('input,expected\n"hi,a\n"bye",b\n', ":2: a quote in this row is not closed"),
+        ("thread,input,expected\n2.02701E+17,hi,a\n", ":2: the thread .* a spreadsheet has rounded"),
         ("input,expected\nhi,\n", ":2: this row has no `expected`"),
         ("input,expected\n,a\n", ":2: this row has neither"),
         ("input,expected\nhi,a > > b\n", ":2: `expected` must be"),
@@ -135,6 +136,17 @@ def test_a_thread_is_the_same_however_its_number_is_written(read):
     )
 
     assert len(conversations(rows)) == 1
+
+
+def test_a_sheet_may_be_kept_in_chinese(read):
+    assert read("会话ID,input,expected,客服回复\n7,在吗,【】,在的\n") == [
+        LabelRow(line=2, thread="7", input="在吗", expected=(), reply="在的")
+    ]
+
+
+def test_a_workbook_is_told_how_to_be_saved(read):
+    with pytest.raises(SluicewayError, match="CSV UTF-8"):
+        read(b"PK\x03\x04\xff", "labels.xlsx")
 
 
 def test_a_reply_may_be_data(read):
