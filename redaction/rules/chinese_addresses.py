@@ -34,7 +34,21 @@ NUMBERED = Rule(
     reach=100,
 )
 
-_STREET_LEVEL = "路|街|大道|胡同|巷|村|小区|大厦"
+# Homes and offices are often given with no street: an estate and a flat, a tower and a floor, or a dormitory.
+_HOMES = "小区|花园|家园|公寓|新村|苑"
+_FLAT = r"[0-9]{1,3}(?:[-#][0-9]{1,2})?[-#][0-9]{3,4}"
+_INDOORS = (
+    rf"(?:{_HOMES}) ?{_FLAT}|大厦[东西南北A-Z][塔楼座]{_NUMERAL}{{1,3}}[楼层]"
+    rf"|[园苑区]{_NUMERAL}{{1,3}}号?宿?舍[0-9]{{3,4}}"
+)
+INDOORS = Rule(
+    "ADDRESS",
+    _INDOORS,
+    (rf"{_LEAD}{_PLACE}{{1,40}}(?:{_INDOORS})(?![0-9元块米平㎡万]|[-.][0-9]){_TAIL}室?",),
+    reach=100,
+)
+
+_STREET_LEVEL = "路|街道|街|大道|胡同|巷|村|小区|大厦"
 DIVISIONS = Rule(
     "ADDRESS",
     rf"[市区县][{HAN}]{{1,10}}[区县镇乡][{HAN}]{{1,14}}(?:{_STREET_LEVEL})"
@@ -86,4 +100,4 @@ STATED = Rule(
     clues=("地址|住址",),
 )
 
-RULES = (NUMBERED, DIVISIONS, CUED, STATED)
+RULES = (NUMBERED, INDOORS, DIVISIONS, CUED, STATED)

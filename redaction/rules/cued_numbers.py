@@ -93,4 +93,15 @@ HANDLE = Rule(
     clues=(rf"(?i)(?:^|[^a-z])(?:{_MESSENGER})",),
 )
 
-RULES = (BIRTH_DATE, BANK_ACCOUNT, ID_NUMBER, HANDLE)
+# A shop's name alone is no cue, since an order's or a parcel's number follows it as often.
+_SHOP_LOGIN = (
+    "(?:支付宝|淘宝|天猫|京东|拼多多|闲鱼)的?(?:[账帐][号户]|会员名|用户名)|支付宝号|淘宝号|的支付宝"
+)
+SHOP_LOGIN = Rule(
+    "ID_NUMBER",
+    rf"(?:{_SHOP_LOGIN})[^A-Za-z_]{{0,8}}[A-Za-z_]",
+    (rf"(?i)(?:{_SHOP_LOGIN}){_IS}\K{_NOT_A_HANDLE}{_HANDLE}",),
+    clues=(_SHOP_LOGIN,),
+)
+
+RULES = (BIRTH_DATE, BANK_ACCOUNT, ID_NUMBER, HANDLE, SHOP_LOGIN)
