@@ -4,8 +4,9 @@ RUN := $(UV) run --locked --all-extras
 
 .PHONY: demo install test lint docs wheel
 
+# The demo imports a small part of what is installed, so compiling all of it first would only delay it.
 demo: $(UV)
-	$(UV) run --locked --no-dev sluiceway demo $(ARGS)
+	$(UV) run --locked --no-dev --no-compile-bytecode sluiceway demo $(ARGS)
 
 install: $(UV)
 	$(UV) sync --locked --all-extras
