@@ -21,6 +21,8 @@ from click.testing import CliRunner
 
 from sluiceway.cli.main import main
 from sluiceway.demo import messages, story
+from sluiceway.demo.loopback import on_loopback
+from sluiceway.demo.stand_in import StandIn
 from sluiceway.demo.stand_in_rules import answer, read
 from tests.support.processes import python
 from tests.support.upstream import Say, json_reply
@@ -228,25 +230,32 @@ def test_the_stand_in_goes_by_descriptions_so_that_an_edit_fixes_the_misroute():
         ("y", "keyboard.*approved by `ops`.*1 invoice"),
         ("n", "keyboard.*rejected by `ops`.*0 invoices"),
         ("", "in the console.*approved by `ops`.*1 invoice"),
+        (None, "Nobody is at the keyboard.*approved by `ops`.*1 invoice"),
     ],
 )
 def test_a_person_at_a_terminal_decides(tmp_path, typed, told):
     terminal, its_end = pty.openpty()
-    take_terminal = "import os; os.login_tty(0); from sluiceway.cli.main import main; main()"
+    take_terminal = (
+        "import os; os.login_tty(0); from sluiceway.demo import keyboard;"
+        f"keyboard.PATIENCE_SECONDS = {0 if typed is None else 120};"
+        "from sluiceway.cli.main import main; main()"
+    )
     arguments = [sys.executable, "-c", take_terminal, "demo", "--port", "0", "--dir", tmp_path]
 
+    printed = bytearray()
+
     def read_until(words):
-        printed = b""
         while words.encode() not in printed:
-            printed += os.read(terminal, 4096)
+            printed.extend(os.read(terminal, 4096))
         return " ".join(re.sub(r"\x1b\[[\d;]*m", "", printed.decode(errors="replace")).split())
 
     with subprocess.Popen(arguments, stdin=its_end, stdout=its_end, stderr=its_end) as process:
         os.close(its_end)
         try:
             question = read_until("seconds.")
-            os.write(terminal, f"{typed}\n".encode())
-            if not typed:
+            if typed is not None:
+                os.write(terminal, f"{typed}\n".encode())
+            if typed == "":
                 key = json.loads((tmp_path / "keys.json").read_text())["acme-ops"]
                 url = re.search(r"http://[\d.:]+", question)[0]
                 with httpx.Client(
@@ -304,6 +313,24 @@ async def test_again_in_the_same_folder_with_a_real_model_whose_price_is_unknown
         assert words in printed
     assert "stand-in" not in printed
     assert "sk-mine" not in (session.folder / "sluiceway.yaml").read_text()
+
+
+@pytest.mark.slow  # a second whole demo
+async def test_with_no_price_the_limit_on_calls_stops_the_loop():
+    model = StandIn()
+    async with on_loopback(lambda _: model.app) as origin:
+        code, printed, _ = await run_demo("--upstream", f"{origin}/v1", "--model", "my-own")
+
+    assert (code, "`limits.run_calls` refuses" in printed, "sends 1 invoice" in printed) == (0, True, True)
+    assert f"ledger has {model.tokens:,} tokens" in printed
+
+
+@pytest.mark.slow  # it starts a demo
+def test_a_reader_that_leaves_ends_it_quietly():
+    with subprocess.Popen([*COMMAND, "demo", "--port", "0"], stdout=-1, stderr=-1) as process:
+        next(line for line in process.stdout if b"scripted" in line)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
 
 
 async def test_a_model_that_refuses_is_one_clear_line(upstream):

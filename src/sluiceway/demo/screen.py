@@ -1,5 +1,6 @@
 """How the demo's words look."""
 
+import errno
 import re
 
 from rich.console import Console
@@ -10,9 +11,15 @@ from sluiceway.cli.output import printable
 WIDEST = 110
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit from inside the story's task, before the servers have been stopped."""
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+
 class Screen:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = _Console(markup=False, highlight=False, emoji=False)
         self._console.width = min(self._console.width, WIDEST) if self._console.is_terminal else WIDEST
 
     def heading(self, title: str) -> None:

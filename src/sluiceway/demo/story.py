@@ -86,7 +86,7 @@ class Story:
         run = await self._clients.latest(TENANT, run)
         while run["status"] in ("running", "waiting"):
             if run["approvals"]:
-                await self._clients.decide(TENANT, run, answer != "no")
+                await self._clients.decide(TENANT, run, answer in ("yes", "nobody"))
             await asyncio.sleep(0.05)
             run = await self._clients.latest(TENANT, run)
         recorded = await self._recorded(run)
