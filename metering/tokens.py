@@ -21,6 +21,8 @@ ENCODING = "o200k_base"
 SLICE = 4096
 EXACT_CHARACTERS = 65_536
 """How much new text one estimate tokenises. The rest is judged by samples, so that no stream stalls."""
+HUGE_CHARACTERS = 1 << 20
+"""Longer texts take turns to be counted, since each is decoded for as long as that takes."""
 SAMPLES = 64
 SAMPLE_CHARACTERS = 256
 LOADING_SECONDS = 2
@@ -66,6 +68,7 @@ class TokenCounter:
         self._encoding: Encoding | None = None
         self._loader: threading.Thread | None = None
         self._loaded_by = 0.0
+        self.huge_turn = asyncio.Lock()
 
     def load_in_background(self) -> threading.Thread:
         thread = threading.Thread(target=self._load, name="tiktoken", daemon=True)
@@ -86,8 +89,7 @@ class TokenCounter:
         size = TextSize.of(texts)
         if self._encoding is None:
             return size
-        raw = "".join(texts).encode(errors="replace")
-        digits = len(raw) - len(raw.translate(None, b"0123456789"))
+        digits = sum(map(_digits, texts))
         return size._replace(tokens=sum(_exact_count(self._encoding, text) for text in texts), digits=digits)
 
     def count(self, texts: Iterable[str]) -> int:
@@ -107,6 +109,13 @@ class TokenCounter:
                 ENCODING,
                 type(error).__name__,
             )
+
+
+def _digits(text: str) -> int:
+    if len(text) > EXACT_CHARACTERS:  # so that it is not copied whole
+        return sum(_digits(text[at : at + SLICE]) for at in range(0, len(text), SLICE))
+    raw = text.encode(errors="replace")
+    return len(raw) - len(raw.translate(None, b"0123456789"))
 
 
 def _exact_count(encoding: "Encoding", text: str) -> int:

@@ -21,7 +21,7 @@ from sluiceway.redaction.masker import Masker
 from sluiceway.redaction.messages import RawMessage
 from sluiceway.redaction.parts import encode
 from sluiceway.redaction.scope import Scope
-from sluiceway.redaction.threads import Threads
+from sluiceway.redaction.threads import HUGE_BYTES, Threads
 from sluiceway.redaction.unmasked import Item, Written
 from sluiceway.store.database import Tx, within_bytes
 from sluiceway.store.errors import StoreUnavailable
@@ -193,8 +193,10 @@ class CaptureQueue:
             while left:
                 first = [(row, row.size) for row in itertools.islice(queue, min(left, BATCH_ITEMS))]
                 rows = [row for row, _ in within_bytes(first, BATCH_BYTES)]
+                is_huge = sum(row.size for row in rows) > HUGE_BYTES
                 try:
-                    await self._mask(tenant, rows)
+                    async with self._threads.huge_turn if is_huge else contextlib.nullcontext():
+                        await self._mask(tenant, rows)
                 except StoreUnavailable:  # the rows stay queued, and `_work` comes back to them
                     return
                 self.queued_bytes -= sum(queue.popleft().size for _ in rows)

@@ -37,7 +37,7 @@ class Findings(NamedTuple):
 class Document:
     """All of a value's texts are joined and scanned together. Spans are positions in the joined source."""
 
-    __slots__ = ("_cuts", "_detector", "_source", "_starts", "_views", "detected", "sure", "value")
+    __slots__ = ("_cuts", "_detector", "_starts", "_texts", "_views", "detected", "sure", "value")
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Document:
         texts = ["" if len(text) >= SHORTEST_BLOB and is_blob(text) else text for text in leaves.texts]
         self.value = value
         self._detector = detector
-        self._source = BREAK.join(texts)
+        self._texts = texts
         self._starts = list(accumulate([len(text) + 1 for text in texts], initial=0))
         self._cuts = sorted({0, *(leaves.edges if find_apart else ()), len(texts)})
         self._views: list[tuple[int, View]] | None = None
@@ -70,13 +70,13 @@ class Document:
 
     def lessons(self) -> Iterator[tuple[str, str]]:
         """The values that a run should mask wherever they recur, with their types."""
-        return ((self._source[start:end], kind) for start, end, kind in self.sure)
+        return ((self._text(start, end), kind) for start, end, kind in self.sure)
 
     def guesses(self) -> list[str]:
         """Names that a model is not sure of. They are masked only where they stand."""
         if self.sure is self.detected:
             return []
-        return [self._source[start:end] for start, end, _ in sorted(set(self.detected) - set(self.sure))]
+        return [self._text(start, end) for start, end, _ in sorted(set(self.detected) - set(self.sure))]
 
     def spans(self, known: Known) -> list[Span]:
         """What was detected, and where the run's known values recur."""
@@ -88,13 +88,14 @@ class Document:
 
     def may_hold(self, names: Iterable[str]) -> list[str]:
         """Those that `recurring` could find, whole or in part."""
-        lower = View(self._source).text.lower()
+        lower = View(BREAK.join(self._texts)).text.lower()
         return [name for name in names if any(part in lower for part in _words_of(name))]
 
     def masked(self, spans: list[Span], spell: Spell) -> Json:
         if not spans:
             return self.value
         index = position = 0
+        self._views = None  # each may be a copy of a long text
 
         def mask(text: str, key: str, parent: str) -> str:
             nonlocal index, position
@@ -105,19 +106,24 @@ class Document:
             offset, done = self._starts[index - 1], 0
             while position < len(spans) and spans[position].start < limit:
                 start, end, kind = spans[position]
-                parts += text[done : start - offset], spell(kind, self._source[start:end])
+                parts += text[done : start - offset], spell(kind, text[start - offset : end - offset])
                 done = end - offset
                 position += 1
-            return "".join(parts) + text[done:]
+            return "".join([*parts, text[done:]])
 
         return rewritten(self.value, mask)
+
+    def _text(self, start: int, end: int) -> str:
+        """No span crosses from one text to the next."""
+        at = bisect_right(self._starts, start) - 1
+        return self._texts[at][start - self._starts[at] : end - self._starts[at]]
 
     def _scan(self, leaves: Leaves, find: Find) -> Findings:
         spans, starts, detector = self._found_by(find), self._starts, self._detector
         if told := _told(leaves):
             wholes = [Span(starts[at], starts[at + 1] - 1, kind) for at, kind in _settled(told)]
             spans += detector.maskable(
-                self._source, [each for each in wholes if each.type in detector.entities]
+                BREAK.join(self._texts), [each for each in wholes if each.type in detector.entities]
             )
         if not spans:
             return Findings(spans, spans)
@@ -132,8 +138,10 @@ class Document:
         """Spans of the views as spans of the source, cut where a tenant's pattern ran from text to text."""
         starts, result = self._starts, []
         if self._views is None:
-            edges = pairwise([starts[at] for at in self._cuts])
-            self._views = [(start, View(self._source[start : end - 1])) for start, end in edges]
+            self._views = [
+                (starts[first], View(BREAK.join(self._texts[first:end])))
+                for first, end in pairwise(self._cuts)
+            ]
         for offset, view in self._views:
             for span in find(view.text):
                 start, end = view.source_range(span.start, span.end)

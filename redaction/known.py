@@ -18,6 +18,7 @@ FEW = 200
 """Up to this many values, one search for each beats one walk over the words of the text."""
 AT_ONCE = 1 << 18
 """Characters that are put in lower case in one call, during which no other thread runs."""
+CONTEXT = 1024
 
 _TOKEN = re.compile(r"[a-z]+|[0-9]+|\S")
 _SPACED_NUMBER = re.compile(r"\+?[0-9 ().-]{8,}")
@@ -115,7 +116,21 @@ class Known:
         return None
 
     def find(self, text: str) -> list[Span]:
-        lower = "".join([text[at : at + AT_ONCE].lower() for at in range(0, len(text), AT_ONCE)])
+        if len(text) <= AT_ONCE:
+            return self._find_all(text)
+        spans = []
+        margin = CONTEXT + max(
+            [len(form) for each in (*self.bases, self) for form in list(each._forms)], default=0
+        )
+        for at in range(0, len(text), AT_ONCE):
+            first = max(at - margin, 0)
+            for start, end, kind in self._find_all(text[first : at + AT_ONCE + margin]):
+                if at <= first + start < at + AT_ONCE:
+                    spans.append(Span(first + start, first + end, kind))
+        return spans
+
+    def _find_all(self, text: str) -> list[Span]:
+        lower = text.lower()
         return [span for each in (*self.bases, self) if each._forms for span in each._find(text, lower)]
 
     def _find(self, text: str, lower: str) -> list[Span]:

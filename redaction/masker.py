@@ -26,7 +26,7 @@ from sluiceway.redaction.placeholders import (
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
 from sluiceway.redaction.spans import Span, merged
-from sluiceway.redaction.threads import INLINE_BYTES, may_wait, pace
+from sluiceway.redaction.threads import HUGE_BYTES, INLINE_BYTES, may_wait, pace
 from sluiceway.redaction.view import View
 from sluiceway.store.records.base import Json, Masked
 from sluiceway.store.sealing import TenantKeys
@@ -144,8 +144,9 @@ class Masker:
                 digest = hashlib.sha256(encode(values)).digest()
                 scan = self._scans.get((tenant, settings, digest))
                 if not (scan := scan or self._openings.pop((tenant, settings, digest))):
-                    request.unread[at] = values
                     request.new_bytes += len(parts[at].raw)
+                    if request.new_bytes <= HUGE_BYTES:  # more may have a long wait, and is read again then
+                        request.unread[at] = values
             scans[at], request.digests[at] = scan, digest
             if scan:
                 self._keep(self._scans, keys[at], scan)
@@ -207,7 +208,8 @@ class Masker:
         is_opening = len(request.parts) <= OPENING_PARTS and request.new_bytes <= INLINE_BYTES
         cache, digest = self._openings if is_opening else self._scans, request.digests[at]
         if (scan := cache.get((*request.keys[at][:2], digest))) is None:  # unless scanned meanwhile
-            document = documents[at] = self._document(scope, request.unread[at])
+            values = request.unread.get(at) or request.parts[at].values()
+            document = documents[at] = self._document(scope, values)
             self._count(scope, document)
             findings = Findings(document.sure, document.detected)
             scan = _Scan(digest, findings, tuple(document.lessons()), tuple(document.guesses()))
@@ -272,6 +274,7 @@ def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Se
 
 
 def _kept(scope: Scope, known: Known, document: Document) -> Kept:
-    masked = document.masked(document.spans(known), functools.partial(stored_placeholder, scope.keys))
-    body = rekeyed(scope.keys, encode(masked).decode(), functools.partial(known.spelt, scope.keys))
+    spell = functools.partial(stored_placeholder, scope.keys)
+    body = encode(document.masked(document.spans(known), spell)).decode()
+    body = rekeyed(scope.keys, body, functools.partial(known.spelt, scope.keys))
     return Kept(Masked(body), dict(document.lessons()))

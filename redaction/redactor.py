@@ -68,8 +68,8 @@ class Redactor:
         """Load the name models in the background, so that the first request need not wait for them."""
         threading.Thread(target=models, name="sluiceway-names").start()
 
-    async def flush(self) -> None:
-        await self._queue.flush()
+    async def flush(self, tenant: str | None = None) -> None:
+        await self._queue.flush(tenant)
 
     async def close(self) -> None:
         await self._queue.close()

@@ -14,6 +14,8 @@ INLINE_BYTES = 16 << 10
 """Up to this size, masking ordinary text takes about two milliseconds."""
 INLINE_SECONDS = 0.008
 LARGE_BYTES = 256 << 10
+HUGE_BYTES = 2 << 20
+"""Masking takes many times a text's size in memory, so all tenants take turns with anything larger."""
 
 T = TypeVar("T")
 
@@ -45,6 +47,8 @@ class Threads:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "sluiceway-pii")
         self._turns = weakref.WeakValueDictionary[tuple[str, bool | None], asyncio.Lock]()
+        self.huge_turn = asyncio.Lock()
+        """Background work takes it itself, since reading and writing its text take as much."""
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
@@ -60,6 +64,8 @@ class Threads:
             finally:
                 _inline.until = None
         turn = self._turns.setdefault((tenant, None if background else size > LARGE_BYTES), asyncio.Lock())
+        if size > HUGE_BYTES and not background:
+            turn = self.huge_turn
         await turn.acquire()
         try:
             running = asyncio.get_running_loop().run_in_executor(self._pool, work)

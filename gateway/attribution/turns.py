@@ -17,6 +17,8 @@ from sluiceway.gateway.attribution.sessions import session_of
 
 ITEMS_READ = 200
 """Only the end of a long turn is read. The latest ids are the ones that matter."""
+KEPT_BYTES = 1 << 20
+"""A longer question is decoded at each use, since the turn lasts as long as its call."""
 PERSON = "user"
 """Where a user message has this name, those with other names are agents' words that a framework relays."""
 
@@ -28,10 +30,10 @@ class Turn:
     """
 
     def __init__(
-        self, asked: str | None, since: Sequence[Message], is_relayed: Callable[[Message], bool]
+        self, question: Message | None, since: Sequence[Message], is_relayed: Callable[[Message], bool]
     ) -> None:
-        self.asked = asked
-        """None where the history was trimmed, or is kept by the provider."""
+        self._question = question
+        self._asked = _own_words(question) if question and len(question.raw) <= KEPT_BYTES else None
         self._since, self._is_relayed = since, is_relayed
         latest = (each for each in reversed(since) if each.outline.role not in INSTRUCTING)
         last = next(latest, None)
@@ -45,6 +47,11 @@ class Turn:
         """The ids of the results that the request ends with."""
         self.observed = last if self._ending and not self.awaited else None
         """A result that the request ends with and that has no id."""
+
+    @property
+    def asked(self) -> str | None:
+        """None where the history was trimmed, or is kept by the provider."""
+        return _own_words(self._question) if self._asked is None and self._question else self._asked
 
     def _is_result(self, message: Message) -> bool:
         return message.outline.role != "assistant" and not self._is_relayed(message)
@@ -108,8 +115,7 @@ class Request:
         self._is_relayed = functools.partial(_is_relayed, messages)
         users = (at for at in reversed(range(len(messages))) if messages[at].outline.role == "user")
         start = next(filter(self._asks, users), -1)
-        asked = _own_words(messages[start]) if start >= 0 else None
-        self.turn = Turn(asked, messages[start + 1 :], self._is_relayed)
+        self.turn = Turn(messages[start] if start >= 0 else None, messages[start + 1 :], self._is_relayed)
 
     @functools.cached_property
     def instruction_text(self) -> str:

@@ -14,6 +14,8 @@ LARGE = 2**20
 LITTLE = 2 * 2**20
 """The last eighth of the memory is for tenants that hold no more than this."""
 PIECE = 256 * 1024
+MASKING_COPIES, MASKING_STRINGS = 2, 4
+"""Of a body while it is counted and masked: as bytes, and as text, in which a character takes up to four."""
 DECODED_COPIES = 3
 """Of a body that is kept as it came, decoded, and encoded again."""
 WAIT_SECONDS = 10
@@ -37,6 +39,9 @@ class BodyMemory:
         self._waiters = Counter[str | None]()
         self._overdrawn: Reservation | None = None
         self._uncollected = 0
+        self._scratch: dict[Reservation, int] = {}
+        """What masking each large body will take. They are masked one at a time, so the most counts."""
+        self._is_clearing = False
 
     @property
     def is_wanted(self) -> bool:
@@ -58,6 +63,7 @@ class BodyMemory:
         self.held[tenant] += growth
         reservation.size = size
         if not size and -growth > LARGE:
+            self._scratch.pop(reservation, None)
             self._collect_after(-growth)
         if growth <= 0:
             for turn, wanted in self._waiting.items():
@@ -76,6 +82,8 @@ class BodyMemory:
         held, free = self.held[tenant] + growth, self.limit - self.total - growth
         if held <= LITTLE and tenant is not None:
             return free >= 0
+        if is_large and self._scratch and free < max(self._scratch.values()):
+            return False
         share = ANONYMOUS_SHARE if tenant is None else LARGE_SHARE if is_large else SMALL_SHARE
         return held <= share * (free - self.limit // 8)
 
@@ -93,11 +101,44 @@ class BodyMemory:
             finally:
                 del self._waiting[turn]
                 self._waiters[tenant] -= 1
-        message = (
-            "The gateway has no memory free for this request's body (`max_in_flight`)."
-            " Try again shortly, or send fewer large requests at once."
-        )
-        raise Refusal(429, "rate_limit_exceeded", message, retry_after=2)
+        raise _no_memory()
+
+    async def make_room_to_mask(self, reservation: "Reservation", size: int) -> None:
+        """What needs more than the limit goes on alone. Only one waits, or two could wait for each other."""
+
+        def fits() -> bool:
+            return self.total + size <= self.limit or self.total - reservation.size <= self.limit // 8
+
+        is_covered = not self._is_clearing and size <= max(self._scratch.values(), default=0)
+        if self._is_clearing and not fits():
+            raise _no_memory()
+        self._scratch[reservation] = size
+        if is_covered or fits():
+            return
+        self._is_clearing = True
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                while not fits():
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            raise _no_memory() from None
+        finally:
+            self._is_clearing = False
+
+
+def masking_bytes(body: bytes) -> int:
+    """One emoji makes every character of a string take four bytes, and one Chinese character two."""
+    has_emoji = any(each in body for each in (b"\xf0", b"\xf3", b"\xf4", b"\\ud8", b"\\uD8"))
+    width = 4 if has_emoji else 1 if body.isascii() and b"\\u" not in body else 2
+    return len(body) * (MASKING_COPIES + MASKING_STRINGS * width)
+
+
+def _no_memory() -> Refusal:
+    message = (
+        "The gateway has no memory free for this request's body (`max_in_flight`)."
+        " Try again shortly, or send fewer large requests at once."
+    )
+    return Refusal(429, "rate_limit_exceeded", message, retry_after=2)
 
 
 class Reservation:

@@ -15,7 +15,15 @@ from multidict import CIMultiDict, MultiMapping
 
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.errors import openai_error, shutting_down
-from sluiceway.gateway.http.memory import DECODED_COPIES, PIECE, BodyMemory, Reservation, current_reservation
+from sluiceway.gateway.http.memory import (
+    DECODED_COPIES,
+    LARGE,
+    PIECE,
+    BodyMemory,
+    Reservation,
+    current_reservation,
+    masking_bytes,
+)
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, Tags, current_caller
 from sluiceway.policy.tokens import TOKEN_PREFIX
@@ -124,6 +132,8 @@ class Http:
         """It counts `copies` times against the memory until the reply has ended."""
         limit, buffer = most or self.server.max_body, io.BytesIO()
         stated = int(self.headers.get("content-length") or limit)
+        pii = self.server.authority.policy(self.caller.tenant).pii if stated > LARGE and self.caller else None
+        copies += bool(pii and pii.upstream != "allow")  # the masked one
 
         async def take(piece: bytes) -> None:
             # A large body takes all that it may need at once, so that no two wait for each other half read.
@@ -137,6 +147,8 @@ class Http:
         # Decoded, each three-byte `{},` takes about a hundred bytes, and all other calls wait meanwhile.
         if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
             raise Refusal(413, "too_large", f"The body holds more than {MOST_BRACKETS} of `{{` and `[`.")
+        if len(body) > LARGE and self._reserved and pii and (pii.capture, pii.upstream) != ("none", "allow"):
+            await self.server.memory.make_room_to_mask(self._reserved, masking_bytes(body))
         return body
 
     async def upload(self, take: Callable[[bytes], Awaitable[None]]) -> None:

@@ -7,7 +7,7 @@ from sluiceway.gateway.llm.slices import Slice
 from sluiceway.metering.media import UNKNOWN_TOKENS, Media
 from sluiceway.metering.models import Model
 from sluiceway.metering.quotes import CostFactors
-from sluiceway.metering.tokens import EXACT_CHARACTERS, TextSize, TokenCounter
+from sluiceway.metering.tokens import EXACT_CHARACTERS, HUGE_CHARACTERS, TextSize, TokenCounter
 
 USUAL_STORED_TOKENS = 32_000
 """Stands in estimates for stored input of unknown size."""
@@ -51,8 +51,11 @@ class TokenEstimate:
         await self._counter.loading()
         if self._new_characters() <= EXACT_CHARACTERS:
             self._count()
-        else:
+        elif self._new_characters() <= HUGE_CHARACTERS:
             await asyncio.to_thread(self._count)
+        else:
+            async with self._counter.huge_turn:
+                await asyncio.to_thread(self._count)
         return TextSize.total([each.outline.size for each in self._slices]).most_tokens(model)
 
     def _uncounted(self) -> list[Slice]:

@@ -1,7 +1,10 @@
 """The stage that masks a request for its upstream, and keeps what the reply and the capture need."""
 
+import asyncio
+
 import msgspec
 
+from sluiceway.gateway.http.memory import LARGE, current_reservation
 from sluiceway.gateway.pipeline.state import CallState, NextCallStage
 from sluiceway.policy.authority import Authority
 from sluiceway.redaction.redactor import Outbound, Redactor
@@ -33,7 +36,11 @@ class Masking:
             await self._authority.refuse(state.caller, refusal, observable=False)
             raise
         state.scope = scope
-        await proceed(state)
+        try:
+            await proceed(state)
+        finally:  # a large body counts until what was captured of it has been masked
+            if state.captured and (reserved := current_reservation.get()) and reserved.size > LARGE:
+                reserved.keep_for(asyncio.ensure_future(self._redactor.flush(scope.keys.tenant)))
 
     async def _mask(self, state: CallState, scope: Scope) -> Outbound:
         slots = await state.request.slots(state.caller)

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import sys
 import tracemalloc
 import urllib.error
 import urllib.request
@@ -9,6 +10,8 @@ import pytest
 
 from sluiceway.gateway.http import memory, wire
 from sluiceway.gateway.http.memory import BodyMemory, Reservation
+from sluiceway.store.errors import Refusal
+from tests.support.faults import FaultSite
 from tests.support.site import eventually
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
@@ -237,3 +240,53 @@ def test_greedy_tenants_never_take_it_all():
                 pass
     assert shared.limit * 0.9 < shared.total < shared.limit
     assert shared.resize(Reservation(shared, "newcomer"), MB)
+
+
+@pytest.mark.parametrize(("last", "copies"), [("a", 6), ("中", 10), ("😀", 18)])
+@pytest.mark.parametrize("is_escaped", [True, False])
+def test_masking_is_charged_by_the_widest_character(last, copies, is_escaped):
+    body = json.dumps("Hello " + last, ensure_ascii=is_escaped).encode()
+    assert memory.masking_bytes(body) == copies * len(body)
+
+
+async def test_a_body_that_needs_all_the_memory_to_be_masked_goes_on_alone():
+    shared = BodyMemory()
+    first, second = Reservation(shared, "acme"), Reservation(shared, "globex")
+    assert shared.resize(first, 60 * MB) and shared.resize(second, 60 * MB)
+    waiting = asyncio.create_task(shared.make_room_to_mask(first, 500 * MB))
+    await asyncio.sleep(0)
+    with pytest.raises(Refusal, match="max_in_flight"):
+        await shared.make_room_to_mask(second, 500 * MB)
+    assert not waiting.done()
+    second.release()
+    await waiting
+    assert shared.resize(Reservation(shared, "globex"), 100_000)
+    assert not shared.resize(later := Reservation(shared, "globex"), 2 * MB)
+    first.release()
+    assert shared.resize(later, 2 * MB)
+
+
+async def test_a_masked_body_counts_twice_and_until_its_capture_is_masked(site):
+    site.policy("acme", pii={"upstream": "reversible"})
+    await site.start()
+    shared = site.gateway.server.memory
+    async with site.gateway.redactor._queue._locks["acme"]:
+        assert (await site.request("POST", "/v1/chat/completions", LARGE)).status == 200
+        await site.request("GET", "/healthz")
+        assert shared.total == 2 * len(LARGE)
+    await eventually(lambda: shared.total == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+async def test_large_texts_that_are_masked_and_captured_stay_within_the_advised_memory(tmp_path, upstream):
+    site, text = FaultSite(tmp_path / "spawned", upstream), "The report shows steady growth. " * 625_000
+    try:
+        site.policy("acme", pii={"upstream": "reversible"})
+        await site.spawn()
+        replies = await asyncio.gather(*(site.chat(f"{n} ann@example.com 😀 {text}") for n in range(4)))
+        assert {200} <= {each.status for each in replies} <= {200, 429}
+        await eventually(lambda: not site.rows("SELECT 1 FROM unmasked"), seconds=120)
+        assert site.peak_megabytes() < 768
+    finally:
+        await site.close()

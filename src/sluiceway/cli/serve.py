@@ -1,9 +1,11 @@
 """`serve`."""
 
 import asyncio
+import ctypes
 import functools
 import gc
 import os
+import platform
 import resource
 import signal
 import socket
@@ -25,6 +27,7 @@ from sluiceway.gateway.http.server import listen
 from sluiceway.policy.keys import add_key
 
 OPEN_FILES = 65_536
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @click.command()
@@ -122,5 +125,10 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     # After each system call, the loop waits this long for a thread that is masking.
     sys.setswitchinterval(0.0005)
+    if platform.libc_ver()[0] == "glibc":
+        # By itself it learns to keep freed blocks of up to 32 MB, in a heap for each thread.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(M_TRIM_THRESHOLD, 4 << 20)
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
