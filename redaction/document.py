@@ -73,7 +73,7 @@ class Document:
         return ((self._text(start, end), kind) for start, end, kind in self.sure)
 
     def guesses(self) -> list[str]:
-        """Names that a model is not sure of. They are masked only where they stand."""
+        """Names that a model is not sure of. A provider sees them masked only where they stand."""
         if self.sure is self.detected:
             return []
         return [self._text(start, end) for start, end, _ in sorted(set(self.detected) - set(self.sure))]

@@ -16,6 +16,7 @@ from sluiceway.store.sealing import TenantKeys
 
 FEW = 200
 """Up to this many values, one search for each beats one walk over the words of the text."""
+LATEST_GUESSES = 64
 AT_ONCE = 1 << 18
 """Characters that are put in lower case in one call, during which no other thread runs."""
 CONTEXT = 1024
@@ -46,6 +47,8 @@ class Known:
         self.values: dict[str, str] = {}
         """The type of each value, as it was written."""
         self.learnt: list[str] = []
+        self.guesses: tuple[str, ...] = ()
+        """The latest names that a model was not sure of. They are followed only in what is stored."""
         self.bases: Sequence[Known] = ()
         """What the run's thread knows. It counts as known here, without being copied."""
         self.identity = object()
@@ -101,6 +104,11 @@ class Known:
                 self._longest_phrase = max(self._longest_phrase, len(value))
             self.values[value] = kind
             self.learnt.append(value)
+
+    def guess(self, names: Sequence[str]) -> None:
+        for each in (self, *self.bases) if names else ():
+            latest = dict.fromkeys([*reversed(names), *each.guesses])
+            each.guesses = tuple(latest)[:LATEST_GUESSES]
 
     def spelt(self, keys: TenantKeys, letters: str) -> tuple[str, str] | None:
         """The type and the value whose upstream placeholder has these letters."""

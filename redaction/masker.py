@@ -198,6 +198,7 @@ class Masker:
         documents = [self._document(scope, without_blobs(decode(source))) for source in sources]
         for document in documents:
             document.teach(known)
+            known.guess(document.guesses())
         kept = [_kept(scope, known, document) for document in documents]
         if scope.settings.upstream == "allow":  # what goes upstream masked has been counted there
             for document in documents:
@@ -253,13 +254,17 @@ def _echoes(
             guessed.update(*[scan.guesses for scan in scans[done : reply.start]])
             done = reply.start
             for at in reply if guessed else ():
-                # Most replies repeat none, and learning a name costs more than looking for it.
-                known = Known()
-                for name in sorted(document(at).may_hold(guessed)):
-                    known.learn(name, "PERSON")
-                if known.count:
-                    found[at] = document(at).recurring(known)
+                if spans := _repeated(document(at), guessed):
+                    found[at] = spans
     return found
+
+
+def _repeated(document: Document, names: set[str]) -> list[Span]:
+    """Most texts repeat none, and learning a name costs more than looking for it."""
+    known = Known()
+    for name in sorted(document.may_hold(names)):
+        known.learn(name, "PERSON")
+    return document.recurring(known) if known.count else []
 
 
 def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Sent:
@@ -275,6 +280,9 @@ def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Se
 
 def _kept(scope: Scope, known: Known, document: Document) -> Kept:
     spell = functools.partial(stored_placeholder, scope.keys)
-    body = encode(document.masked(document.spans(known), spell)).decode()
+    spans = document.spans(known)
+    if guessed := {name for each in (known, *known.bases) for name in each.guesses}:
+        spans = merged([*spans, *_repeated(document, guessed)])
+    body = encode(document.masked(spans, spell)).decode()
     body = rekeyed(scope.keys, body, functools.partial(known.spelt, scope.keys))
     return Kept(Masked(body), dict(document.lessons()))

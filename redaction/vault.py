@@ -65,7 +65,9 @@ class Place:
             if seq <= self.seq:  # a parallel call has read it too
                 continue
             placeholder, value, *marked = _opened(keys.unseal(sealed, "vault", self.name, owner, digest))
-            if not marked:
+            if marked:
+                self.known.guess([value])
+            else:
                 self.known.learn(value, kind_of(placeholder))
                 self.kept.add(value)
             if owner != NOBODY:

@@ -269,3 +269,25 @@ async def test_a_message_that_cannot_be_masked_waits_alone_for_the_next_process(
     late = await eventually(lambda: store.warehouse.rows("FROM messages ORDER BY seq OFFSET 2"))
     await mended.close()
     assert (texts(late), len(await store.warehouse.rows("FROM captures"))) == (["My name is _"], 2)
+
+
+@pytest.mark.parametrize("upstream", ["allow", "reversible"])
+async def test_a_doubtful_name_is_masked_where_the_conversation_repeats_it(redactor, scope, stored, upstream):
+    first, later = (scope(run_id=run, thread="t", upstream=upstream) for run in ("r1", "r2"))
+    await capture_call(redactor, first, "c1", [said("please tell oscar it is late")], [said("inbox/oscar")])
+    await capture_call(redactor, later, "c2", [said("ls outbox/oscar")], [])
+    await capture_call(redactor, scope(run_id="r3"), "c3", [said("./oscar.py")], [])
+
+    assert texts(await stored("messages")) == [
+        "please tell _ it is late",
+        "inbox/_",
+        "ls outbox/_",
+        "./oscar.py",
+    ]
+    assert not (await redactor.outbound(later, ["./oscar.py"])).changed
+
+
+async def test_a_doubtful_name_that_can_be_restored_is_stored_masked_after_a_restart(store, redactor, scope):
+    await redactor.outbound(scope(thread="t"), ["please tell oscar it is late"])
+
+    assert "oscar" not in await Redactor(store).mask(scope(run_id="r2", thread="t"), "inbox/oscar")
