@@ -65,7 +65,7 @@ async def agent(http: Http, proxy: AgentProxy, hosted: HostedAgents, push: PushR
     if path[:1] == [PUSH] and len(path) == 2 and http.method == "POST":
         await push.deliver(name, path[1], http)
         return await http.reply({})
-    caller, address = await http.identify(key), _address(http, name, key)
+    caller, address = await http.identify(key, may_finish_work=True), _address(http, name, key)
     if http.method == "GET" and (not path or "/" + "/".join(path) in cards.WELL_KNOWN):
         card = await _card(proxy, hosted, caller, name, address)
         return await _send_card(
@@ -74,6 +74,8 @@ async def agent(http: Http, proxy: AgentProxy, hosted: HostedAgents, push: PushR
     request = (
         await _rpc(http) if binding == JSONRPC else from_rest(http.method, path, query, await http.body())
     )
+    if request.operation not in (Operation.GET, Operation.CANCEL):
+        http.refuse_if_draining()
     _check_version(http)
     with http.until_disconnect():
         if await _is_hosted(proxy, hosted, caller, name):

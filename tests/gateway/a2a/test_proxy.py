@@ -99,6 +99,15 @@ async def test_a_long_task_is_polled_followed_and_cancelled_within_one_run(town,
     assert await site.sql("SELECT route, calls FROM runs") == [{"route": ["help"], "calls": 4}]
 
 
+async def test_a_drain_lets_a_task_be_read_and_no_new_one_begin(town, site):
+    await town.agent("help", lambda turn: turn.answer("Done."))
+    await site.start()
+    task = (await town.send("help")).json["result"]["task"]
+    site.gateway.server.is_draining = True
+    assert (await town.rpc("help", "GetTask", {"id": task["id"]})).json["result"]["id"] == task["id"]
+    assert (await town.send("help")).status == 503
+
+
 async def test_calls_go_only_to_the_configured_origin(town, site, upstream):
     agent = await town.agent("help")
     for interface in agent.card.supported_interfaces:
