@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import sys
@@ -20,7 +21,7 @@ from tests.gateway.admin.test_sso import provider  # noqa: F401 - a fixture
 from tests.support import mcp_servers
 from tests.support.a2a_agents import Agent
 from tests.support.environment import connect_sqlite, shared_path
-from tests.support.site import ADMIN_TOKEN, UPSTREAM_KEY
+from tests.support.site import ADMIN_TOKEN, UPSTREAM_KEY, key_entry
 from tests.support.upstream import Raw, json_reply
 
 WRONG_KEY = "sk-wrong-9f8e7d6c5b4a39281706"
@@ -147,9 +148,11 @@ async def test_the_secret_and_the_format_of_the_database(site):
 async def test_a_folder_of_the_first_release_is_read_and_not_upgraded(site, tmp_path):
     site.folder = shutil.copytree(Path(__file__).parents[1] / "promises/release_1", tmp_path / "old")
     (site.folder / "data/secret").chmod(0o600)
+    site.policy("shop", keys=[key_entry("bot", agent="a"), key_entry("desk", agent="b", for_users=True)])
     before = contents(site.folder)
     found = await examine(site)
     assert "will upgrade it" in found["warning"]["database"]
+    assert re.findall(r"`(\S+)` of `shop` cannot act for end users", found["warning"]["policies"]) == ["bot"]
     assert "opens this database" in found["ok"]["secret"]
     assert contents(site.folder) == before
 

@@ -16,6 +16,7 @@ from sluiceway.store.sealing import SECRET_VARIABLE
 from sluiceway.store.store import has_table, keyring_of, open_to_read
 
 LEAST_FREE_BYTES = 100 * 2**20
+FIRST_AFTER_RELEASE_1 = "0010_sealing.sql"
 _MAY_WRITE = (
     "SELECT coalesce(has_table_privilege(to_regclass('migrations'), 'INSERT'),"
     " has_schema_privilege(current_schema(), 'CREATE'))"
@@ -32,7 +33,7 @@ async def check(report: Report, config: Config, policies: PolicyFolder) -> Tenan
             raise SluicewayError(f"Other users may read {file}. Run `chmod 600` on it.")
     try:
         db = open_to_read(folder, config.database)
-        is_made = await _check_format(report, config, db)
+        is_made = await _check_format(report, config, db, policies)
         return await _check_secret(report, config, db if is_made else None, policies)
     except (SluicewayError, OSError) as error:
         remedy = (
@@ -66,7 +67,7 @@ def _check_folder(report: Report, folder: Path) -> None:
     report.passed("data folder", f"{folder} can be written, and has {free / 2**30:.1f} GB free.")
 
 
-async def _check_format(report: Report, config: Config, db: Database | None) -> bool:
+async def _check_format(report: Report, config: Config, db: Database | None, policies: PolicyFolder) -> bool:
     """Whether a gateway has made its tables."""
     if db and config.database and not (await db.read(lambda tx: tx.all(_MAY_WRITE)))[0][0]:
         raise SluicewayError("Its user cannot write the gateway's tables. Make it their schema's owner.")
@@ -78,9 +79,20 @@ async def _check_format(report: Report, config: Config, db: Database | None) -> 
     if due := pending({name for (name,) in await db.read(lambda tx: tx.all("SELECT name FROM migrations"))}):
         advice = "The release that wrote it cannot open it afterwards, so stop that one and back it up first."
         report.add("warning", "database", f"The next start will upgrade it, from {due[0]} on. {advice}")
+        if FIRST_AFTER_RELEASE_1 in due:
+            _check_agent_keys(report, policies)
     else:
         report.passed("database", f"{'PostgreSQL' if config.database else 'SQLite'} is up to date.")
     return True
+
+
+def _check_agent_keys(report: Report, folder: PolicyFolder) -> None:
+    """A valid policy of the first release may now refuse calls, which would show only in production."""
+    for tenant, loaded in folder.policies.by_tenant.items():
+        for key in loaded.policy.keys:
+            if key.agent and key.for_users is None:
+                change = f"After the upgrade, the key `{key.name}` of `{tenant}` cannot act for end users."
+                report.add("warning", "policies", f"{change} If it has to, give it `for_users: true`.")
 
 
 async def _check_secret(
