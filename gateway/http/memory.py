@@ -16,6 +16,9 @@ LITTLE = 2 * 2**20
 PIECE = 256 * 1024
 MASKING_COPIES, MASKING_STRINGS = 2, 4
 """Of a body while it is counted and masked: as bytes, and as text, in which a character takes up to four."""
+MOST_MESSAGES = 100_000
+MESSAGE_BYTES, MASKING_MESSAGE_BYTES = 1000, 2500
+"""For each message, however short: while its call lasts, and more while it is masked."""
 DECODED_COPIES = 3
 """Of a body that is kept as it came, decoded, and encoded again."""
 WAIT_SECONDS = 10
@@ -126,11 +129,15 @@ class BodyMemory:
             self._is_clearing = False
 
 
+def messages_in(body: bytes) -> int:
+    return min(body.count(b'"role"'), MOST_MESSAGES)
+
+
 def masking_bytes(body: bytes) -> int:
     """One emoji makes every character of a string take four bytes, and one Chinese character two."""
     has_emoji = any(each in body for each in (b"\xf0", b"\xf3", b"\xf4", b"\\ud8", b"\\uD8"))
     width = 4 if has_emoji else 1 if body.isascii() and b"\\u" not in body else 2
-    return len(body) * (MASKING_COPIES + MASKING_STRINGS * width)
+    return len(body) * (MASKING_COPIES + MASKING_STRINGS * width) + MASKING_MESSAGE_BYTES * messages_in(body)
 
 
 def _no_memory() -> Refusal:

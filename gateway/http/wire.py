@@ -18,11 +18,13 @@ from sluiceway.gateway.http.errors import openai_error, shutting_down
 from sluiceway.gateway.http.memory import (
     DECODED_COPIES,
     LARGE,
+    MESSAGE_BYTES,
     PIECE,
     BodyMemory,
     Reservation,
     current_reservation,
     masking_bytes,
+    messages_in,
 )
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, Tags, current_caller
@@ -143,7 +145,7 @@ class Http:
 
         await self._read(take, limit, "" if most else " (`max_body`)", BODY_SECONDS)
         body = buffer.getvalue()
-        await self.reserve(copies * len(body))
+        await self.reserve(copies * len(body) + (MESSAGE_BYTES * messages_in(body) if pii else 0))
         # Decoded, each three-byte `{},` takes about a hundred bytes, and all other calls wait meanwhile.
         if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
             raise Refusal(413, "too_large", f"The body holds more than {MOST_BRACKETS} of `{{` and `[`.")

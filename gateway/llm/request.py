@@ -14,6 +14,7 @@ from sluiceway.conversation.messages import INSTRUCTING, Conversation
 from sluiceway.conversation.values import LARGEST_COUNT, Object, count, field, string
 from sluiceway.gateway.http.errors import openai_error
 from sluiceway.gateway.http.json import parse_as, parse_object
+from sluiceway.gateway.http.memory import MOST_MESSAGES
 from sluiceway.gateway.http.sse import json_event
 from sluiceway.gateway.llm.contents import Contents
 from sluiceway.gateway.llm.decoding import ModelDecoder
@@ -255,7 +256,9 @@ class ModelRequest(ABC):
         start = bytes(memoryview(fields[name])[:1]) if name in fields else b"n"
         self._has_list = start == b"[" and self.is_conversation
         if self._has_list:
-            yield from [self._slice(name, bytes(each)) for each in parse_as(_items, fields.pop(name), "")]
+            if len(items := parse_as(_items, fields.pop(name), "")) > MOST_MESSAGES:
+                raise Refusal(413, "too_large", f"`{name}` exceeds the limit of {MOST_MESSAGES} items.")
+            yield from [self._slice(name, bytes(each)) for each in items]
         elif start in (b'"', b"[") and self.takes_text:
             yield self._slice(name, b'{"role":"user","content":%b}' % fields.pop(name))
         elif start != b"n":

@@ -273,8 +273,14 @@ async def test_a_masked_body_counts_twice_and_until_its_capture_is_masked(site):
     async with site.gateway.redactor._queue._locks["acme"]:
         assert (await site.request("POST", "/v1/chat/completions", LARGE)).status == 200
         await site.request("GET", "/healthz")
-        assert shared.total == 2 * len(LARGE)
+        assert shared.total == 2 * len(LARGE) + memory.MESSAGE_BYTES
     await eventually(lambda: shared.total == 0)
+
+
+async def test_more_messages_than_fit_in_memory_are_refused(site):
+    await site.start()
+    refused = await site.chat(body={"messages": [{"role": "user", "content": ""}] * 100_001})
+    assert refused.status == 413 and "100000 items" in refused.json["error"]["message"]
 
 
 @pytest.mark.slow
