@@ -58,6 +58,7 @@ class Change:
     apply: Callable[[Traffic, float], Verdict]
     answer: "asyncio.Future[Verdict] | None" = None
     """None where nobody waits, and then it is kept until the database takes it."""
+    written: asyncio.Event | None = None
 
 
 class SharedTraffic:
@@ -132,17 +133,19 @@ class SharedTraffic:
 
         await asyncio.shield(self._ask(applied))
 
-    def leave(self, limits: Limits, reserved: Reservation | None, used_tokens: int) -> None:
-        """`limits` are those that the call came in under."""
+    def leave(self, limits: Limits, reserved: Reservation | None, used_tokens: int) -> asyncio.Event | None:
+        """`limits` are those that the call came in under. The event is set once all processes can know."""
 
         def apply(traffic: Traffic, now: float) -> Verdict:
             traffic.in_flight -= limits.concurrency is not None
             traffic.correct(reserved, used_tokens, now)
             return None, None
 
-        if reserved or limits.concurrency is not None:
-            self._refusing = None
-            self._queue(Change(apply))
+        if not reserved and limits.concurrency is None:
+            return None
+        self._refusing = None
+        self._queue(change := Change(apply, written=asyncio.Event()))
+        return change.written
 
     async def close(self) -> None:
         if self._writing:
@@ -188,6 +191,8 @@ class SharedTraffic:
             for each, verdict in zip(changes, verdicts, strict=True):
                 if each.answer:
                     each.answer.set_result(verdict)
+                if each.written:
+                    each.written.set()
 
     def _apply(self, changes: list[Change], tx: Tx) -> tuple[Counts, float, list[Verdict]]:
         is_sqlite = self._store.db.has_one_writer

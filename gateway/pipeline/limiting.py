@@ -1,6 +1,7 @@
 """The stages that apply a tenant's rate limits: in memory, or in the database for workers and replicas."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, defaultdict
 
@@ -11,6 +12,9 @@ from sluiceway.policy.authority import Authority
 from sluiceway.policy.floods import Buckets
 from sluiceway.policy.identity import Caller
 from sluiceway.store.store import Store
+
+LEAVING_SECONDS = 1
+"""The longest that a reply waits for the database to count its call out."""
 
 
 class _Usage:
@@ -32,7 +36,7 @@ class _Usage:
             await self._authority.refuse(self._caller, refusal)
         self._reserved = self._traffic.reserve(estimated_tokens, time.monotonic())
 
-    def leave(self, used_tokens: int) -> None:
+    async def leave(self, used_tokens: int) -> None:
         self._traffic.correct(self._reserved, used_tokens, time.monotonic())
 
 
@@ -58,9 +62,31 @@ class _SharedUsage(_Usage):
         if refusal:
             await self._authority.refuse(self._caller, refusal, observable=self._observing)
 
-    def leave(self, used_tokens: int) -> None:
-        if self._is_inside:
-            self._shared.leave(self._policy.limits, self._reserved, used_tokens)
+    async def leave(self, used_tokens: int) -> None:
+        was_inside, self._is_inside = self._is_inside, False
+        if was_inside and (written := self._shared.leave(self._policy.limits, self._reserved, used_tokens)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LEAVING_SECONDS):
+                    await written.wait()
+
+
+class _LeavingFirst:
+    """A sink that counts a call out before its reply ends, since the next may go to another process."""
+
+    def __init__(self, state: CallState, usage: _Usage) -> None:
+        self._state, self._usage, self._sink = state, usage, state.sink
+        self.start = state.sink.start
+
+    async def send(self, data: bytes) -> None:
+        last = self._state.attempts[-1] if self._state.attempts else None
+        is_keep_alive = data.startswith(b":")
+        if last and last.is_settled and last.target.request.is_recorded and not is_keep_alive:
+            await self._usage.leave(_used_tokens(self._state))
+        await self._sink.send(data)
+
+
+def _used_tokens(state: CallState) -> int:
+    return sum([each.call.input_tokens + each.call.output_tokens for each in state.attempts if each.was_sent])
 
 
 class Limiter:
@@ -79,11 +105,13 @@ class Limiter:
         """It comes before any work is done on a request, so that a flood is cheap to refuse."""
         if state.request.skips_rate_limits:
             return await proceed(state)
-        caller = state.caller
+        caller, sink = state.caller, state.sink
         await self.check(caller)
         traffic = self.traffic[caller.tenant]
         if shared := self._shared_traffic(caller.tenant):
             usage: _Usage = _SharedUsage(self._authority, caller, traffic, shared)
+            if usage.token_limit is not None or self._authority.policy(caller.tenant).limits.concurrency:
+                state.sink = _LeavingFirst(state, usage)
         else:
             usage = _Usage(self._authority, caller, traffic)
         traffic.in_flight += 1
@@ -93,15 +121,8 @@ class Limiter:
             return await proceed(state)
         finally:
             traffic.in_flight -= 1
-            usage.leave(
-                sum(
-                    [
-                        each.call.input_tokens + each.call.output_tokens
-                        for each in state.attempts
-                        if each.was_sent
-                    ]
-                )
-            )
+            state.sink = sink  # or a cycle would keep the body
+            await usage.leave(_used_tokens(state))
 
     async def check(self, caller: Caller) -> None:
         """Refuse what this process already knows to be over a limit."""

@@ -219,6 +219,19 @@ async def test_a_worker_that_drains_finishes_a_call_to_its_stdio_server(site, sk
         await eventually(lambda: not is_running(home), seconds=15)  # the client's GET stream is no work
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_call_stops_counting_before_its_caller_has_the_whole_reply(site, stream):
+    site.policy("acme", pii=QUIET, limits={"concurrency": 1})
+    await site.spawn()
+    url, body = f"{site.url}/v1/chat/completions", {"model": "fast", "messages": HELLO, "stream": stream}
+    for _ in range(60):
+        async with site.http.post(url, json=body, headers=site.headers()) as reply:
+            assert reply.status == 200
+            await (reply.content.readuntil(b"[DONE]") if stream else reply.read())
+            [(counts,)] = site.rows("SELECT counts FROM traffic")
+            assert json.loads(counts)[1] == {}
+
+
 async def test_a_held_call_goes_on_when_another_worker_takes_the_approval(site, upstream):
     site.policy("acme", pii=QUIET, tools={"refund": {"approval": True}}, approval_wait=60)
     await site.spawn()
