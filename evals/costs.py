@@ -22,6 +22,7 @@ GROUPS = {
     "agent": "agent",
     "route": "route",
     "model": "model",
+    "upstream": "upstream",
     "user": "user_id",
     "thread": "thread",
     "key": "key",
@@ -81,7 +82,7 @@ async def cost_rows(
     whole_hours = not any(
         isinstance(end, datetime) and (end.minute or end.second or end.microsecond) for end in (since, before)
     )
-    hourly = bool(by) and whole_hours and not {"user", "thread", "key"} & {*by}
+    hourly = bool(by) and whole_hours and not {"user", "thread", "key", "upstream"} & {*by}
     columns = [f'{GROUPS[group]} AS "{group}"' for group in by]
     columns += [f"{sql} AS {name}" for name, sql in (HOURLY_TOTALS if hourly else TOTALS).items()]
     columns.append("currency")

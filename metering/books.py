@@ -59,13 +59,21 @@ class OpenCall(msgspec.Struct, omit_defaults=True):
     rate: Rate | None = None
     """The tenant's when the call began, however much later it is settled."""
     watches: Sequence[Watch] = ()
+    likely_cost: Decimal | None = None
+    """Where no usage is reported, a budget takes the most that the call can have cost. A bill takes this."""
 
     def stored(self) -> bytes:
         """From a copy: a caller who left meanwhile has already filled in the real call."""
         if not self.hold.amount:
             return msgspec.json.encode(self)
         held = msgspec.structs.replace(self.call, cost_usd=dollars(self.hold.amount))
-        return msgspec.json.encode(msgspec.structs.replace(self, call=held))
+        return msgspec.json.encode(msgspec.structs.replace(self, call=held, likely_cost=self.call.cost_usd))
+
+    def billed_cost(self) -> Decimal | None:
+        cost = self.call.cost_usd
+        if cost is None or self.likely_cost is None or self.call.usage_source != "estimated":
+            return cost
+        return min(cost, self.likely_cost)
 
 
 class Opening(msgspec.Struct):
@@ -155,7 +163,7 @@ class _Books:
             self._add(call.tenant, counter, cost, -freed, 0)
         if entry.rate:
             call.currency = entry.rate.currency
-            call.charge = None if call.cost_usd is None else entry.rate.charge(call.cost_usd)
+            call.charge = None if (billed := entry.billed_cost()) is None else entry.rate.charge(billed)
         for watch in entry.watches if cost else ():
             self._watched[call.tenant, watch] = self._watched.get((call.tenant, watch), 0) + cost
         self._settled.append(call)

@@ -276,9 +276,9 @@ class ModelTarget(ProviderTarget):
         )
         usage.tool_uses = factors.certain_tool_uses | usage.tool_uses
         call.usage_source = "reported" if is_reported else "estimated"
-        if is_reported or not entry.hold.amount:
-            self._apply(call, factors, usage)
-        else:
+        self._apply(call, factors, usage)
+        if entry.hold.amount and not is_reported:
+            entry.likely_cost = call.cost_usd
             self._charge_no_less(entry, usage, went_on)
         call.history_tokens = round(call.input_tokens * self.request.parsed.history_share())
         return True
@@ -293,6 +293,7 @@ class ModelTarget(ProviderTarget):
             self._apply(
                 call, CostFactors(discount=entry.discount), decoder.usage or self._guess(call.input_tokens)
             )
+            entry.likely_cost = call.cost_usd
             if entry.hold.amount and not decoder.usage and self._pricing.family(self.to).hides_thinking:
                 call.cost_usd = dollars(entry.hold.amount)
             await ledger.settle(entry)

@@ -87,7 +87,7 @@ async def settle_batch(models: Models, entry: OpenCall) -> None:
             return
         total = call  # its results are gone, so it is charged as it was held
     if total.usage_source == "estimated" and entry.hold.amount:
-        total.cost_usd = dollars(entry.hold.amount)
+        entry.likely_cost, total.cost_usd = total.cost_usd, dollars(entry.hold.amount)
     await models.core.ledger.settle(msgspec.structs.replace(entry, call=total))
 
 
