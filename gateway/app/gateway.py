@@ -59,6 +59,9 @@ async def open_gateway(
     stamp = stamp_of(config_path)  # taken first, so that an edit during a long start is not missed
     config, stamp, loaded = last_good or LastGood(load_config(config_path), stamp, [])
     policies = PolicyFolder(Path(config.policies))
+    if _starts_empty(config, config_path):
+        with contextlib.suppress(OSError):  # reading it names the fault
+            policies.folder.mkdir()
     policies.policies = Policies(loaded)
     # As on a reload, a folder that has gone holds no policies.
     policies.read({} if last_good and not policies.folder.exists() else policies.stamps())
@@ -67,6 +70,13 @@ async def open_gateway(
     ) as gateway:
         gateway.jobs.config.applied = stamp
         yield gateway
+
+
+def _starts_empty(config: Config, config_path: Path) -> bool:
+    """Whether tenants are yet to come by API. Once any may exist, a lost folder may have held their rules."""
+    is_usual = Path(config.policies) == config_path.absolute().parent / "policies"
+    is_new = not (config.database or any(Path(config.data).glob("*")))
+    return is_usual and is_new and bool(config.admin_token or config.oidc)
 
 
 @contextlib.asynccontextmanager

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from sluiceway.cli.main import main
+from sluiceway.gateway.app.gateway import open_gateway
 from sluiceway.store.errors import SluicewayError
 from tests.support.commands import command
 from tests.support.environment import files_holding
@@ -103,6 +104,19 @@ async def test_a_mistake_in_the_config_is_one_line(site, change, message):
         await site.start()
 
     assert "\n" not in str(failed.value)
+
+
+async def test_a_first_start_for_the_admin_api_needs_no_policies_but_a_later_one_does(tmp_path):
+    config = tmp_path / "sluiceway.yaml"
+    config.write_text("admin_token: a-long-and-random-token\n")
+
+    async with open_gateway(config):
+        pass
+    (tmp_path / "policies").rmdir()
+
+    with pytest.raises(SluicewayError, match="Cannot read the policies"):
+        async with open_gateway(config):
+            pass
 
 
 async def test_serve_reports_a_mistake_or_a_taken_port_in_one_line(site):
