@@ -22,6 +22,7 @@ Find = Callable[[str], list[Span]]
 NEIGHBOURS = 12
 
 _LETTERS = re.compile(r"[^\W\d_]{2,}")
+_NUL = re.compile(r"\0|\\{1,8}u0000")
 
 
 class Findings(NamedTuple):
@@ -70,7 +71,7 @@ class Document:
 
     def lessons(self) -> Iterator[tuple[str, str]]:
         """The values that a run should mask wherever they recur, with their types."""
-        return ((self._text(start, end), kind) for start, end, kind in self.sure)
+        return ((self._text(start, end).replace(BREAK, ""), kind) for start, end, kind in self.sure)
 
     def guesses(self) -> list[str]:
         """Names that a model is not sure of. A provider sees them masked only where they stand."""
@@ -88,7 +89,7 @@ class Document:
 
     def may_hold(self, names: Iterable[str]) -> list[str]:
         """Those that `recurring` could find, whole or in part."""
-        lower = View(BREAK.join(self._texts)).text.lower()
+        lower = View(BREAK.join(self._texts)).text.lower().replace(BREAK, "")
         return [name for name in names if any(part in lower for part in _words_of(name))]
 
     def masked(self, spans: list[Span], spell: Spell) -> Json:
@@ -142,6 +143,8 @@ class Document:
                 (starts[first], View(BREAK.join(self._texts[first:end])))
                 for first, end in pairwise(self._cuts)
             ]
+            if sum([view.text.count(BREAK) + 1 for _, view in self._views]) > len(self._texts):
+                self._views += self._without_nuls()
         for offset, view in self._views:
             for span in find(view.text):
                 start, end = view.source_range(span.start, span.end)
@@ -152,6 +155,12 @@ class Document:
                         result.append(Span(start, min(end, following - 1), span.type))
                     start = following
         return result
+
+    def _without_nuls(self) -> Iterator[tuple[int, View]]:
+        """A text's own NUL may part two values, or be noise in one, as in UTF-16. It is read both ways."""
+        for start, text in zip(self._starts, self._texts, strict=False):
+            if _NUL.search(text):  # a view drops a zero-width space
+                yield start, View(_NUL.sub(lambda nul: "\u200b" * len(nul[0]), text))
 
 
 def _words_of(name: str) -> list[str]:

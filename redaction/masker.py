@@ -25,7 +25,7 @@ from sluiceway.redaction.placeholders import (
 )
 from sluiceway.redaction.scope import Scope
 from sluiceway.redaction.settings import PiiSettings
-from sluiceway.redaction.spans import Span, merged
+from sluiceway.redaction.spans import BREAK, Span, merged
 from sluiceway.redaction.threads import HUGE_BYTES, INLINE_BYTES, may_wait, pace
 from sluiceway.redaction.view import View
 from sluiceway.store.records.base import Json, Masked
@@ -123,7 +123,7 @@ class Masker:
     def _tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
         """No name model reads a label: an agent may well be called Alice."""
         detector = self.detector(settings, names=False)
-        while detector.suspects(View(text).text):
+        while BREAK in (seen := View(text).text) or detector.suspects(seen):
             document = Document(text, detector, wait=may_wait())
             masked = document.masked(document.detected, functools.partial(stored_placeholder, keys))
             if masked == text:

@@ -168,7 +168,7 @@ class StreamMasker:
         cut = self._pause(limit)
         if cut <= self._gone or (not self._gone and _may_be_json(text)):
             return ""
-        for table in tables(text):
+        for table in tables(text.replace(BREAK, " ")):
             if "\n" not in text[table.end :].lstrip():
                 cut = min(cut, table.start)
             elif table.start < cut < table.end:

@@ -6,7 +6,7 @@ import re
 from sluiceway.redaction.names.finder import lexicon
 from sluiceway.redaction.rules.cued_names import NOT_NAMES, SURNAME
 from sluiceway.redaction.rules.rule import HAN
-from sluiceway.redaction.spans import MAYBE_PERSON
+from sluiceway.redaction.spans import BREAK, MAYBE_PERSON
 
 LONGEST_VALUE = 300
 
@@ -73,7 +73,7 @@ def told_type(key: str, parent: str, value: str) -> str | None:
 
     One word under `name` is MAYBE_PERSON: a person's if a telling key is near, and else a tool's.
     """
-    kind = key_type(key[-64:], parent[-64:])
+    kind, value = key_type(key[-64:], parent[-64:]), value.replace(BREAK, "")
     if kind is None or value.strip().lower() in _EMPTY:
         return None
     if kind == "SECRET":  # a bare `token` is as often a piece of a word
@@ -114,7 +114,7 @@ def names_a_thing(key: str, parent: str, value: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def key_type(key: str, parent: str) -> str | None:
-    key, parent = _snake_case(key), _snake_case(parent)
+    key, parent = _snake_case(key.replace(BREAK, "")), _snake_case(parent.replace(BREAK, ""))
     if told := _TELLING.search(key):
         return told.lastgroup
     outer = told.lastgroup if (told := _TELLING.search(parent)) else None

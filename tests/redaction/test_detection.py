@@ -349,6 +349,23 @@ def test_a_table_is_read_by_its_headers(marked):
     assert marked_up(plain(marked)) == marked
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "id,surname,note\n1,«okafor»,a\0b\n\x002,«ng»,c",
+        "id,sur\0name,note\n1,«okafor»,c",
+        r"a fragment:\nid,surname,note\n1,«okafor»,a\u0000b\n2,«ng»,c",
+        "t\0o\0 \0«" + "\0".join("ann@example.com") + "»\0 \0o\0k\0",
+        "password:\0 «hunt\0er2xyz»",
+        "«4111 1111\0 1111 1111»",
+        "7\0«4111111111111111»\0«4111111111111111»",
+        r'{"dob\u0000": "«1990-01-02»"}',
+    ],
+)
+def test_a_texts_own_nul_hides_nothing(marked):
+    assert marked_up(plain(marked)) == marked
+
+
 def test_a_tenant_chooses_entities_patterns_and_allowed_values():
     settings = PiiSettings(
         entities=("EMAIL",),

@@ -50,6 +50,11 @@ async def test_a_stream_is_masked_as_the_whole_text_is_however_it_is_cut(redacto
         assert streamed(replies, pieces) == replies.text(text)
 
 
+async def test_a_nul_does_not_end_a_streamed_table(masker):
+    text = "surname,note\nng,a\0b\n" + "okafor,it is on the way to you\n" * 40
+    assert "okafor" not in streamed(await masker(), text.splitlines(keepends=True))
+
+
 async def test_a_stream_lets_text_go_at_each_pause(masker):
     stream = (await masker()).stream()
     assert stream.feed("Your parcel is on the way, so write to c@exa") == "Your parcel is on the "
