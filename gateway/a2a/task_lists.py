@@ -20,44 +20,67 @@ from sluiceway.gateway.pipeline.restoring import restore
 from sluiceway.gateway.pipeline.sinks import Gatherer
 from sluiceway.policy.identity import Caller
 from sluiceway.store.records.base import Json
+from sluiceway.store.sealing import BrokenSeal, TenantKeys
 
 USUAL_PAGE = 50
 LARGEST_PAGE = 100
 PAGES_READ = 100
 
 
+class _Place(msgspec.Struct, array_like=True):
+    """Where a listing goes on. It is sealed, since an agent's own token may name another tenant's task."""
+
+    start: str = ""
+    """One request reads only a stretch of a long list. This is the list's own token for it."""
+    earlier: int = 0
+    """How many of the caller's tasks lie before that stretch."""
+    after: tuple[float, str] | None = None
+
+
 class Page:
     """The newest tasks come first. A token is a place in that order, so it outlives any change to a task."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, keys: TenantKeys, agent: str) -> None:
         size = str(request.params.pop("pageSize", USUAL_PAGE))
         if not (size.isdecimal() and len(size) < 4 and 0 < int(size) <= LARGEST_PAGE):
             raise invalid_params(f"`pageSize` must be from 1 to {LARGEST_PAGE}.")
-        self._size = int(size)
-        self._after: tuple[float, str] | None = None
+        self._size, self._keys, self._agent, self._place = int(size), keys, agent, _Place()
         self._next, self._total = "", 0
         if token := request.params.pop("pageToken", None):
             try:
-                self._after = msgspec.json.decode(base64.urlsafe_b64decode(token), type=tuple[float, str])
-            except (ValueError, TypeError):
+                opened = keys.unseal(base64.urlsafe_b64decode(token), "task list", agent)
+                self._place = msgspec.json.decode(opened, type=_Place)
+            except (BrokenSeal, ValueError, TypeError):
                 raise invalid_params("`pageToken` is not one from this listing.") from None
+        self.start = self._place.start
 
-    def pick(self, updated: Mapping[str, float]) -> list[str]:
-        """The ids on this page, out of all the caller's tasks and when each last changed."""
-        places = sorted(((at, task_id) for task_id, at in updated.items()), reverse=True)
-        later = [each for each in places if self._after is None or each < self._after]
+    def pick(self, updated: Mapping[str, float], unread: str | None) -> list[str]:
+        """The ids on this page, out of the caller's tasks and when each last changed.
+
+        `unread` is the `start` of the rest of the list, if these are not all.
+        """
+        place, places = self._place, sorted(((at, task_id) for task_id, at in updated.items()), reverse=True)
+        later = [each for each in places if place.after is None or each < place.after]
+        self._total = place.earlier + len(places)
         if len(later) > self._size:
-            self._next = base64.urlsafe_b64encode(msgspec.json.encode(later[self._size - 1])).decode()
-        self._total = len(places)
+            self._go_on(_Place(place.start, place.earlier, later[self._size - 1]))
+        elif unread:
+            self._go_on(_Place(unread, self._total))
         return [task_id for _, task_id in later[: self._size]]
 
     def result(self, tasks: list[Json]) -> Object:
         return {"tasks": tasks, "nextPageToken": self._next, "pageSize": self._size, "totalSize": self._total}
 
+    def _go_on(self, place: _Place) -> None:
+        sealed = self._keys.seal(msgspec.json.encode(place), "task list", self._agent)
+        self._next = base64.urlsafe_b64encode(sealed).decode()
+
 
 async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: Sink) -> None:
     request, name = call.parsed, call.callee.name
-    page, bodies = Page(request), list[Object]()
+    page, bodies = Page(request, await proxy.core.store.keyring.of(caller.tenant), name), list[Object]()
+    if page.start:
+        request.params["pageToken"] = page.start
     tasks: dict[str, tuple[AgentConversation, Object]] = {}
 
     async def take(body: Object) -> None:
@@ -76,7 +99,8 @@ async def list_tasks(proxy: AgentProxy, caller: Caller, call: AgentCall, sink: S
         request.params["pageToken"], call.skips_rate_limits = string(either(result, "nextPageToken")), True
         if not request.params["pageToken"]:
             break
-    picked = page.pick({task_id: _updated(task) for task_id, (_, task) in tasks.items()})
+    updated = {task_id: _updated(task) for task_id, (_, task) in tasks.items()}
+    picked = page.pick(updated, request.params["pageToken"])
     shown = [await _shown(proxy, caller, *tasks[task_id]) for task_id in picked]
     return await _send(sink, reply, request.answer(page.result(shown)))
 

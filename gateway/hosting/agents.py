@@ -160,22 +160,28 @@ class _Served:
 
     async def _list(self) -> Object:
         store, tenant, params = self._host.store, self._caller.tenant, self._request.params
-        page, where, found = Page(self._request), "graph = ?", dict[str, tuple[float, RunView]]()
+        keys, where, found = await store.keyring.of(tenant), "graph = ?", dict[str, tuple[float, RunView]]()
+        page = Page(self._request, keys, self._graph)
         values: list[object] = [self._graph]
+        if page.start:
+            moment, run_id = page.start.split(" ", 1)
+            where += " AND (updated_at, id) < (?, ?)"
+            values += float(moment), run_id
         if context := params.get("contextId"):
             where += " AND thread = ?"
-            values.append(thread_digest(await store.keyring.of(tenant), self._graph, context))
+            values.append(thread_digest(keys, self._graph, context))
         if after := params.get("statusTimestampAfter"):
             where += " AND updated_at >= ?"
             values.append(_moment(after))
-        where += f" ORDER BY updated_at DESC LIMIT {RUNS_LISTED}"
-        for row in await store.db.scan(lambda tx: runs.select(tx, tenant, where, *values)):
+        where += f" ORDER BY updated_at DESC, id DESC LIMIT {RUNS_LISTED}"
+        for row in (rows := await store.db.scan(lambda tx: runs.select(tx, tenant, where, *values))):
             with contextlib.suppress(Refusal):  # another end user's, or a newer release's
                 view = await self._find(row.id)
                 wanted = plain_state(params.get("status") or "unspecified")
                 if wanted in ("unspecified", graph_tasks.state_of(view)):
                     found[view.id] = row.updated_at, view
-        picked = page.pick({task_id: at for task_id, (at, _) in found.items()})
+        unread = f"{rows[-1].updated_at!r} {rows[-1].id}" if len(rows) == RUNS_LISTED else None
+        picked = page.pick({task_id: at for task_id, (at, _) in found.items()}, unread)
         tasks = [graph_tasks.task_of(found[each][1], self._dialect) for each in picked]
         for task in tasks if params.get("includeArtifacts") not in (True, "true") else ():
             task.pop("artifacts", None)

@@ -24,6 +24,7 @@ from a2a.types import (
     AgentCard,
     AgentInterface,
     AgentSkill,
+    ListTasksRequest,
     Part,
     Role,
     SendMessageRequest,
@@ -226,3 +227,11 @@ def answer_of(task):
     if isinstance(task, dict):
         return "".join(part["text"] for each in task["artifacts"] for part in each["parts"])
     return "".join(part.text for each in task.artifacts for part in each.parts)
+
+
+async def listed_ids(client):
+    """The tasks of all pages, and the last page's total."""
+    pages = [await client.list_tasks(ListTasksRequest(page_size=1))]
+    while token := pages[-1].next_page_token:
+        pages.append(await client.list_tasks(ListTasksRequest(page_size=1, page_token=token)))
+    return [task.id for page in pages for task in page.tasks], pages[-1].total_size

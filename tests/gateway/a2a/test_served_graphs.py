@@ -9,7 +9,7 @@ from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
 
 from sluiceway import Context, Graph, State, node
 from sluiceway.integrations.a2a import Run
-from tests.support.a2a_agents import DIALECTS, answer_of, asking, collect, task_of
+from tests.support.a2a_agents import DIALECTS, answer_of, asking, collect, listed_ids, task_of
 from tests.support.upstream import Raw, Say
 
 REFUND = Say(tools=[("refunds", {"task": "Refund 7"})])
@@ -117,6 +117,13 @@ async def test_only_an_approver_approves(town, site, upstream):
     assert (await town.send("support", "yes", fields={"taskId": task["id"]}, key="acme-ops")).status == 400
     assert (await town.send("support", fields=approve)).status == 403
     assert answer_of(task_of(await town.send("support", fields=approve, key="acme-ops"))) == "Done."
+
+
+async def test_a_list_goes_on_past_what_one_request_reads(town, site, monkeypatch):
+    monkeypatch.setattr("sluiceway.gateway.hosting.agents.RUNS_LISTED", 2)
+    await site.start()
+    sent = [task_of(await town.send("support"))["id"] for _ in range(4)]
+    assert await listed_ids(await town.client("support")) == (sent[::-1], 4)
 
 
 async def test_a_long_run_is_followed_listed_and_cancelled(town, site, upstream):

@@ -6,7 +6,7 @@ import pytest
 from a2a.types import ListTasksRequest
 
 from sluiceway.gateway.a2a import task_lists
-from tests.support.a2a_agents import DIALECTS, V1, answer_of, task_of
+from tests.support.a2a_agents import DIALECTS, V1, answer_of, listed_ids, task_of
 from tests.support.upstream import json_reply
 
 HOOK = {"url": "http://127.0.0.1/never-called"}
@@ -139,6 +139,9 @@ async def test_lists_hold_only_the_tenants_own_tasks_with_its_own_pages_and_tota
     assert [(task.id, task.context_id) for task in in_t2.tasks] == [(own[1], "t2"), (own[3], "t2")]
     pages_read = await site.sql("FROM calls WHERE endpoint = 'ListTasks'")
     assert len(pages_read) == 13  # each page of the agent's own is a call
+
+    monkeypatch.setattr(task_lists, "PAGES_READ", 1)
+    assert await listed_ids(client) == (own, 5)
 
 
 async def test_a_task_id_that_an_agent_gives_out_twice_is_open_to_neither_tenant(town, site, upstream):
