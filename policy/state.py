@@ -102,6 +102,13 @@ class State:
 
         return await self._store.db.write(write)
 
+    async def prolong(self, caller: Caller, namespace: str, key: str, version: int, ttl: float) -> None:
+        """Begin a value's lifetime again, unless it has been replaced since it was read."""
+        shelf = await self._shelf(caller, "read", namespace)
+        sql = f"UPDATE state SET expires_at = ? WHERE {_SHELF} AND digest = ? AND version = ?"
+        row = time.time() + ttl, *shelf.address, shelf.digest(key), version
+        await self._store.db.write(lambda tx: tx.run(sql, *row))
+
     async def delete(
         self, caller: Caller, namespace: str, key: str, *, if_version: int | None = None
     ) -> None:

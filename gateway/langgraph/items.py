@@ -6,6 +6,7 @@ The item `k` of the namespace `("memories", "u1")` is the state key `u1/k` of th
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from typing import Annotated
 from urllib.parse import unquote
 
 import msgspec
@@ -35,6 +36,8 @@ class _Stored(msgspec.Struct):
     value: dict[str, Json]
     created_at: float
     updated_at: float
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=1e12)] | None = None
+    """Its lifetime, which a read can begin again."""
 
 
 class Items:
@@ -47,8 +50,10 @@ class Items:
     async def apply(self, operation: Operation) -> Found:
         match operation:
             case GetItem():
-                stored = await self._get(operation.namespace, operation.key)
-                return Found([_item(operation.namespace, operation.key, stored)] if stored else [])
+                read = await self._get(operation.namespace, operation.key)
+                return Found(
+                    [await self._item(operation, operation.namespace, operation.key, *read)] if read else []
+                )
             case PutItem():
                 await self._put(operation)
                 return Found()
@@ -57,10 +62,11 @@ class Items:
             case ListNamespaces():
                 return Found(namespaces=await self._namespaces(operation))
 
-    async def _get(self, namespace: tuple[str, ...], key: str) -> _Stored | None:
+    async def _get(self, namespace: tuple[str, ...], key: str) -> tuple[_Stored, int] | None:
+        """With its version."""
         try:
             entry = await self._state.get(self._caller, *_state_address(namespace, key))
-            return msgspec.json.decode(entry.value, type=_Stored)
+            return msgspec.json.decode(entry.value, type=_Stored), entry.version
         except msgspec.ValidationError:  # put there through /v1/state, in some other shape
             return None
         except Refusal as refusal:
@@ -85,7 +91,7 @@ class Items:
             await self._get(put.namespace, put.key) if self._authority.allows(caller, "read", root) else None
         )
         at = time.time()
-        stored = msgspec.json.encode(_Stored(value, before.created_at if before else at, at))
+        stored = msgspec.json.encode(_Stored(value, before[0].created_at if before else at, at, put.seconds))
         version = await self._state.put(caller, root, key, stored, ttl=put.seconds)
         user_id = namespace_user(self._authority, caller, root) or ""
         keys = await self._store.keyring.of(caller.tenant, user_id)
@@ -106,10 +112,29 @@ class Items:
                 break
             if namespace[: len(search.prefix)] == search.prefix:
                 await asyncio.sleep(0)  # SQLite is read on the event loop, and a filter may read many
-                stored = await self._get(namespace, key)
-                if stored and passes(stored.value, search.filter) and (to_skip := to_skip - 1) < 0:
-                    found.append(_item(namespace, key, stored))
+                read = await self._get(namespace, key)
+                if read and passes(read[0].value, search.filter) and (to_skip := to_skip - 1) < 0:
+                    found.append(await self._item(search, namespace, key, *read))
         return found
+
+    async def _item(
+        self,
+        asked: GetItem | SearchItems,
+        namespace: tuple[str, ...],
+        key: str,
+        stored: _Stored,
+        version: int,
+    ) -> Item:
+        if asked.refreshes and stored.seconds:
+            await self._state.prolong(self._caller, *_state_address(namespace, key), version, stored.seconds)
+        value = msgspec.json.encode(stored.value).decode()
+        return Item(
+            namespace=namespace,
+            key=key,
+            value=value,
+            created_at=stored.created_at,
+            updated_at=stored.updated_at,
+        )
 
     async def _namespaces(self, listing: ListNamespaces) -> list[tuple[str, ...]]:
         roots = (path[:1] for end, path in listing.conditions if end == "prefix" and path[:1] != ("*",))
@@ -162,10 +187,3 @@ def _state_address(namespace: tuple[str, ...], key: str) -> tuple[str, str]:
         raise bad_request("A namespace needs at least one label.")
     parts = (each.replace("%", "%25").replace("/", "%2F") for each in (*namespace[1:], key))
     return namespace[0], "/".join(parts)
-
-
-def _item(namespace: tuple[str, ...], key: str, stored: _Stored) -> Item:
-    value = msgspec.json.encode(stored.value).decode()
-    return Item(
-        namespace=namespace, key=key, value=value, created_at=stored.created_at, updated_at=stored.updated_at
-    )

@@ -113,6 +113,8 @@ class Page(msgspec.Struct, kw_only=True):
 class GetItem(msgspec.Struct, tag=True):
     namespace: tuple[Name, ...]
     key: str
+    refreshes: bool = False
+    """The item's lifetime begins again."""
 
 
 class PutItem(msgspec.Struct, tag=True):
@@ -128,6 +130,7 @@ class SearchItems(msgspec.Struct, tag=True):
     filter: dict[str, Any]
     limit: Count
     offset: Count
+    refreshes: bool = False
 
 
 class ListNamespaces(msgspec.Struct, tag=True):

@@ -1,4 +1,6 @@
 import asyncio
+import time
+from types import SimpleNamespace
 from typing import TypedDict
 
 import pytest
@@ -97,6 +99,22 @@ async def test_grants_quota_and_lifetimes_apply(site, connect):
         return await owner.alist_namespaces() == [("orders",), ("salaries",)]
 
     await eventually(has_gone)
+
+
+async def test_a_read_begins_an_items_lifetime_again(site, connect, monkeypatch):
+    site.policy("acme", state={"read": ["*"], "write": ["*"]})
+    await site.start()
+    store, began = connect(GatewayStore), time.time()
+    for key in ("got", "found", "peeked", "passed over"):
+        await store.aput(("notes",), key, {"key": key}, ttl=60)
+
+    monkeypatch.setattr("sluiceway.policy.state.time", SimpleNamespace(time=lambda: began + 3000))
+    assert await store.aget(("notes",), "got")
+    assert await store.aget(("notes",), "peeked", refresh_ttl=False)
+    assert await store.asearch(("notes",), filter={"key": "found"})
+
+    monkeypatch.setattr("sluiceway.policy.state.time", SimpleNamespace(time=lambda: began + 6000))
+    assert [each.key for each in await store.asearch(("notes",))] == ["found", "got"]
 
 
 async def test_inside_a_graph_each_end_user_has_their_own_memories(site, connect):

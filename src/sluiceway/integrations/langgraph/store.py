@@ -44,12 +44,12 @@ class GatewayStore(BaseStore):
 
 def _operation(op: Op) -> messages.Operation:
     if isinstance(op, GetOp):
-        return messages.GetItem(op.namespace, op.key)
+        return messages.GetItem(op.namespace, op.key, op.refresh_ttl)
     if isinstance(op, PutOp):
         value = None if op.value is None else msgspec.json.encode(dict(op.value)).decode()
         return messages.PutItem(op.namespace, op.key, value, None if op.ttl is None else op.ttl * 60)
     if isinstance(op, SearchOp):
-        return messages.SearchItems(op.namespace_prefix, op.filter or {}, op.limit, op.offset)
+        return messages.SearchItems(op.namespace_prefix, op.filter or {}, op.limit, op.offset, op.refresh_ttl)
     conditions = [(each.match_type, each.path) for each in op.match_conditions or ()]
     return messages.ListNamespaces(conditions, op.max_depth, op.limit, op.offset)
 
