@@ -15,6 +15,17 @@ class Person(msgspec.Struct, frozen=True):
     email: str | None
     """Only an address that the provider has verified."""
     groups: frozenset[str]
+    has_unlisted_groups: bool = False
+
+    @property
+    def hint(self) -> str:
+        """For the end of a refusal: what the provider left out that an entry might have matched."""
+        no_groups = (
+            " The identity provider left the groups out, as Entra ID does for a member of over 200."
+            " Have it send only the groups that are assigned to the application."
+        )
+        no_email = " The identity provider sent no verified email address."
+        return no_groups * self.has_unlisted_groups + no_email * (not self.email)
 
     @property
     def name(self) -> str:

@@ -5,15 +5,16 @@ import hmac
 from sluiceway.gateway.http.wire import Http, credential_in
 from sluiceway.gateway.sso.sign_on import SignOn
 from sluiceway.policy.identity import key_digest
+from sluiceway.policy.people import Person
 from sluiceway.store.errors import Refusal
 
 ADMIN = "admin_token"
 
 
 class NotAnAdmin(Refusal):
-    def __init__(self, name: str) -> None:
-        super().__init__(403, "permission_denied", f"{name} is not among `oidc.admins`.")
-        self.name = name
+    def __init__(self, person: Person) -> None:
+        super().__init__(403, "permission_denied", f"{person.name} is not among `oidc.admins`.{person.hint}")
+        self.name = person.name
 
 
 async def admin_name(http: Http) -> str:
@@ -25,7 +26,7 @@ async def admin_name(http: Http) -> str:
         if (person := await sign_on.bearer(http.scope, credential_in(http.headers))) is None:
             raise
         if not sign_on.is_admin(person):
-            raise NotAnAdmin(person.name) from None
+            raise NotAnAdmin(person) from None
         return person.name
     return ADMIN
 

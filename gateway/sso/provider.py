@@ -15,6 +15,7 @@ from joserfc.errors import BadSignatureError, ClaimError, InvalidKeyIdError, Jos
 from joserfc.jwk import KeySet, KeySetSerialization
 from yarl import URL
 
+from sluiceway.conversation.values import field
 from sluiceway.gateway.sso.settings import OidcSettings, is_protected
 from sluiceway.gateway.upstreams.client import Outgoing, UpstreamFailure, Upstreams, reply_object
 from sluiceway.policy.people import Person
@@ -189,7 +190,8 @@ class Provider:
             is_verified = False  # a private account stays verified after its holder has lost the mailbox
         listed = groups if isinstance(groups, list) else [groups]  # a lone group may come without a list
         names = frozenset(each for each in listed if isinstance(each, str))
-        return Person(claims["sub"], email if is_verified else None, names)
+        is_elsewhere = claims.get("hasgroups") or field(claims, "_claim_names", self.settings.groups_claim)
+        return Person(claims["sub"], email if is_verified else None, names, bool(is_elsewhere and not names))
 
     async def _read(self) -> Published | None:
         issuer = self.settings.issuer.rstrip("/")

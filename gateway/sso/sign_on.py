@@ -65,7 +65,7 @@ class SignOn:
         if not tenants:
             message = (
                 f"No entry in a policy's `people` makes {person.name} an approver here,"
-                " or that policy's file has a mistake."
+                f" or that policy's file has a mistake.{person.hint}"
             )
             refusal = Refusal(403, "permission_denied", message, rule="people.approver")
             # Only a tenant that knows the person audits it, so that outsiders cannot fill its log.

@@ -1,5 +1,6 @@
 """Signing in and out."""
 
+import logging
 import secrets
 import time
 
@@ -33,6 +34,8 @@ from sluiceway.gateway.sso.provider import Attempt, Provider
 from sluiceway.policy.identity import key_digest
 from sluiceway.policy.people import with_named_groups
 from sluiceway.store.errors import Refusal, bad_request, not_found
+
+log = logging.getLogger(__name__)
 
 ATTEMPT_SECONDS = 600
 LARGEST_COOKIE = 4000
@@ -97,9 +100,10 @@ async def return_from_provider(request: AnyRequest) -> Response[str]:
             raise Refusal(401, "sign_in_failed", "This sign-in is too old, or began in another browser.")
         person = await provider.redeem(attempt, code)
     if await person_as_viewer(gateway, person, None) is None:
-        hint = "" if person.email else " The identity provider sent no verified email address."
-        message = f"No entry in `people` or `oidc.admins` opens the console to {person.name}.{hint}"
+        message = f"No entry in `people` or `oidc.admins` opens the console to {person.name}.{person.hint}"
         raise Refusal(403, "permission_denied", message)
+    if person.has_unlisted_groups:
+        log.warning("Somebody signed in without the rights of their groups.%s", person.hint)
     person = with_named_groups(person, gateway.authority.policies, provider.settings.admins)
     response = await _admit(request, new_session(digest_of(provider), person), attempt.page)
     response.delete_cookie(name, path=CALLBACK)

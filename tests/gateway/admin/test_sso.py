@@ -370,3 +370,12 @@ async def test_the_approvals_command_names_one_of_several_tenants(office, provid
     assert "Nothing is waiting" in await run(token, "--tenant", "acme")
     assert "No such" in await run(token, "--tenant", "acme", "approve", "apr_1")
     assert "belongs to `acme`" in await run("acme-ops", "--tenant", "globex")
+
+
+@pytest.mark.parametrize("overage", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}, {}])
+async def test_somebody_in_too_many_groups_for_a_token_is_told_so(office, provider, browser, overage):
+    assert await browser.sign_in(groups=None, **overage) == 403
+    assert ("left the groups out" in browser.html) == bool(overage)
+    for path in "/v1/approvals", "/admin/v1/tenants":
+        reply = await office.request("GET", path, key=provider.token(groups=None, **overage))
+        assert (reply.status, b"left the groups out" in reply.raw) == (403, bool(overage))
