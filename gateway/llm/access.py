@@ -1,6 +1,6 @@
 """Where a model request may go, and whether the ids in it and the tools in its reply are the caller's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -35,6 +35,8 @@ class Admitted:
     """The models among them that are tried if the prompt is too long."""
     only_larger: frozenset[str] = frozenset()
     """Those of them that are no ordinary fallbacks as well."""
+    barred: Sequence[tuple[str, bool]] = ()
+    """See `ParsedRequest.barred`."""
     unowned: dict[str, set[str]] = field(default_factory=dict)
     """By upstream, the ids of whole items that are not the caller's there."""
     stored_tokens: int = 0
@@ -224,7 +226,16 @@ class Access:
             self.balancer.order(caller.tenant, each, affinity) if each[1:] else each for each in groups
         )
         only_larger = frozenset(settings.context_fallbacks) - {model, *settings.fallbacks}
-        return Admitted([to for each in ordered for to in each], settings.context_fallbacks, only_larger)
+        admitted = Admitted([to for each in ordered for to in each], settings.context_fallbacks, only_larger)
+        if not all(groups):
+            admitted.barred = [
+                (name, is_larger)
+                for is_larger, names in ((False, settings.fallbacks), (True, settings.context_fallbacks))
+                for name in names
+                if not self._authority.allows(caller, "models", name)
+                and any(to.serves(caller.tenant) for to in self._directory().resolve(name))
+            ]
+        return admitted
 
     def _upstreams(self, caller: Caller) -> list[Destination]:
         return [to for to in self._directory().upstreams.values() if to.serves(caller.tenant)]

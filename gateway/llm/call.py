@@ -133,7 +133,7 @@ class ModelCall(BaseModelCall):
         is_balanced = self._models.directory.is_balanced
         self._affinity = affinity_of(caller, self.parsed if is_balanced else None)
         self.admitted = await self._models.access.admit(caller, self.parsed.model, references, self._affinity)
-        caller = self.admitted.acting(caller)
+        caller, self.barred = self.admitted.acting(caller), self.admitted.barred
         candidates = [each for each in self.admitted.candidates() if self.reaches(each[0])]
         usual = [await self._target(caller, to, False) for to, is_larger in candidates if not is_larger]
         larger = [await self._target(caller, to, True) for to, is_larger in candidates if is_larger]

@@ -1,6 +1,6 @@
 """Reading a chat completion. A stream's deltas are merged into the message that a plain reply would have."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
 from sluiceway.conversation.values import Object, field, objects, string
@@ -106,6 +106,11 @@ class ChatDecoder(ModelDecoder):
     def closes(self, event: Object, channel: Hashable) -> bool:
         assert isinstance(channel, tuple)
         return self.has_ended or (bool(self.stated_reasons.get(channel[0])) and not self._finishes_early)
+
+    def citations(self, event: Object) -> Iterator[tuple[list[Object], str]]:
+        for choice in objects(event.get("choices")):
+            if type(text := field(self._merged.get(index_of(choice)), "content")) is _Text:
+                yield objects(field(choice, "delta", "annotations")), "".join(text)
 
     def encode(self, channel: Hashable, text: str) -> bytes:
         assert isinstance(channel, tuple)

@@ -202,6 +202,10 @@ class ResponsesDecoder(ModelDecoder):
             kind == channel[0].removesuffix("delta") + "done" and _position(event) == channel[1:]
         )
 
+    def citations(self, event: Object) -> list[tuple[list[Object], str]]:
+        fragments = self._fragments.get(("response.output_text.delta", *_position(event)), ())
+        return [(objects([event.get("annotation")]), "".join(fragments))]
+
     def encode(self, channel: Hashable, text: str) -> bytes:
         assert isinstance(channel, tuple)
         event = {"type": channel[0], **dict(channel[1:]), "delta": text, "logprobs": []}

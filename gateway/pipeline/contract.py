@@ -143,6 +143,10 @@ class Decoder(ABC):
         """Whether no more text can follow on a channel after this event."""
         return True
 
+    def citations(self, event: Object) -> Iterable[tuple[list[Object], str]]:
+        """The annotations that an event adds to a streamed text, with that text so far."""
+        return ()
+
     def encode(self, channel: Hashable, text: str) -> bytes:
         """An event that carries nothing but this text. Only a decoder that returns deltas needs it."""
         raise NotImplementedError
@@ -176,6 +180,8 @@ class ParsedRequest(ABC):
     tool_use: ToolUse | None = None
     skipped: tuple[str, ...] = ()
     """Why targets were not tried, for the error if the others fail."""
+    barred: Sequence[tuple[str, bool]] = ()
+    """The fallbacks that the policy does not allow, each with whether it is for a prompt that is too long."""
 
     def note_skipped(self, target: "Target", why: Refusal) -> None:
         self.skipped += (f"`{target.alias}` at `{target.upstream}` was skipped: {why.message}",)

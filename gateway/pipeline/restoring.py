@@ -41,7 +41,12 @@ class EventRestorer:
 
     def restored(self, event: Event, value: Object, deltas: Sequence[Delta]) -> bytes:
         """The event as the caller gets it, after any held-back text that has to come before it."""
-        may_change = self._restorer.may_change((event.data or b"").decode(errors="replace"))
+        source = (event.data or b"").decode(errors="replace")
+        may_change = self._restorer.may_change(source)
+        if "end_index" in source:
+            for annotations, cited in self._decoder.citations(value):
+                _move_citations(annotations, cited, self._restorer)
+            event = Event(event.with_data(data := msgspec.json.encode(value)), data)
         if not (may_change or self._channels or any(self._restorer.may_hold(each.text) for each in deltas)):
             return event.raw
         texts = [self._channel(each).feed(each.text) for each in deltas]
@@ -113,8 +118,9 @@ def restore(value: Json, restorer: ReplyFilter, wants_json: bool, key: str = "")
         for name, each in value.items()
     }
     cited = value.get("text") or value.get("content")
-    if isinstance(cited, str) and isinstance(restored.get("annotations"), list):
-        _move_citations(restored["annotations"], cited, restorer)
+    is_whole = cited and type(cited) is str  # and no fragment of a stream
+    if is_whole and isinstance(restored.get("annotations"), list):
+        _move_citations(restored["annotations"], str(cited), restorer)
     return restored
 
 
@@ -144,4 +150,5 @@ def _move_citations(annotations: list[Json], masked: str, restorer: ReplyFilter)
         span = annotation.get("url_citation", annotation) if isinstance(annotation, dict) else None
         for edge in ("start_index", "end_index"):
             if isinstance(span, dict) and isinstance(span.get(edge), int):
-                span[edge] = len(restorer.text(masked[: span[edge]]))
+                before = masked[: span[edge]]  # a stream may cite what it has yet to send
+                span[edge] += len(restorer.text(before)) - len(before)

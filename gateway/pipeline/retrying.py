@@ -196,7 +196,12 @@ def _is_corrected(failure: Failure) -> bool:
 
 async def _report(failure: Failure, state: CallState) -> None:
     """An upstream's error keeps its status and its body, and also says which targets were skipped."""
-    note = " ".join(dict.fromkeys(state.request.skipped))
+    barred = [
+        f"`{name}` was skipped: The policy does not allow this model."
+        for name, is_larger in state.request.barred
+        if (_overflowed(failure) if is_larger else _may_repeat(state, failure))
+    ]
+    note = " ".join(dict.fromkeys((*state.request.skipped, *barred)))
     if failure.refusal:
         failure.refusal.message = f"{failure.refusal.message} {note}".strip()
         raise Unanswered(failure.refusal, failure.attempt.call.call_id)

@@ -1,6 +1,7 @@
 """PII toward the provider, in each protocol, and the way back."""
 
 import json
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from tests.support.site import key_entry
 from tests.support.stored_text import places_showing
-from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
+from tests.support.upstream import DONE, Raw, Say, chunk, json_reply, sse
 
 ANN, BO = "ann@example.com", "bo@example.com"
 PROTOCOLS = ["chat", "responses", "messages"]
@@ -205,6 +206,36 @@ async def test_citations_follow_the_restored_text(reversible, upstream):
 
     span = message["annotations"][0]["url_citation"]
     assert message["content"][span["start_index"] : span["end_index"]] == "this"
+
+
+@pytest.mark.parametrize("form", ["alone", "with text", "with no text", "responses"])
+async def test_a_streams_citations_follow_the_restored_text(reversible, upstream, form):
+    def cite(received):
+        text = f"{placeholders(received)[0]} wrote this"
+        span = {"start_index": len(text) - 4, "end_index": len(text), "title": text}
+        if form == "responses":
+            place = {"item_id": "m", "output_index": 0, "content_index": 0}
+            events = [
+                *({"type": "response.output_text.delta", "delta": each, **place} for each in text),
+                {"type": "response.output_text.annotation.added", "annotation": span, **place},
+                {"type": "response.completed", "response": {"status": "completed"}},
+            ]
+            return Raw(list(map(sse, events)))
+        last = {"alone": None, "with text": "is", "with no text": ""}[form]
+        pieces = [chunk({"content": each}) for each in text.removesuffix(last or "")]
+        return Raw([*pieces, chunk({"content": last, "annotations": [{"url_citation": span}]}, "stop"), DONE])
+
+    upstream.script(cite)
+
+    if form == "responses":
+        reply = await reversible.request(
+            "POST", "/v1/responses", {"model": "fast", "input": ANN, "stream": True}
+        )
+    else:
+        reply = await reversible.chat(ANN, body={"stream": True})
+
+    [(start, end)] = re.findall(rb'"start_index": ?(\d+), ?"end_index": ?(\d+)', reply.raw)
+    assert f"{ANN} wrote this"[int(start) : int(end)] == "this"
 
 
 async def test_structure_and_binary_data_are_left_exactly(reversible, upstream):

@@ -167,12 +167,11 @@ async def test_a_fallback_that_the_policy_denies_is_not_used(site, upstream):
 
     reply = await site.chat(body={"model": "flaky"})
 
-    assert (reply.status, reply.json, reply.headers["retry-after"], len(upstream.requests)) == (
-        503,
-        BUSY,
-        "7",
-        1,
-    )
+    assert (reply.status, reply.headers["retry-after"], len(upstream.requests)) == (503, "7", 1)
+    assert reply.json["error"]["message"].startswith(BUSY["error"]["message"])
+    assert reply.json["error"]["message"].endswith("` was skipped: The policy does not allow this model.")
+    upstream.script(json_reply(BUSY, 400))  # no fallback would have been tried
+    assert (await site.chat(body={"model": "flaky"})).json == BUSY
 
 
 async def test_a_dead_upstream_is_named_and_costs_nothing(site):

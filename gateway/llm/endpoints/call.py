@@ -127,6 +127,8 @@ class EndpointCall(ParsedRequest):
             if not self.row.meter:  # what is stored for one model is of no use at its fallback's upstream
                 own = [to for to in self.admitted.destinations if to.alias == self.model]
                 self.admitted.destinations = access.balancer.paused_last(caller.tenant, own)
+            else:
+                self.barred = [each for each in self.admitted.barred if not each[1]]
         elif self._is_about_one:
             self.admitted = await access.admit_stored(caller, references, self.reaches)
         else:
