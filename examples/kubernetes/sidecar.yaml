@@ -20,7 +20,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       initContainers:
         - name: sluiceway
-          image: sluiceway:0.1.0
+          image: sluiceway:0.2.0
           args: [sidecar]
           restartPolicy: Always  # a sidecar: it starts before the agent, and is stopped after it
           env:
