@@ -14,7 +14,8 @@ OLD_LIMIT, NEW_LIMIT = "max_tokens", "max_completion_tokens"
 ApiName = Literal["chat", "responses", "messages"]
 CHAT: tuple[ApiName, ...] = ("chat",)
 OPENAI: tuple[ApiName, ...] = ("chat", "responses")
-_SHORT_IDS = re.compile(r".{1,40}")
+LONGEST_ID = 40
+_SHORT_IDS = re.compile(rf".{{1,{LONGEST_ID}}}")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,6 +31,8 @@ class Provider:
     """Its chats take all of OpenAI's fields, and a system message in any place."""
     refuses: tuple[str, ...] = ()
     """Fields of a chat that other servers take."""
+    is_strict: bool = False
+    """It refuses a chat's message that has a field which it does not know."""
     takes_cache_control: bool = False
     """It reads Anthropic's cache marks in OpenAI's APIs."""
     reasoning_field: str | None = "reasoning_content"
@@ -87,6 +90,7 @@ PROVIDERS = {
         Provider(
             "cerebras",
             apis=CHAT,
+            is_strict=True,
             reasoning_field="reasoning",
         ),
         Provider(
@@ -109,6 +113,7 @@ PROVIDERS = {
         Provider(
             "deepseek", apis=OPENAI, thinking_with_calls="reasoning_content", output_limits=(OLD_LIMIT,)
         ),
+        Provider("fireworks", is_strict=True),
         Provider(
             "google",
             apis=CHAT,
@@ -119,6 +124,7 @@ PROVIDERS = {
         Provider(
             "groq",
             apis=OPENAI,
+            is_strict=True,
             reasoning_field="reasoning",
             output_limits=(NEW_LIMIT, OLD_LIMIT),
             finishes_streams=True,
@@ -127,6 +133,7 @@ PROVIDERS = {
         Provider(
             "mistral",
             apis=CHAT,
+            is_strict=True,
             needs_reply_to_results=True,
             refuses=("user",),
             reasoning_field=None,

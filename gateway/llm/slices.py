@@ -14,6 +14,7 @@ from sluiceway.gateway.llm.signatures import signed_blocks, signed_id, without_t
 from sluiceway.gateway.llm.stored_ids import Reference, presented_ids
 from sluiceway.gateway.llm.tools import OfferedTool
 from sluiceway.metering.media import Media
+from sluiceway.metering.providers import LONGEST_ID
 from sluiceway.metering.tokens import TextSize
 from sluiceway.redaction.messages import RawMessage, message_digest
 from sluiceway.store.errors import bad_request
@@ -24,6 +25,19 @@ REMEMBERED_BYTES = 32 << 20
 OUTLINE_BYTES = 700
 DECODED_PER_BYTE = 8
 TOOLS, SETTINGS = "tools", "settings"
+REPLY_FIELDS = frozenset(
+    {
+        "reasoning",
+        "reasoning_content",
+        "reasoning_details",
+        "extra_content",
+        "annotations",
+        "refusal",
+        "audio",
+    }
+    | {"parsed", "provider_specific_fields", "thinking_blocks"}
+)
+"""What providers and SDKs add to a chat's reply, and clients send back with it."""
 
 
 class Layout(NamedTuple):
@@ -49,6 +63,8 @@ class SliceOutline(Outline, kw_only=True):
     token_ids: int = 0
     opaque_tokens: int = 0
     has_translated_thinking: bool = False
+    has_long_id: bool = False
+    reply_fields: frozenset[str] = frozenset()
 
 
 class Slice(Message, frozen=True):
@@ -126,7 +142,14 @@ def _outline(layout: Layout, field: str, value: Json) -> SliceOutline:
         outline.is_observation = outline.role == "user" and is_observation(parts)
         outline.call_ids = tuple(part.id for part in parts if part.kind == "tool_call" and part.id)
         outline.result_ids = tuple(part.id for part in parts if part.kind == "tool_result")
+        outline.has_long_id = any(len(each) > LONGEST_ID for each in outline.call_ids + outline.result_ids)
+        if layout.endpoint == "chat" and (found := REPLY_FIELDS.intersection(_keys_of(value))):
+            outline.reply_fields = found
     return outline
+
+
+def _keys_of(message: Object) -> list[str]:
+    return [key for each in (message, *objects(message.get("tool_calls"))) for key in each]
 
 
 def _plain_text(message: Json) -> str | None:

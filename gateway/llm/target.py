@@ -18,6 +18,7 @@ from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.errors import missing_endpoint, upstream_refusal, with_note
 from sluiceway.gateway.llm.estimate import TokenEstimate
+from sluiceway.gateway.llm.fitting import fitted
 from sluiceway.gateway.llm.output_limits import (
     Corrections,
     OutputLimit,
@@ -187,7 +188,7 @@ class ModelTarget(ProviderTarget):
         if self._translation:
             self._translation.drop(self._metering.corrections.get(self._key, Corrections()).hints)
             return sent.encode(to, self.caller.tenant, self._translation.limits(limits), ())
-        return sent.encode(
+        return fitted(sent, to.provider).encode(
             to, self.caller.tenant, limits, self.request.admitted.unowned.get(to.upstream_name, ())
         )
 

@@ -41,6 +41,7 @@ from sluiceway.metering.providers import NEW_LIMIT
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.base import Json
 
+REPLY_TO_RESULTS = {"role": "assistant", "content": "I have the results."}
 MESSAGE_FIELDS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", "refusal", "parsed", *MARKS}
     | {"reasoning", "reasoning_content", "reasoning_details"}
@@ -219,7 +220,7 @@ class ChatWriter(OpenAIWriter):
             else:
                 said += [each for each in turn.blocks if not isinstance(each, ToolResult)]
         if said and results and self.provider.needs_reply_to_results:
-            yield {"role": "assistant", "content": "I have the results."}
+            yield dict(REPLY_TO_RESULTS)
         yield from self._message("user", said)
 
     def _message(self, role: str, blocks: Sequence[Block]) -> list[Object]:

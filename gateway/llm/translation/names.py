@@ -6,8 +6,9 @@ import re
 import secrets
 
 from sluiceway.gateway.llm.signatures import decoded, encoded
+from sluiceway.metering.providers import LONGEST_ID
 
-LONGEST_NAME, LONGEST_ID = 64, 40
+LONGEST_NAME = 64
 ESCAPED = "sw--"
 NONCE_CHARACTERS = 6
 DEFAULT_NAMESPACE = "functions"

@@ -1,6 +1,7 @@
 """What is carried, what is dropped and reported, and what is refused."""
 
 import json
+import re
 
 import pytest
 
@@ -245,6 +246,38 @@ async def test_another_models_calls_get_the_thinking_that_a_fallback_requires(ap
         assert signed == {"google": {"thought_signature": "skip_thought_signature_validator"}}
     assert deepseek[1]["reasoning_content"] == ""
     assert (gemini[3:], deepseek[3:], other) == (own, own, [HI, *foreign, *own])
+
+
+@pytest.mark.parametrize(
+    ("provider", "takes_id", "kept"),
+    [
+        ("mistral", "[A-Za-z0-9]{9}", set()),
+        ("groq", "chatcmpl-.*", {"reasoning"}),
+        ("openai", ".{1,40}", {"reasoning", "reasoning_content", "annotations", "extra_content"}),
+    ],
+)
+async def test_a_fallback_gets_no_id_or_field_of_anothers_that_it_refuses(
+    apis, upstream, provider, takes_id, kept
+):
+    at(apis, "spare", "chat", provider)
+    apis.configure(models={"first": {"upstream": "main", "fallbacks": ["spare"]}})
+    await apis.start()
+    upstream.strict = False
+    upstream.script(json_reply({"error": {"message": "Busy"}}, 503, **{"retry-after": "60"}))
+    said, result = called("chatcmpl-tool-" + "a" * 32)
+    said |= {"reasoning": "Hm.", "reasoning_content": "Hm.", "annotations": []}
+    said["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": "c2ln"}}
+    messages = [HI, said, result, HI]
+
+    assert (await apis.request("POST", PATHS["chat"], {"model": "first", "messages": messages})).status == 200
+
+    first, sent = (each.body["messages"] for each in upstream.requests)
+    [call] = sent[1]["tool_calls"]
+    assert first == messages
+    assert re.fullmatch(takes_id, call["id"])
+    assert sent[2]["tool_call_id"] == call["id"]
+    assert {*sent[1], *call} - {"role", "content", "tool_calls", "id", "type", "function"} == kept
+    assert sent[3]["role"] == ("assistant" if provider == "mistral" else "user")
 
 
 async def test_a_result_may_fail_by_its_status_and_hold_search_results(apis, upstream):
