@@ -82,6 +82,9 @@ class _Writer:
         self.entries: list[Entry] = []
         self._story = story
         self._hops = list(_flattened(story.hops))
+        failed = (hop for hop in self._hops if hop.details["error"] and "call_id" not in hop.details)
+        self._in_failed_steps = {child.id for step in failed for child in step.children}
+        """What has no words of its own is told by the step around it."""
         self._is_graph = story.run["graph"] is not None
         self._goes_by_tags = not any(hop.kind in ("decision", "a2a") for hop in self._hops)
         self._agent: str | None = None
@@ -215,7 +218,9 @@ class _Writer:
 
     def _failure(self, hop: Hop) -> None:
         text = _said(_reply(hop)) if "call_id" in hop.details else member(hop.content, "error")
-        self._add_once(Entry("failed", _actor(hop), hop.name, unpacked(text), status=hop.status, hop=hop))
+        if text or hop.id not in self._in_failed_steps:
+            entry = Entry("failed", _actor(hop), hop.name, unpacked(text or None), status=hop.status, hop=hop)
+            self._add_once(entry)
 
     def _add_once(self, entry: Entry) -> None:
         """Each step around the one that raised records the same."""

@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from sluiceway.evals.trajectory import trajectory
+from sluiceway.evals.transcript import transcript
 from tests.support.a2a_agents import DIALECTS
 from tests.support.site import eventually
 from tests.support.upstream import Raw, Say, Upstream, json_reply, sse
@@ -163,3 +165,16 @@ async def test_cancelling_the_run_cancels_the_agents_task(town, site, upstream):
     await asyncio.sleep(0.1)
     await site.request("POST", f"/v1/runs/{started['id']}/cancel")
     assert await eventually(lambda: agent.cancelled) == [agent.turns[0].task_id]
+
+
+async def test_an_agents_failure_shows_once_in_the_conversation(town, site, upstream):
+    async def broken(turn):
+        raise RuntimeError("No ledger")
+
+    await town.agent("billing", broken)
+    supervising(site, upstream)
+    await site.start()
+    await run(site)
+    [row] = await site.sql("SELECT run_id FROM runs")
+    entries = transcript(await trajectory(site.gateway.store, row["run_id"], "acme"))
+    assert [each.text for each in entries if each.kind == "failed"] == ["`billing` failed: No ledger"]
