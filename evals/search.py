@@ -37,6 +37,7 @@ SLICE_SECONDS = 0.02
 MESSAGES_AT_ONCE = 3
 BEFORE, AFTER = 30, 200
 """The characters of an excerpt on each side of the first word."""
+_CHINESE = re.compile("([\u4e00-\u9fff]{2,})")
 
 PLACES = """(
     SELECT tenant, run_id, seq, user_id, recorded_at, request, reply FROM sealed_captures
@@ -67,6 +68,7 @@ async def search(
 ) -> AsyncGenerator[tuple[Place, Excerpt | None], None]:
     """Each place, latest first, with an excerpt if one message there has all the words."""
     filters, values = where(conditions)
+    words = [piece for word in words for piece in _pieces(word)]
     folded = [_fold(word) for word in words]
 
     def next_places(duck: "DuckDBPyConnection") -> list[Place]:
@@ -78,7 +80,7 @@ async def search(
     def look(tx: Tx, keys: dict[str, TenantKeys], places: list[Place]) -> list[Excerpt | None]:
         reader, found, deadline = _Reader(tx, keys), [], time.monotonic() + SLICE_SECONDS
         for place in places:
-            texts = (text for text in reader.texts(place) if all(map(_fold(text).__contains__, folded)))
+            texts = (text for text in reader.texts(place) if _has_all(_fold(text), folded))
             found.append(next((_excerpt(text, words[0]) for text in texts), None))
             if time.monotonic() > deadline:
                 break
@@ -156,8 +158,30 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def _pieces(word: str) -> list[str]:
+    """Chinese is typed without spaces, also around an order's number."""
+    pieces = list(filter(None, _CHINESE.split(word)))
+    return pieces if min(map(len, pieces)) > 1 else [word]
+
+
+def _has_all(text: str, words: Sequence[str]) -> bool:
+    return all(word in text or (_CHINESE.fullmatch(word) and _has_apart(text, word)) for word in words)
+
+
+def _has_apart(text: str, chinese: str) -> bool:
+    """Whether it can be cut into words that are all in the text. A longer one is made of twos and threes."""
+    cuts = {0}
+    for start in range(len(chinese) - 1):
+        if start in cuts:
+            cuts.update(end for end in (start + 2, start + 3) if chinese[start:end] in text)
+    return len(chinese) in cuts
+
+
 def _excerpt(text: str, word: str) -> Excerpt:
-    found = re.search(re.escape(unicodedata.normalize("NFKC", word)), text, re.IGNORECASE)
+    word = unicodedata.normalize("NFKC", word)
+    found = re.search(re.escape(word), text, re.IGNORECASE)
+    if not found and _CHINESE.fullmatch(word):
+        found = re.search(word[:2], text)
     start, end = found.span() if found else (0, 0)
     lead = "…" * (start > BEFORE) + text[max(start - BEFORE, 0) : start]
     return Excerpt(lead, text[start:end], text[end : end + AFTER])

@@ -56,6 +56,7 @@ class InboxItem(msgspec.Struct, frozen=True, kw_only=True):
     run_id: str
     """The id that `get` and `decide` take."""
     id: str
+    user_id: str | None = None
     graph: str
     kind: PauseKind
     status: str

@@ -192,6 +192,8 @@ class Scorer:
         )
         if not comparison.scored:
             failure = next((each.last_failure for each in batches if each.last_failure), None)
+            if score.problem and "--max-cost" in score.problem:
+                failure = f"The cost cap of ${score.cap:f} is too low to play one input on both versions."
             raise SluicewayError(failure or score.problem or "No input was played on both versions.")
         score.comparison = replace(comparison, flips=[replace(each, input=None) for each in comparison.flips])
 

@@ -183,6 +183,7 @@ class Inbox:
             tenant=row.tenant,
             run_id=row.run_id,
             id=row.id,
+            user_id=details.caller.user_id or None,
             graph="",
             kind="approval",
             status=row.current,

@@ -150,6 +150,10 @@ class Draft:
             taken = "Another member has this name." if each.name in names else None
             if problem := name_problem(each.name, "member") or taken:
                 self.problems[f"{each.key}.name"] = problem if each.name else "Give this member a name."
+            elif ">" in each.name and each.name != each.was:
+                self.problems[f"{each.key}.name"] = "`>` stands between a route's hops, so leave it out."
+            if each.spec.description.strip() and each.spec.model and not each.description.strip():
+                self.problems[f"{each.key}.description"] = "The supervisor chooses by this, so give one."
             names.add(each.name)
 
     def _check_text(self, name: str, text: str, longest: int) -> None:

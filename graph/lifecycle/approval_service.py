@@ -173,6 +173,7 @@ class ApprovalService:
             tenant=run.tenant,
             run_id=run.id,
             id=row.id,
+            user_id=run.user_id or None,
             graph=run.graph,
             kind=view.kind,
             status=row.status,

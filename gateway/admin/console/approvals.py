@@ -10,9 +10,11 @@ from litestar.di import NamedDependency
 
 from sluiceway.evals.recordings import RunKey, masked_texts
 from sluiceway.gateway.admin.console.pages import page, redirect
+from sluiceway.gateway.admin.console.run_rows import add_names
 from sluiceway.gateway.admin.console.visits import Visit
 from sluiceway.graph.storage import runs
 from sluiceway.graph.views import InboxItem
+from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.records.base import Json
 from sluiceway.store.summaries import narrow_to_runs
@@ -31,7 +33,9 @@ class Pending(NamedTuple):
     """The run in the ledger, which a run's second graph shares with its first."""
     details: Json
     reasons: Sequence[str]
-    is_masked: bool = True
+    user: str | None
+    """The end user's name."""
+    can_reveal: bool
 
 
 @get("/approvals")
@@ -103,9 +107,18 @@ async def _opened(visit: Visit, keys: list[tuple[str, str]]) -> list[Pending]:
     rows = await visit.gateway.store.db.read(
         lambda tx: [runs.find(tx, item.tenant, item.run_id) if item.graph else None for item in items]
     )
+    users = [{"tenant": item.tenant, "user_id": item.user_id} for item in items]
+    await add_names(visit, users)
     return [
-        Pending(item, row.run_id if row else item.run_id, msgspec.json.decode(item.details), item.reasons)
-        for item, row in zip(items, rows, strict=True)
+        Pending(
+            item,
+            row.run_id if row else item.run_id,
+            msgspec.json.decode(item.details),
+            item.reasons,
+            named["user"],
+            can_reveal=bool(item.reasons) and any(map(PLACEHOLDER.search, (item.details, *item.reasons))),
+        )
+        for item, row, named in zip(items, rows, users, strict=True)
     ]
 
 
@@ -116,7 +129,7 @@ async def _revealed(visit: Visit, masked: Pending) -> Pending:
     caller = await visit.viewer.as_caller(visit.gateway, masked.item.tenant)
     if (real := await visit.gateway.inbox.revealed(caller, masked.item)) is None:
         return masked
-    return masked._replace(details=real[0], reasons=[each.text for each in real[1]], is_masked=False)
+    return masked._replace(details=real[0], reasons=[each.text for each in real[1]], can_reveal=False)
 
 
 async def _inputs(visit: Visit, waiting: list[RunKey]) -> dict[RunKey, str]:

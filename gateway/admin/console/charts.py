@@ -36,6 +36,10 @@ class Axis(NamedTuple):
     def unit(self) -> str:
         return STEPS.get(self.step) or f"{self.step.days} days"
 
+    def place(self, when: datetime) -> int:
+        """The nearest column, since a clock that is set back can leave the axis."""
+        return min(max((when - self.start) // self.step, 0), self.columns - 1)
+
     def place_sql(self, column: str) -> str:
         """An expression for the column that a time falls in."""
         return f"epoch_ms({column} - TIMESTAMP '{self.start}') // {self.step // SECOND * 1000}"
@@ -117,10 +121,11 @@ def stacked(
         (100 - 100 * line / lines, format(gap * line, style) if line else "0") for line in range(lines + 1)
     ]
     every = math.ceil(axis.columns / TIME_LABELS)
-    times = [
-        ((place + 0.5) * width, _time(axis.start + place * axis.step, axis.step))
-        for place in range(every // 2, axis.columns, every)
-    ]
+    is_dated = axis.step < DAY < axis.step * axis.columns  # the same hour comes twice
+    times = []
+    for place in range(every // 2, axis.columns, every):
+        when = axis.start + place * axis.step
+        times.append(((place + 0.5) * width, f"{_time(when, DAY)}, " * is_dated + _time(when, axis.step)))
     return Chart(axis, width, columns, names, levels, times)
 
 

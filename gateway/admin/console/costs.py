@@ -177,6 +177,10 @@ def _spend(duck: "DuckDBPyConnection", visit: Visit, calendar: Calendar, by: str
     [total] = as_dicts(duck.execute(f"SELECT {sums}, {extent} FROM spend"))
     ranking = f"FROM (SELECT name, {sums} FROM spend GROUP BY name) ORDER BY amount DESC, calls DESC, name"
     rows = as_dicts(duck.execute(f"{ranking} LIMIT {ROWS}"))
+    if by == "tenant" and not billing and charges != {"USD": total["amount"]}:
+        sql = f"SELECT name, currency, {_SUMS['charge']} FROM spend GROUP BY ALL ORDER BY 2"
+        charged = duck.execute(sql).fetchall()
+        rows = [row | {"charges": [each[1:] for each in charged if each[0] == row["name"]]} for row in rows]
     unlisted = f"SELECT {sums} FROM spend WHERE NOT list_contains(?, name) HAVING count(*) > 0"
     rest = as_dicts(duck.execute(unlisted, [[row["name"] for row in rows]]))
     first, last, finest = total["first"], total["last"], HOUR

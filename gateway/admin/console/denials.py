@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from litestar import Response, get
 from litestar.di import NamedDependency
 
+from sluiceway.evals.selection import SCORING_PREFIX
 from sluiceway.gateway.admin.console import charts
 from sluiceway.gateway.admin.console.pages import page
+from sluiceway.gateway.admin.console.periods import HOUR
 from sluiceway.gateway.admin.console.visits import UNTAGGED, Visit
 from sluiceway.policy.decisions import USES, listed, section_of
 from sluiceway.policy.model import Names, Policy
@@ -98,9 +100,10 @@ def _read(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Denia
             "tenant = ?": visit.tenant,
             "action = ?": visit.query.get("action"),
             f"{_RULE} = ?": visit.query.get("rule"),
-            "happened_at >= ?": visit.period.since,
-            "happened_at < ?": visit.period.before,
+            # An admin's test of a version is nothing that the tenant's people did, or can open.
+            "NOT starts_with(coalesce(run_id, ''), ?)": visit.viewer.tenant and SCORING_PREFIX,
         }
+        | visit.during("happened_at")
     )
 
     def select(columns: str, rest: str = "") -> "DuckDBPyConnection":
@@ -117,8 +120,11 @@ def _read(duck: "DuckDBPyConnection", visit: Visit, before: int | None) -> Denia
     if not rules:
         return None
     first, last = min(row["first"] for row in rules), max(row["last"] for row in rules)
-    axis = charts.axis_for(visit.period, first, last, finest=60 * charts.SECOND)
-    cells = select(f"{axis.place_sql('happened_at')}, {_RULE}, count(*)", "GROUP BY ALL").fetchall()
+    first, last = sorted(visit.local(each, visit.clock) for each in (first, last))
+    axis = charts.axis_for(visit.calendar.period, first, last, finest=60 * charts.SECOND)
+    minutes = 15 if axis.step >= HOUR else 1  # every zone is whole quarters of an hour from UTC
+    counts = select(f"time_bucket(INTERVAL {minutes} MINUTE, happened_at), {_RULE}, count(*)", "GROUP BY ALL")
+    cells = [(axis.place(visit.local(at, visit.clock)), rule, count) for at, rule, count in counts.fetchall()]
     chart = charts.stacked(axis, [row["name"] for row in rules], cells, "{:,}".format, whole=True)
     entries = as_dicts(select("*", f"AND seq < {before or 2**62} ORDER BY seq DESC LIMIT {PAGE_ROWS + 1}"))
     older = entries[PAGE_ROWS - 1]["seq"] if len(entries) > PAGE_ROWS else None

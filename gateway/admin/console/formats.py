@@ -60,10 +60,6 @@ def milliseconds(length: float) -> str:
     return f"{length:.1f} ms" if 0 < length < 9.95 else wording.duration(length / 1000)
 
 
-def moment(when: datetime) -> str:
-    return f"{when:%Y-%m-%d %H:%M:%S}"
-
-
 def distance(when: datetime) -> str:
     seconds = (now() - when.replace(tzinfo=UTC)).total_seconds()
     for unit, size in ("day", 86_400), ("hour", 3600), ("minute", 60):
@@ -109,7 +105,7 @@ def gist(message: Json) -> Json:
 FILTERS: dict[str, Callable[..., object]] = {
     each.__name__: each
     for each in (
-        *(money, compact, milliseconds, moment, distance, readable, around_placeholders, speaker, gist),
+        *(money, compact, milliseconds, distance, readable, around_placeholders, speaker, gist),
         *(exactly, spent, wording.percent, wording.interval),
     )
 } | {"number": "{:,}".format, "counted": wording.count}

@@ -65,8 +65,8 @@ def _score(duck: "DuckDBPyConnection", visit: Visit, match: Matcher, level: int)
         tenant=visit.tenant,
         graph=visit.query.get("graph"),
         version=visit.query.get("version"),
-        since=since or visit.period.since,
-        until=visit.period.before,
+        since=since or visit.span[0],
+        until=visit.span[1],
     )
     match.apply(duck, selection)
     outcomes = judge(duck, PLAIN)
@@ -112,7 +112,7 @@ def _narrow_to_labelled(duck: "DuckDBPyConnection", visit: Visit) -> datetime | 
         FROM (SELECT DISTINCT tenant, run_id, run_key(run_id) AS key FROM label_updates WHERE {filters})
         LEFT JOIN run_places USING (key, tenant) GROUP BY tenant, run_id
         HAVING min(started_at) IS NULL OR (min(started_at) >= ? AND min(started_at) < ?)""",
-        [*values, visit.period.since, visit.period.before],
+        [*values, *visit.span],
     )
     starts = duck.execute(
         """SELECT min(started_at) FROM labelled WHERE started_at IS NOT NULL

@@ -7,10 +7,9 @@ and the view is then read for their runs alone.
 import contextlib
 import time
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
-from zoneinfo import ZoneInfo
 
 from litestar import Response, get
 from litestar.di import NamedDependency
@@ -24,6 +23,7 @@ from sluiceway.gateway.admin.console.pages import page
 from sluiceway.gateway.admin.console.run_rows import PARTS_READ, RUNS, TABLES, add_names, describe, whose_runs
 from sluiceway.gateway.admin.console.scores import BANDS
 from sluiceway.gateway.admin.console.visits import TAGS, Visit, tag_conditions
+from sluiceway.policy.end_users import users_named
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.runs import RunStatus
 from sluiceway.store.summaries import (
@@ -78,17 +78,30 @@ async def list_runs(visit: NamedDependency[Visit]) -> Response[str]:
     for name, choices in CHOICES.items():
         if visit.query.get(name) not in (None, *choices):
             raise bad_request(f"`{name}` must be one of {', '.join(choices)}.")
-    whose = await whose_runs(visit)
+    whose, words = await whose_runs(visit), visit.query.get("words", "").split()
     if run_id:
         listing = await store.warehouse.query(lambda duck: _with_id(duck, visit, run_id))
-    elif words := visit.query.get("words", "").split():
+    elif words:
         listing = await _with_words(visit, whose, words)
     else:
         listing = await store.warehouse.query(lambda duck: _latest(duck, visit, whose))
     await (add_names if listing.searched else describe)(visit, listing.runs)
+    # A name in a message is masked, so the words that somebody is likeliest to try would find nothing.
+    named = [
+        (word, words[:at] + words[at + 1 :])
+        for at, word in enumerate(words if listing.searched and "user" not in visit.query else ())
+        if await users_named(store, visit.tenant, word)
+    ]
     shown = _added(run.get("share", {}) for run in listing.runs)
     return await page(
-        visit, "runs.html", listing=listing, run_id=run_id, shown=shown, choices=CHOICES, filters=FILTERS
+        visit,
+        "runs.html",
+        listing=listing,
+        run_id=run_id,
+        named=named,
+        shown=shown,
+        choices=CHOICES,
+        filters=FILTERS,
     )
 
 
@@ -108,7 +121,7 @@ async def _with_words(visit: Visit, whose: dict[str, object], words: list[str]) 
     began = 0.0
     found, excerpts, count, last, older = list[tuple[str, str, int]](), dict[RunKey, Excerpt](), 0, None, None
     async with contextlib.aclosing(
-        search(store, words, whose | _during(visit, "recorded_at"), before)
+        search(store, words, whose | visit.during("recorded_at"), before)
     ) as places:
         async for place, excerpt in places:
             began = began or time.monotonic()  # a wait for other pages does not count
@@ -206,29 +219,18 @@ def _added(shares: Iterable[Amounts]) -> dict[str, Decimal]:
     return sums
 
 
-def _during(visit: Visit, column: str) -> dict[str, object]:
-    """The period, for records that have no local time."""
-    calendar = visit.calendar
-    zone = ZoneInfo(calendar.zone) if calendar.zone and calendar.is_local else UTC
-    ends = {">=": calendar.period.since, "<": calendar.before}
-    return {
-        f"{column} {sign} ?": end.replace(tzinfo=zone).astimezone(UTC).replace(tzinfo=None)
-        for sign, end in ends.items()
-    }
-
-
 def _matching_records(duck: "DuckDBPyConnection", visit: Visit, whose: dict[str, object]) -> Query:
     """A query for records in the period, of which every run that fits the filters has at least one."""
     status, graph, score = (visit.query.get(name) for name in ("status", "graph", "score"))
-    calls, stops = whose | visit.calendar.conditions, whose | _during(visit, "happened_at")
-    updates = whose | _during(visit, "started_at")
+    calls, stops = whose | visit.calendar.conditions, whose | visit.during("happened_at")
+    updates = whose | visit.during("started_at")
     updates |= {"graph = ?": graph, "status = ?": status if status != "done" else None}
     sources: list[tuple[str, dict[str, object], str]]
     if status in ("running", "waiting"):
         sources = [("run_updates", updates, f"seq IN ({_open_runs(duck)})")]
         sources += [("run_stops", stops, f"seq IN ({HELD})")] * (status == "waiting")
     elif score:
-        sources = [("latest_scores", whose | _during(visit, "scored_at"), BANDS[score])]
+        sources = [("latest_scores", whose | visit.during("scored_at"), BANDS[score])]
     elif graph or status == "cancelled":
         sources = [("run_updates", updates, "true")]
     elif status == "failed":  # the call that failed need not be the one with the tags

@@ -43,8 +43,7 @@ async def show_scores(visit: NamedDependency[Visit]) -> Response[str]:
 
 
 def _read(duck: "DuckDBPyConnection", visit: Visit, by: str) -> Scores:
-    period = {"scored_at >= ?": visit.period.since, "scored_at < ?": visit.period.before}
-    filters, values = where({"tenant = ?": visit.tenant} | period)
+    filters, values = where({"tenant = ?": visit.tenant} | visit.during("scored_at"))
     duck.execute(
         f"""CREATE TEMP TABLE scored AS SELECT seq, score, {GROUPS[by]} AS name
         FROM latest_scores WHERE {filters}""",

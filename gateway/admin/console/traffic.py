@@ -157,11 +157,24 @@ def _join_up(traffic: Traffic, steps: ByPlace) -> None:
         followed = Flow.of(row for row in later if bool(row["after_error"]) == failed).visits
         return (own.failures if failed else own.visits - own.failures) > followed
 
+    def only_members_answered(edge: Edge) -> bool:
+        """A `final` member leaves by the same way as its supervisor, and in its place."""
+        members = {each.step for each in chart.edges if each.source == edge.source and each.step}
+        beside = [each.source for each in chart.edges if each.target == edge.target and each != edge]
+        places = [chart.boxes[at].place or () for at in beside]
+        final = [step for step in members if any(place[: len(step)] == step for place in places)]
+        answered = Flow.of(row for step in final for row in _begun(steps[step]))
+        own = Flow.of(_begun(steps[chart.boxes[edge.source].place or ()]))
+        asked = own if own.visits else traffic.total
+        return bool(final) and answered.visits - answered.failures == asked.visits - asked.failures
+
     def is_taken(edge: Edge) -> bool:
         source, target = chart.boxes[edge.source], chart.boxes[edge.target]
         if edge.source not in reached or (target.place is not None and edge.target not in reached):
             return False
         if edge.target == end and traffic.total.visits == traffic.total.failures:
+            return False
+        if source.shape == "choice" and not edge.label and edge.step is None and only_members_answered(edge):
             return False
         left = Flow.of(_begun(steps[edge.after])) if edge.after and not edge.on_error else None
         if left and left.visits <= left.failures:

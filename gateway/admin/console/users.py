@@ -40,6 +40,8 @@ async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
         whose["NOT starts_with(run_id, ?)"] = "eval."
     if not (visit.query.get("user", "").strip() or "thread" in visit.query):
         recent = await warehouse.query(lambda duck: _recent(duck, visit))
+        parts = sorted({each["seq"] >> PART_BITS for each in recent})[-PARTS_READ:]
+        await describe(visit, [each for each in recent if each["seq"] >> PART_BITS in parts])
         await add_names(visit, recent)
         return await page(visit, "users.html", recent=recent, found=None)
     found = await warehouse.query(lambda duck: _threads(duck, whose, visit.number("before")))
@@ -50,10 +52,14 @@ async def show_users(visit: NamedDependency[Visit]) -> Response[str]:
 
 def _recent(duck: "DuckDBPyConnection", visit: Visit) -> list[dict[str, Any]]:
     filters, values = where({"tenant = ?": visit.tenant, "NOT starts_with(run_id, ?)": "eval."})
-    calls = f"SELECT tenant, user_id, seq, started_at FROM ledger WHERE user_id IS NOT NULL AND {filters}"
+    calls = (
+        f"SELECT tenant, user_id, seq, started_at, run_id FROM ledger WHERE user_id IS NOT NULL AND {filters}"
+    )
     seen: dict[tuple[str, str], dict[str, Any]] = {}
-    for tenant, user_id, _, started_at in latest_first(duck, calls, values, None, RECENT_CALLS):
-        seen.setdefault((tenant, user_id), {"tenant": tenant, "user_id": user_id, "seen_at": started_at})
+    for row in latest_first(duck, calls, values, None, RECENT_CALLS):
+        seen.setdefault(
+            row[:2], dict(zip(("tenant", "user_id", "seq", "seen_at", "run_id"), row, strict=True))
+        )
     return list(seen.values())[:USERS_SHOWN]
 
 

@@ -4,6 +4,7 @@ import functools
 import hmac
 import math
 import re
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl, urlencode
 from zoneinfo import ZoneInfo
@@ -73,6 +74,35 @@ class Visit:
         policies = self.gateway.authority.policies
         zones = set(map(policies.timezone, [self.tenant] if self.tenant else policies.by_tenant))
         return self.calendar_in(zones.pop() if len(zones) == 1 else None)
+
+    @property
+    def zone(self) -> str:
+        """Times are shown on the clock that dates are filtered and billed by."""
+        return self.calendar.zone or "UTC"
+
+    @property
+    def clock(self) -> str:
+        """The zone of the period's ends, for records that have no local time."""
+        return self.zone if self.calendar.is_local else "UTC"
+
+    @property
+    def span(self) -> tuple[datetime, datetime]:
+        """The period's ends in UTC, for such records."""
+        since, before = (
+            end.replace(tzinfo=ZoneInfo(self.clock)).astimezone(UTC).replace(tzinfo=None)
+            for end in (self.calendar.period.since, self.calendar.before)
+        )
+        return since, before
+
+    def during(self, column: str) -> dict[str, object]:
+        """For `where`."""
+        return dict(zip((f"{column} >= ?", f"{column} < ?"), self.span, strict=True))
+
+    def local(self, when: datetime, zone: str | None = None) -> datetime:
+        return when.replace(tzinfo=UTC).astimezone(ZoneInfo(zone or self.zone)).replace(tzinfo=None)
+
+    def moment(self, when: datetime) -> str:
+        return f"{self.local(when):%Y-%m-%d %H:%M:%S} {self.zone}"
 
     def calendar_in(self, zone: str | None) -> Calendar:
         in_utc = Calendar(self.period, zone)

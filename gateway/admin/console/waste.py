@@ -8,6 +8,7 @@ from litestar.di import NamedDependency
 
 from sluiceway.gateway.admin.console.bills import Amounts, amounts_for
 from sluiceway.gateway.admin.console.pages import page
+from sluiceway.gateway.admin.console.run_rows import PARTS_READ, describe
 from sluiceway.gateway.admin.console.visits import UNTAGGED, Visit, tag_conditions
 from sluiceway.store.errors import bad_request
 from sluiceway.store.summaries import by_the_hour, summarised_before, whole
@@ -54,6 +55,7 @@ async def show_waste(visit: NamedDependency[Visit]) -> Response[str]:
         raise bad_request(f"`kind` must be one of {', '.join(KINDS)}.")
     amounts, by = amounts_for(visit), "agent" if visit.tenant else "tenant"
     waste = await visit.gateway.store.warehouse.query(lambda duck: _ranked(duck, visit, amounts, by))
+    await describe(visit, waste.runs[:PARTS_READ])
     return await page(visit, "waste.html", waste=waste, amounts=amounts, by=by, kinds=KINDS)
 
 
@@ -105,6 +107,6 @@ def _ranked(duck: "DuckDBPyConnection", visit: Visit, amounts: Amounts, by: str)
         spent.get(None),
         kinds,
         [row | {"spent": spent.get(row["name"])} for row in names],
-        as_dicts(runs),
+        [row | {"input": None, "user_id": None} for row in as_dicts(runs)],
         [each for (each,) in duck.execute("SELECT DISTINCT currency FROM marks ORDER BY 1").fetchall()],
     )

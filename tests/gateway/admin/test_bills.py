@@ -4,17 +4,19 @@ import csv
 import io
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from sluiceway.evals.costs import cost_rows
 from sluiceway.evals.periods import month
+from sluiceway.gateway.admin.console import charts
 from sluiceway.policy.model import Policy
 from sluiceway.policy.yaml_files import Document
 from sluiceway.store.errors import SluicewayError
 from tests.support.admin import admin
 from tests.support.bills import CALL, YUAN, call, serve, set_policy
-from tests.support.site import key_entry
+from tests.support.site import ADMIN_TOKEN, key_entry
 from tests.support.upstream import Raw, Say, chunk, json_reply
 
 VIEWER = [key_entry("acme-viewer", console=True)]
@@ -142,6 +144,41 @@ async def test_a_call_is_billed_in_the_month_that_its_tenant_then_had(site, cloc
         assert [
             (row["tenant"], row["calls"]) for row in (await site.cli("costs", *period, "--json")).json
         ] == [("acme", 1)]
+
+
+async def test_times_are_shown_on_the_clock_that_dates_are_filtered_and_billed_by(site, clock):
+    await serve(site, billing=YUAN, keys=VIEWER)
+    clock("2026-05-31T18:30")
+    await call(site, run="late", user="ada")
+
+    async def get(path, key="acme-viewer"):
+        return (await site.request("GET", f"/console{path}", key=key)).raw.decode()
+
+    for path in "/runs?from=2026-06-01&to=2026-06-01", "/users", "/users?user=ada", "/run?id=late":
+        assert "2026-06-01 02:30:00 Asia/Shanghai" in await get(path), path
+    assert "2026-05-31 18:30:00 UTC" in await get("/users", ADMIN_TOKEN)
+    assert '<td class="num">0.0170 CNY</td>' in await get("?from=2026-06-01&to=2026-06-01", ADMIN_TOKEN)
+
+
+@pytest.mark.parametrize("zone", ["Pacific/Kiritimati", "Etc/GMT+12", "Asia/Kathmandu"])
+async def test_scores_and_denials_fall_on_the_tenants_own_day(site, zone):
+    await serve(site, billing={"timezone": zone}, keys=VIEWER, allow={"models": ["fast"]})
+    first = datetime.now(ZoneInfo(zone)).date()
+    await call(site, run="r1")
+    await site.request("POST", "/v1/feedback", {"run": "r1", "score": 0})
+    assert (await site.chat(body={"model": "other"})).status == 403
+    days = f"from={first}&to={datetime.now(ZoneInfo(zone)).date()}"
+    for path, shown in ("scores", "Latest low scores"), ("denials", f"Times are {zone}"):
+        assert shown.encode() in (await site.request("GET", f"/console/{path}?{days}", key="acme-viewer")).raw
+
+
+def test_a_chart_of_hours_over_several_days_has_their_dates():
+    start = datetime(2027, 1, 1, tzinfo=UTC)
+    axis = charts.Axis(start, charts.HOUR, 48, zoomed=False)
+    assert [text for _, text in charts.stacked(axis, [], [], str).times][2:4] == [
+        "Jan 1, 20:00",
+        "Jan 2, 04:00",
+    ]
 
 
 async def test_the_console_keeps_calls_that_a_change_of_zone_has_dated_tomorrow(site, clock, monkeypatch):

@@ -10,7 +10,7 @@ from playwright.async_api import expect
 
 from sluiceway.gateway.admin.console import runs
 from tests.support.browser import follow
-from tests.support.site import ADMIN_TOKEN
+from tests.support.site import ADMIN_TOKEN, eventually
 from tests.support.talk import Talk
 from tests.support.upstream import Say
 
@@ -55,6 +55,9 @@ async def test_words_are_found_in_the_run_that_said_them_however_they_were_encod
         "100%25+late_again": ["first"],
         "退款": ["second"],
         "太慢": ["second"],
+        "快递没到": ["first"],
+        "滞留7731": ["first"],
+        "快递丢失": [],
         "快递&tenant=acme": ["first"],
         "快递&status=failed": [],
         **{absent: [] for absent in ("walrus", "ada@example.com", "assistant", "1_0", "退款+parcel", "'%00")},
@@ -98,6 +101,44 @@ async def test_runs_are_found_by_end_user_and_by_score(desk):
         assert "".join((await listed(desk, query))[0]) == wanted, query
     printed = await desk.cli("runs", "--user", "张伟", "--tenant", "acme", "--json")
     assert [row["run_id"] for row in printed.json] == ["b", "a"]
+
+
+async def test_an_end_users_name_among_the_words_leads_to_their_runs(desk):
+    await desk.chat("重复扣费", run="hers", body={"user": "王芳"})
+    await desk.chat("重复扣费", run="his", body={"user": "李伟"})
+    await desk.gateway.redactor.flush()
+    ours, theirs = await desk.signed_in("acme-viewer"), await desk.signed_in("globex-viewer")
+    page = await ours.get("/console/runs?words=王芳+扣费")
+    assert "王芳 is an end user" in page.text
+    [address] = [each for each in page.links("/console/runs?") if "user=" in each]
+    assert (await listed(desk, address.partition("?")[2], ours))[0] == ["hers"]
+    assert "is an end user" not in (await theirs.get("/console/runs?words=王芳+扣费")).text
+    assert "王芳 重复扣费" in (await ours.get("/console/users")).text
+
+
+async def test_an_approval_says_whom_it_is_for_and_offers_real_values_only_if_some_are_masked(desk):
+    desk.console_policy("acme", tools={"refund": {"approval": True}}, approval_wait=0)
+    await eventually(lambda: desk.gateway.authority.policy("acme").tools)
+    await desk.run("A1001", graph="refunding", user="customer-7")
+    desk.upstream.script(Say(tools=[("refund", {"order": "ada@example.com"})]))
+    tools = [{"type": "function", "function": {"name": "refund"}}]
+    assert (await desk.chat(user="customer-8", body={"tools": tools})).status == 403
+    text = (await (await desk.signed_in("acme-lead")).get("/console/approvals")).text
+    plain, _, masked = text.partition("For customer-8")
+    assert "For customer-7" in plain
+    assert ("real values" in plain, "real values" in masked) == (False, True)
+
+
+async def test_a_repeated_tool_call_is_told_once_and_its_waste_names_the_request(desk):
+    talk = Talk(desk, "Where is B2009?", run="looping")
+    for result in *["in transit"] * 5, "delivered":
+        await talk.ask(("track", {"order": "B2009"}), result=result)
+    await talk.ask()
+    await desk.gateway.redactor.flush()
+    text = (await desk.admin.get("/console/run?tenant=acme&id=looping")).text.partition("Timeline")[0]
+    assert (text.count("Result in transit"), text.count("again, with the same")) == (1, 4)
+    assert "Result delivered" in text
+    assert "Where is B2009? looping" in (await desk.admin.get("/console/waste")).text
 
 
 async def test_a_thread_costs_what_its_turns_do_also_where_the_client_keeps_the_history(each_database, desk):

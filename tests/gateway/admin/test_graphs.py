@@ -20,7 +20,7 @@ SHAPES = """
 import operator
 from typing import Annotated
 
-from sluiceway import END, Agent, Context, Graph, Router, State, Supervisor, Text
+from sluiceway import END, Agent, Context, Graph, Member, Router, State, Supervisor, Text
 from sluiceway import branch, fan_out, flow, node, parallel
 
 
@@ -73,6 +73,7 @@ each = node(review, name="review", reads="item", writes="drafted")
 mapped = Graph(Batch, fan_out(each, over="input", item="item"))
 member = Graph(Draft, node(lambda: "Done.", name="left", writes="output"))
 named = Supervisor("fast", {"left": member}, name="intent")
+direct = Supervisor("fast", {"shipping": Member(Agent("fast"), final=True), "refunds": Agent("fast")})
 routed = Graph(Draft, Router({"right": right, "agent": Agent("fast")}, rule=lambda input: input), left)
 """
 
@@ -80,7 +81,7 @@ routed = Graph(Draft, Router({"right": right, "agent": Agent("fast")}, rule=lamb
 @pytest.fixture(autouse=True)
 def shapes(site):
     (site.folder / "drawn_shapes.py").write_text(SHAPES)
-    names = "review", "fork", "teams", "named", "routed", "mapped"
+    names = "review", "fork", "teams", "named", "routed", "mapped", "direct"
     site.configure(graphs={name: {"python": f"drawn_shapes:{name}"} for name in names})
 
 
@@ -110,6 +111,16 @@ async def test_a_supervisors_edges_add_up_to_the_costs_page(desk, upstream):
     costs = await desk.admin.get("/console?tenant=acme")
     assert re.search(r"supervisor \$0.00084\b.* shipping \$0.00028\b", costs.text)
     assert dollars(taken(await desk.admin.get("/console/graph?name=support"))) == Decimal("0.00154")
+
+
+async def test_a_run_ends_at_a_final_member_or_at_its_supervisor_but_not_at_both(desk):
+    async def last(address):
+        return {each for each in taken(await desk.admin.get(address)) if each.endswith("end")}
+
+    for text, agent in ("Where is it?", "shipping"), ("A refund", "supervisor"):
+        run = await desk.run(text, graph="direct")
+        assert await last(f"/console/run?tenant=acme&id={run['run_id']}") == {f"{agent} → end"}
+    assert len(await last("/console/graph?name=direct")) == 2
 
 
 async def test_a_cycle_and_an_error_edge_each_get_their_own_share(desk):

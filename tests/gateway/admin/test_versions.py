@@ -399,6 +399,12 @@ async def test_scoring_follows_a_renamed_member_and_calls_no_member(desk, admin,
     assert (await ask(desk))["version"] == "v1"
 
 
+async def test_a_name_that_reads_as_two_hops_and_a_lost_description_are_not_saved(admin):
+    reply = await admin.submit(await admin.open(), {"s.0.name": "a > b", "s.1.description": " "})
+    assert reply.status == 400
+    assert "between a route's hops" in reply.text and "The supervisor chooses by this" in reply.text
+
+
 async def test_scoring_stops_at_its_cap_and_says_when_it_has_nothing_to_go_on(desk, admin):
     await deploy(desk, {"versions": {"v1": {"supervisor": TEAM}}}, models={"unpriced": {"upstream": "main"}})
     await admin.save({"s.instruction": "Choose."})
@@ -409,7 +415,9 @@ async def test_scoring_stops_at_its_cap_and_says_when_it_has_nothing_to_go_on(de
     [row] = await desk.sql("SELECT sum(cost_usd) AS spent FROM runs WHERE is_eval")
     assert 0 < row["spent"] <= Decimal("0.003")
     await admin.save({"s.instruction": "Another."}, "v1")
-    assert "acme failed The budget" in await admin.score("edit-2", cap="0.0000001")
+    assert "acme failed The cost cap of $0.0000001 is too low" in await admin.score("edit-2", cap="0.0000001")
+    assert "--max-cost" in (await desk.admin.get("/console/denials")).text
+    assert "--max-cost" not in (await (await desk.signed_in("acme-viewer")).get("/console/denials")).text
     await admin.save({"s.runs": "models:unpriced"}, "v1")
     assert "acme has failures stopped early" in await admin.score("edit-3")
     for cap in "0", "-1", "NaN", "1e9", "一":
