@@ -22,6 +22,10 @@ _JOINED_AFTER = re.compile(rf"@|[-.+/\\%&?#~=]*{_LETTER}")
 _IS_HAN = re.compile(f"[{HAN}]").match
 _RECIPIENT = re.compile(r'(?:"[^"@<>\n]*"|[^,;，；、\n])+')
 _WITH_NAME = re.compile(r"([^<>]*)<([^<>]+)>")
+_ADDRESS = re.compile(
+    r"[^\s@]+@[^\s@.]+\.[^\s@]+|\+\d[\d ()-]{6,20}|1[3-9]\d{9}|[A-Z]{2}\d\d(?: ?[A-Z\d]){11,30}"
+)
+"""An email address, an international or Chinese mobile number, or an IBAN."""
 _ENDINGS = (
     "com|net|org|info|biz|edu|gov|io|co|ai|app|dev|me|xyz|top|site|online|link|cloud|tv|cc|ly|cn|hk|tw|jp|ru|uk"
     "|de|fr|eu|us|example|test"
@@ -93,16 +97,34 @@ class Said:
 
 
 def unnamed(arguments: Json, targets: Sequence[str], said: Said) -> Iterator[tuple[str, str, bool]]:
-    """Each target or link that nobody named: its argument, its value, and whether it is a target."""
-    wanted = [f".{each.lower()}." for each in targets]
-    for path, value, is_key in _leaves(arguments, ""):
-        is_target = not is_key and any(each in f".{path.lower()}." for each in wanted)
+    """Each target or link that nobody named: its argument, its value, and whether it is a target.
+
+    In a call with none of the `targets`, whose names may be misspelt or out of date, any address is one.
+    """
+    leaves = list(_leaves(arguments, ""))
+    listed = {path for path in {each[0] for each in leaves if not each[2]} if _is_listed(path, targets)}
+    for path, value, is_key in leaves:
+        is_target = not is_key and (path in listed if listed or not targets else _is_addresses(value))
         found = _unnamed_targets(value, said) if is_target else _unnamed_links(value, said)
         yield from ((path, each, is_target) for each in found)
 
 
+def _is_listed(path: str, targets: Sequence[str]) -> bool:
+    """Whether the argument at a path such as `event.guests.email` is, or is inside, one of the `targets`."""
+    return any(f".{each.lower()}." in f".{path.lower()}." for each in targets)
+
+
 def texts_in(value: Json) -> list[str]:
     return [text for _, text, is_key in _leaves(value, "") if not is_key]
+
+
+def _is_addresses(value: str) -> bool:
+    """Whether it is nothing but recipients, unlike a text that mentions one."""
+    pieces = [each for each in map(str.strip, _RECIPIENT.findall(value)) if each]
+    return bool(pieces) and all(
+        _ADDRESS.fullmatch(with_name[2] if (with_name := _WITH_NAME.fullmatch(each)) else each)
+        for each in pieces
+    )
 
 
 def _unnamed_targets(value: str, said: Said) -> Iterator[str]:

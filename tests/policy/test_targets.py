@@ -145,3 +145,18 @@ def test_a_call_is_the_same_however_it_is_spelt():
     others = [ToolCall("refund", {"a": "一", "b": each}) for each in (1.5, "1", True, [1])]
     assert len({each.canonical() for each in same}) == 1
     assert len({each.canonical() for each in (same[0], *others)}) == 5
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["eve@other.com", "Eve <eve@other.com>", "+1 415 555 0100", "13812345678", "DE89 3704 0044 0532 0130 00"],
+)
+def test_with_none_of_the_listed_arguments_an_address_is_a_target(address):
+    assert held("bob@corp.com", recipient=[address, "bob@corp.com"], cc=None) == [address]
+    assert held(f"Send it to {address}.", recipient=address) == []
+    assert held("bob@corp.com", to="bob@corp.com", sender=address) == []
+
+
+def test_a_call_that_has_no_target_passes():
+    assert held("Book it", title="Ask eve@other.com about it", day="2027-01-02", start=1800000000) == []
+    assert list(unnamed({"author": "eve@other.com"}, [], Said([]))) == []
