@@ -36,10 +36,10 @@ CAPTURE_DAYS = """\
 capture_days: 30   # captured messages and snapshots are removed at this age, and nothing else is
 """
 OPEN_RULES = """\
-allow: {models: ["*"], agents: [], graphs: []}   # everything else is denied
-# budget: {month: 500, day: 50, run: 0.25}       # US dollars
+allow: {models: ["*"], agents: [], graphs: [], mcp: []}  # everything else is denied
+# budget: {month: 500, day: 50, run: 0.25}               # US dollars
 # limits: {requests_per_minute: 600}
-# pii: {upstream: reversible}                    # allow, mask, reversible or block
+# pii: {upstream: reversible}                            # allow, mask, reversible or block
 """
 
 

@@ -278,3 +278,37 @@ async def test_it_says_first_what_connecting_can_cost(site, provider):  # noqa: 
     assert all(line.startswith("ok ") for line in rest)
     assert any("oidc" in line for line in rest)
     assert (done.code, last, done.err) == (0, "0 faults, 0 warnings.", "")
+
+
+async def test_connecting_finds_guards_that_match_no_tool(site):
+    site.upstream.answer = a_provider
+    tools = {
+        "refunds": {"approval": True},
+        "crm.count": {"approval": True},
+        "find_*": {"untrusted": True, "targets": ["Customer", "custmer"]},
+        "mcp__crm__refund": {"targets": ["invoice"]},
+        "a_local_tool": {"targets": ["to"]},
+    }
+    async with mcp_servers.over_http(mcp_servers.crm()) as url:
+        site.configure(mcp={"crm": {"url": url}, "spare": {"url": url}})
+        site.policy("acme", allow={"mcp": ["crm"]}, tools=tools)
+        site.policy("globex", allow={}, tools={"refunds": {"approval": True}})
+        warnings = (await examine(site, "--connect"))["warning"]["policies"].splitlines()
+    expected = [
+        "No tenant may use the MCP server `spare`",
+        "lists `refunds`. Did you mean `refund`?",
+        "lists `crm.count`. Did you mean `count`?",
+        "`find_*` has no argument `custmer`. Did you mean `customer`?",
+    ]
+    assert [sum(each in line for line in warnings) for each in expected] == [1] * len(warnings)
+
+
+async def test_a_server_of_only_responses_is_told_its_api(site):
+    async def answer(received):
+        if received.path != "/v1/responses":
+            return json_reply({"detail": "Not Found"}, 404)
+        return json_reply({"error": {"message": "`input` is required."}}, 400)
+
+    site.upstream.answer = answer
+    site.configure(upstreams={"own": {"base_url": site.upstream.url}}, models={"*": {"upstream": "own"}})
+    assert "Set `api: [responses]`" in (await examine(site, "--connect"))["warning"]["upstreams.own"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from sluiceway.cli.doctor import files, probes, storage
+from sluiceway.cli.doctor import files, guards, probes, storage
 from sluiceway.cli.doctor.report import Logged, Report
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json
@@ -67,4 +67,5 @@ async def _examine(report: Report, path: Path, seconds: float | None) -> None:
     files.check_prices(report, models)
     files.check_tokenizer(report, config)
     if seconds:
-        await probes.try_all(report, config, broken, models, tenants.policies.tenants(), seconds)
+        tools = await probes.try_all(report, config, broken, models, tenants.policies.tenants(), seconds)
+        guards.check(report, tenants, tools)

@@ -27,6 +27,7 @@ from sluiceway.graph.definition.parts import Callee
 from sluiceway.graph.lifecycle.catalog import Catalog
 from sluiceway.metering.providers import provider_at
 from sluiceway.metering.quotes import unpriced
+from sluiceway.policy.decisions import matches
 from sluiceway.policy.lint import doubts, undefined_names
 from sluiceway.policy.model import Policy
 from sluiceway.policy.registry import extended
@@ -115,6 +116,10 @@ def check_policies(report: Report, config: Config, config_file: Document, tenant
             report.add("warning" if may_be_meant else "fault", "policies", document.mistake(at, problem))
         for at, doubt in doubts(policy, {}, needs, fallbacks_in(config.models)):
             report.add("warning", "policies", document.mistake(at, doubt))
+    for server in config.mcp if read else ():
+        if not any(matches(policy.allow.mcp or (), server) for _, policy in read):
+            unused = f"No tenant may use the MCP server `{server}`. Add it to `allow.mcp` in a policy."
+            report.add("warning", "policies", unused)
     if read:
         report.passed("policies", f"{len(read)} {'is' if len(read) == 1 else 'are'} valid.")
     elif not report.count("fault", "policies"):

@@ -27,6 +27,7 @@ from sluiceway.gateway.mcp.proxy import McpProxy
 from sluiceway.gateway.sso.provider import Attempt, Provider
 from sluiceway.gateway.upstreams.client import Outgoing, Upstreams, reply_object
 from sluiceway.gateway.upstreams.scrubbing import Scrubber
+from sluiceway.graph.calls import ToolDefinition
 from sluiceway.policy.identity import Tags
 from sluiceway.policy.model import Allow, Policy
 from sluiceway.policy.registry import LoadedPolicy, Policies
@@ -64,7 +65,9 @@ async def try_all(
     models: list[Destination],
     tenants: list[str],
     seconds: float,
-) -> None:
+) -> dict[str, list[ToolDefinition]]:
+    """Returns the tools of each MCP server that answered."""
+    tools: dict[str, list[ToolDefinition]] = {}
     turns, anyone = asyncio.Semaphore(AT_ONCE), next(iter(tenants), "default")
 
     async def attempt(
@@ -107,12 +110,13 @@ async def try_all(
                 for tenant in [""] * bool(server.headers or not server.tenant_headers) + [
                     *server.tenant_headers
                 ]:
-                    probe = partial(_mcp_server, gateway, name, tenant or anyone)
+                    probe = partial(_mcp_server, gateway, name, tenant or anyone, tools)
                     tries.append(attempt(("mcp", name), tenant, scrubber, probe))
             if config.oidc:
                 probe = partial(_identity_provider, Provider(config.oidc, client), config.public_url)
                 tries.append(attempt(("oidc",), "", Scrubber([config.oidc.client_secret], {}, ()), probe))
             await asyncio.gather(*tries)
+    return tools
 
 
 async def _fetch(client: Upstreams, name: str, request: Outgoing) -> tuple[int, bytes]:
@@ -122,7 +126,7 @@ async def _fetch(client: Upstreams, name: str, request: Outgoing) -> tuple[int, 
 
 async def _upstream(client: Upstreams, to: Destination, tenant: str, models: list[Destination]) -> str:
     """An empty request tries the key and the address. A list of models may be open to all, or not exist."""
-    name, apis = to.upstream_name, sorted(to.apis) or ("chat", "messages")
+    name, apis = to.upstream_name, sorted(to.apis) or ("chat", "messages", "responses")
 
     async def ask(at: Destination, api: str, path: str, body: bytes | None) -> tuple[int, bytes]:
         headers = headers_for(at, tenant, CIMultiDict(), api == "messages")
@@ -192,11 +196,14 @@ async def _agent(client: Upstreams, name: str, settings: AgentSettings) -> str:
     return "It has a card, and takes the key."
 
 
-async def _mcp_server(gateway: Gateway, name: str, tenant: str) -> str:
+async def _mcp_server(
+    gateway: Gateway, name: str, tenant: str, tools: dict[str, list[ToolDefinition]]
+) -> str:
     client = PipelineTools(gateway.server.parts[McpProxy])
-    count = len(await client.list(await gateway.authority.admit(tenant, Tags(), key=None), name))
+    listed = await client.list(await gateway.authority.admit(tenant, Tags(), key=None), name)
     await client.close()
-    return f"It lists {count} tool{'s' * (count != 1)}."
+    tools.setdefault(name, []).extend(listed)
+    return f"It lists {len(listed)} tool{'s' * (len(listed) != 1)}."
 
 
 async def _identity_provider(provider: Provider, public_url: str | None) -> str:
