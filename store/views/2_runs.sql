@@ -6,19 +6,23 @@ CREATE OR REPLACE MACRO call_failed(status, error) AS status >= 400 OR error IS 
 
 -- A call that is refused or held makes no row in the ledger, so only the audit log shows what stopped a run.
 -- Being refused some state, or somebody else's approval, stops nothing.
+-- A call that is approved after the app has stopped waiting is not made until the app asks for it again.
 CREATE OR REPLACE VIEW run_stops AS
 SELECT
     tenant, run_id, user_id, seq, happened_at, subject,
     CASE WHEN action = 'approval_requested' THEN 1 WHEN action = 'denied' THEN 0 ELSE -1 END AS opens,
     CASE
         WHEN action IN ('rejected', 'expired') THEN 'approval_' || action
+        WHEN action = 'approved' AND NOT bool_or(action IN ('approval_released', 'approval_used'))
+            OVER (PARTITION BY tenant, run_id, user_id, subject) THEN 'approval_unused'
         WHEN action <> 'denied' THEN NULL
         WHEN regexp_full_match(subject, '[a-z]+(_[a-z]+)+') THEN subject
         ELSE 'permission_denied'
     END AS refusal
 FROM audit
-WHERE action IN ('denied', 'approval_requested', 'approved', 'rejected', 'expired', 'approval_withdrawn')
-    AND NOT regexp_matches(coalesce(rule, ''), '(^|\.)state\.|^keys\.approver$');
+WHERE (action IN ('denied', 'approved', 'rejected', 'expired') OR starts_with(action, 'approval_'))
+    AND NOT regexp_matches(coalesce(rule, ''), '(^|\.)state\.|^keys\.approver$')
+QUALIFY action NOT IN ('approval_released', 'approval_used');
 
 -- A run is a graph's, or else any calls that share a run id. Unless a route was recorded for the latter,
 -- that is the A2A agents that it called, or else its route tags, or else its agent tags, in order and with

@@ -85,6 +85,8 @@ def _decide(url: str, tenant: str | None, approval: str, decision: dict[str, Any
         print_json(answer)
     else:
         click.echo(_visible(f"{'Approved' if decision['approve'] else 'Rejected'} {approval}."))
+        if answer.get("id") == approval and answer.get("status") == "approved":  # else it is a graph's run
+            click.echo("If the app has stopped waiting, the call is made only when the app asks again.")
 
 
 def _call(url: str, tenant: str | None, path: str, body: object = None) -> Any:

@@ -179,10 +179,11 @@ def runs(
 @click.option("--full", is_flag=True, help="Show whole messages.")
 @json_option
 def show(run_id: str, config: Path, tenant: str | None, full: bool, as_json: bool) -> None:
-    """Show a run's steps and calls, with their masked content."""
+    """Show a run's steps, calls, refusals and approvals, with their masked content."""
     found = with_store(config, lambda store: trajectory(store, run_id, tenant))
     if as_json:
-        print_json(found.run | {"input": found.input, "output": found.output, "hops": found.hops})
+        parts = {"input": found.input, "output": found.output, "hops": found.hops, "audit": found.audit}
+        print_json(found.run | parts)
     else:
         print_trajectory(found, full=full)
 

@@ -1,5 +1,8 @@
 """Printing one run's trajectory."""
 
+from collections import deque
+from typing import Any
+
 import msgspec
 from rich.text import Text
 from rich.tree import Tree
@@ -29,8 +32,13 @@ def print_trajectory(found: Trajectory, *, full: bool = False, messages: bool = 
     )
     if found.input is not None:
         tree.add(_said("input", found.input, full))
+    audit = deque(found.audit)
     for hop in found.hops:
+        while audit and audit[0]["happened_at"] < hop.started_at:
+            tree.add(_audited(audit.popleft(), full))
         _add(tree, hop, full, messages)
+    for entry in audit:
+        tree.add(_audited(entry, full))
     if found.output is not None:
         tree.add(_said("output", found.output, full))
     console().print(tree)
@@ -72,6 +80,20 @@ def _add(parent: Tree, hop: Hop, full: bool, messages: bool) -> None:
     branch = parent.add(label)
     for child in hop.children:
         _add(branch, child, full, messages)
+
+
+def _audited(entry: dict[str, Any], full: bool) -> Text:
+    """A refusal, a hold or a verdict, none of which the call's own row shows."""
+    label = Text.assemble((cell(entry["action"]), "yellow"), " ", cell(entry["subject"]))
+    if entry["rule"]:
+        label.append(f"  rule {cell(entry['rule'])}", "dim")
+    elif entry["key"]:
+        label.append(f"  by {cell(entry['key'])}", "dim")
+    if entry["action"] == "approval_requested" and (held := entry["held"]):
+        label.append("\n").append(_said(held.get("name") or "details", held.get("details"), full))
+        for reason in held.get("reasons") or ():
+            label.append("\n").append(_said("reason", reason, full))
+    return label
 
 
 def _gist(message: Json) -> Json:

@@ -32,12 +32,13 @@ async def test_a_run_that_was_stopped_refused_or_held_is_not_done(site, upstream
         assert (await site.chat(run=run, body={"model": "other"})).status == 403
     await site.chat(run="recovered")
     held = {
-        run: (await site.chat(run, run=run, body=REFUND)).json for run in ("held", "approved", "rejected")
+        run: (await site.chat(run, run=run, body=REFUND)).json
+        for run in ("held", "approved", "late", "rejected")
     }
-    for run in "approved", "rejected":
+    for run in "approved", "late", "rejected":
         [approval] = held[run]["error"]["approvals"]
         await site.request(
-            "POST", f"/v1/approvals/{approval}", {"approve": run == "approved"}, key="acme-ops"
+            "POST", f"/v1/approvals/{approval}", {"approve": run != "rejected"}, key="acme-ops"
         )
     assert (await site.chat("approved", run="approved", body=REFUND)).status == 200
     assert (await site.chat("held", run="again", body=REFUND)).status == 403
@@ -49,8 +50,9 @@ async def test_a_run_that_was_stopped_refused_or_held_is_not_done(site, upstream
         "held": ("waiting", "approval_required"),
         "again": ("failed", "approval_required"),
         "approved": ("done", None),
+        "late": ("failed", "approval_unused"),
         "rejected": ("failed", "approval_rejected"),
     }
-    assert await listed(site, "failed") == ["again", "refused", "rejected", "spent"]
+    assert await listed(site, "failed") == ["again", "late", "refused", "rejected", "spent"]
     assert await listed(site, "waiting") == ["held"]
     assert await listed(site, "done") == ["approved", "recovered"]

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 
@@ -75,3 +76,30 @@ async def test_a_policy_warns_of_targets_that_are_never_checked(site):
     site.guard(tools={"send_mail": {"targets": ["to"]}})
     checked = await site.cli("policy", "check")
     assert "`targets` of `send_mail` are never checked" in checked.out + checked.err
+
+
+async def test_a_runs_tree_has_what_was_held_and_the_verdict(site, hold):
+    approval = await hold()
+    approver = {"SLUICEWAY_URL": site.url, "SLUICEWAY_KEY": "acme-ops"}
+    assert (
+        "only when the app asks again" in (await site.cli("approvals", "approve", approval, **approver)).out
+    )
+
+    await site.gateway.redactor.flush()
+    shown = " ".join((await site.cli("runs", "show", "r1")).out.replace("│", "").split())
+    order = [
+        "approval_unused",
+        "llm ",
+        f"approval_requested {approval}",
+        "untrusted `read_mail`",
+        "approved ",
+    ]
+    assert re.search(".*".join(order), shown), shown
+    assert "eve@other.com" not in shown and "\x1b" not in shown
+
+
+async def test_a_policy_warns_that_its_mode_does_not_cover_flow_rules(site):
+    for flow, is_warned in ("enforce", True), ("observe", False):
+        site.guard(mode="observe", flow=flow)
+        checked = await site.cli("policy", "check")
+        assert ("set `flow: observe`" in checked.out + checked.err) == is_warned
