@@ -277,7 +277,7 @@ async def test_the_page_ranks_waste_and_shows_a_billed_tenant_only_its_own_charg
 async def test_a_browser_goes_from_the_ranking_to_the_calls_at_fault(desk, browse):
     await tool_loop(desk, STUCK, agent="订单助手", run="stuck")
     page = await browse(credential="acme-viewer")
-    for name in "Waste", "订单助手", "stuck":
+    for name in "Waste", "订单助手", re.compile("stuck$"):
         await follow(page, name)
     await expect(page.locator("#waste")).to_contain_text("Loop")
     await expect(page.locator(".waterfall").get_by_text("Loop", exact=True)).to_have_count(2)
