@@ -286,7 +286,7 @@ async def test_the_secret_is_rotated_under_a_running_gateway(site, monkeypatch):
     assert (await site.request("PUT", "/v1/state/a/b", "new", key="globex-key")).status == 200
     await site.stop()
     assert (await command(site, "audit", "verify", SLUICEWAY_SECRET=old_secret)).err.endswith(
-        "sealed with.\n"
+        "sealed with. Restore that one.\n"
     )
     with monkeypatch.context() as environment, pytest.raises(SluicewayError, match="sealed with"):
         environment.setenv("SLUICEWAY_SECRET", old_secret)
