@@ -73,7 +73,8 @@ def _threads(duck: "DuckDBPyConnection", whose: dict[str, object], before: int |
         values,
     ).fetchall()
     filters, values = where(whose | {"thread = ?": None})
-    refused = f"FROM run_stops WHERE refusal IS NOT NULL AND {filters} ORDER BY seq DESC LIMIT 100"
+    # A graph's approval looks unused here, and any other belongs to a run that is listed.
+    refused = f"FROM run_stops WHERE refusal <> 'approval_unused' AND {filters} ORDER BY seq DESC LIMIT 100"
     ran = {run[:2] for run in runs}
     refusals = [] if whose["thread = ?"] or before else as_dicts(duck.execute(refused, values))
     refusals = [each for each in refusals if (each["tenant"], each["run_id"]) not in ran][:REFUSALS_SHOWN]
