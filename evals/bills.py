@@ -11,7 +11,7 @@ from sluiceway.policy.tenants import Tenants
 from sluiceway.store.errors import bad_request
 from sluiceway.store.store import Store
 
-COUNTS = ("calls", "input_tokens", "cached_tokens", "output_tokens", "unpriced_calls")
+COUNTS = ("calls", "input_tokens", "cached_tokens", "output_tokens", "estimated_calls", "unpriced_calls")
 NO_DECIMALS = "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF"
 THREE_DECIMALS = "BHD IQD JOD KWD LYD OMR TND"
 

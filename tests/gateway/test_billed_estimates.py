@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 from sluiceway.evals.costs import cost_rows
+from tests.gateway.endpoints.test_media import recording
 from tests.support.bills import YUAN, serve
 from tests.support.upstream import Raw, Say, chunk, json_reply
 
@@ -39,3 +40,17 @@ async def test_a_call_that_is_never_settled_is_charged_for_its_input(site, upstr
     [row] = await cost_rows(site.gateway.store, ["tenant"])
     assert row["cost_usd"] > Decimal("0.03")
     assert row["charge"] == row["input_tokens"] * Decimal("0.00000852") > 0
+
+
+async def test_a_budget_adds_nothing_to_the_charge_at_another_endpoint(site, upstream):
+    site.configure(models={"gpt-4o-transcribe": {"upstream": "main"}})
+    site.policy("globex", billing=YUAN)
+    await serve(site, billing=YUAN, budget={"month": 50})
+    upstream.answer = json_reply({"text": "Hi"})
+
+    for key in "acme-key", "globex-key":
+        await site.openai(key).audio.transcriptions.create(model="gpt-4o-transcribe", file=recording(5))
+
+    capped, free = await cost_rows(site.gateway.store, ["tenant"])
+    assert capped["cost_usd"] > free["cost_usd"]
+    assert capped["charge"] == free["charge"] > 0

@@ -312,7 +312,7 @@ class _PricedTarget(EndpointTarget):
             call.cost_usd = None if more is None or call.cost_usd is None else call.cost_usd + more
         call.usage_source = "reported" if is_known else "estimated"
         if entry.hold.amount and not is_known:
-            call.cost_usd = dollars(entry.hold.amount)
+            entry.likely_cost, call.cost_usd = call.cost_usd, dollars(entry.hold.amount)
         return True
 
     @property

@@ -91,7 +91,7 @@ async def test_a_bill_has_one_currency_and_is_at_cost_only_if_asked(site, clock)
     await call(site)
 
     assert "charges in JPY and USD" in await last_line()
-    assert await last_line("&currency=jpy") == "Total,2027-01,,1,100,0,950,0,3,JPY"
+    assert await last_line("&currency=jpy") == "Total,2027-01,,1,100,0,950,0,0,3,JPY"
     assert (await last_line("&currency=USD")).endswith("0.00,USD")
     assert "only in JPY and USD" in await last_line("&currency=CNY")
 
