@@ -59,7 +59,7 @@ async def open_gateway(
     stamp = stamp_of(config_path)  # taken first, so that an edit during a long start is not missed
     config, stamp, loaded = last_good or LastGood(load_config(config_path), stamp, [])
     policies = PolicyFolder(Path(config.policies))
-    if _starts_empty(config, config_path):
+    if starts_empty(config, config_path):
         with contextlib.suppress(OSError):  # reading it names the fault
             policies.folder.mkdir()
     policies.policies = Policies(loaded)
@@ -72,7 +72,7 @@ async def open_gateway(
         yield gateway
 
 
-def _starts_empty(config: Config, config_path: Path) -> bool:
+def starts_empty(config: Config, config_path: Path) -> bool:
     """Whether tenants are yet to come by API. Once any may exist, a lost folder may have held their rules."""
     is_usual = Path(config.policies) == config_path.absolute().parent / "policies"
     is_new = not (config.database or any(Path(config.data).glob("*")))

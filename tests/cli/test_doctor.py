@@ -312,3 +312,22 @@ async def test_a_server_of_only_responses_is_told_its_api(site):
     site.upstream.answer = answer
     site.configure(upstreams={"own": {"base_url": site.upstream.url}}, models={"*": {"upstream": "own"}})
     assert "Set `api: [responses]`" in (await examine(site, "--connect"))["warning"]["upstreams.own"]
+
+
+async def test_a_new_gateway_for_the_api_with_a_name_from_litellm(site):
+    shutil.rmtree(site.config_path.parent / "policies")
+    pasted = {"model": "openai/gpt-4o", "base_model": "gpt-4o"}
+    site.configure(
+        upstreams={
+            each: site.config["upstreams"]["main"] | {"provider": each} for each in ("openai", "groq")
+        },
+        models={
+            each: pasted | {"upstream": each, "price": {"input": 1, "output": 1}}
+            for each in ("openai", "groq")
+        },
+    )
+
+    found = await examine(site)
+
+    assert not found["fault"]
+    assert found["warning"]["models"].count("Leave `openai/` out of `model`") == 1

@@ -11,6 +11,7 @@ from sluiceway.cli.doctor import files, guards, probes, storage
 from sluiceway.cli.doctor.report import Logged, Report
 from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json
+from sluiceway.gateway.app.gateway import starts_empty
 from sluiceway.policy.registry import PolicyFolder
 from sluiceway.policy.tenants import Tenants
 
@@ -52,7 +53,7 @@ def doctor(config: Path, connect: bool, timeout: float, as_json: bool) -> None:
 async def _examine(report: Report, path: Path, seconds: float | None) -> None:
     config, document, broken = files.check_config(report, path)
     folder = PolicyFolder(Path(config.policies))
-    if ("policies",) not in broken:
+    if ("policies",) not in broken and (folder.folder.exists() or not starts_empty(config, path)):
         with report.checking("policies", "Make the folder, or set `policies` in the config."):
             folder.load()
     tenants = None

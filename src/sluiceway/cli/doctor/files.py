@@ -36,6 +36,8 @@ from sluiceway.policy.yaml_files import Document, KeyPath, expand
 from sluiceway.store.errors import SluicewayError
 
 # tiktoken has no way to look into its cache without downloading, and deleting what is damaged.
+BARE_NAMES = "openai", "azure", "anthropic"
+"""Providers whose own name is never part of a model's, as it is in LiteLLM's config."""
 TOKENIZER_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 TOKENIZER_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
 
@@ -163,6 +165,9 @@ def check_prices(report: Report, models: list[Destination]) -> None:
                 remedy = "another `base_model`, or `price`," if base else "`price`"
                 free = "For a free model, that is {input: 0, output: 0}."
                 report.add("fault", "prices", f"{unpriced(name, remedy)} {free}")
+        elif (own := to.provider.name) in BARE_NAMES and to.model.startswith(f"{own}/"):
+            advice = f"Leave `{own}/` out of `model`, unless a proxy there needs it."
+            report.add("warning", "models", f"{name} is sent with its prefix. {advice}")
     if not report.count("warning", "prices"):
         report.passed("prices", "Each model that the config or a policy names has a price.")
 
