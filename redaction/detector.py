@@ -2,10 +2,13 @@
 
 import functools
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import re2
 
+from sluiceway.redaction.errors import TooManyValues
 from sluiceway.redaction.names.finder import are_loaded, find_names, models
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.redaction.prefilter import Prefilter
@@ -46,8 +49,9 @@ _NUMBERS = frozenset({"PHONE", "CARD", "IBAN", "SSN", "CN_ID", "BIRTH_DATE", "BA
 
 
 class Detector:
-    def __init__(self, settings: PiiSettings, *, names: bool = True) -> None:
-        """Without `names`, only the rules run, and a name needs a cue."""
+    def __init__(self, settings: PiiSettings, *, names: bool = True, most: int = sys.maxsize) -> None:
+        """Without `names`, only the rules run, and a name needs a cue. Past `most` values, it refuses."""
+        self._most = most
         self.entities = frozenset(ENTITIES if "*" in settings.entities else settings.entities)
         self._names = names and "PERSON" in self.entities
         self._own = [(pattern.name, pattern.compiled()) for pattern in settings.patterns]
@@ -70,12 +74,18 @@ class Detector:
             raise WouldBlock
         spans = list(self._own_spans(text)) if self._own else []
         for each in suspected:
-            spans += self._told_by_headers(text) if each[0] is HEADER else recognised(*each)
+            found = self._told_by_headers(text) if each[0] is HEADER else recognised(*each)
+            spans += islice(found, self._most)
+            self.check_count(len(spans))
         if len(spans) > 1:
             spans = _addresses_apart(text, spans)
         if self._names:
             spans += find_names(text)
         return self.maskable(text, spans)
+
+    def check_count(self, values: int) -> None:
+        if values >= self._most:
+            raise TooManyValues
 
     def maskable(self, text: str, spans: list[Span]) -> list[Span]:
         """Without allowed values, and without placeholders, so that masking twice changes nothing."""

@@ -120,7 +120,8 @@ class Document:
         return self._texts[at][start - self._starts[at] : end - self._starts[at]]
 
     def _scan(self, leaves: Leaves, find: Find) -> Findings:
-        spans, starts, detector = self._found_by(find), self._starts, self._detector
+        starts, detector = self._starts, self._detector
+        spans = self._found_by(find, detector.check_count)
         if told := _told(leaves):
             wholes = [Span(starts[at], starts[at + 1] - 1, kind) for at, kind in _settled(told)]
             spans += detector.maskable(
@@ -135,7 +136,7 @@ class Document:
                 guesses.append(Span(start, end, "PERSON"))
         return Findings(sure, merged([*sure, *guesses]) if guesses else sure)
 
-    def _found_by(self, find: Find) -> list[Span]:
+    def _found_by(self, find: Find, check_count: Callable[[int], None] | None = None) -> list[Span]:
         """Spans of the views as spans of the source, cut where a tenant's pattern ran from text to text."""
         starts, result = self._starts, []
         if self._views is None:
@@ -154,6 +155,8 @@ class Document:
                     if start < following - 1:
                         result.append(Span(start, min(end, following - 1), span.type))
                     start = following
+            if check_count:
+                check_count(len(result))
         return result
 
     def _without_nuls(self) -> Iterator[tuple[int, View]]:

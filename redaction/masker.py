@@ -13,6 +13,7 @@ from sluiceway.redaction.blobs import without_blobs
 from sluiceway.redaction.cache import Cache
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document, Findings
+from sluiceway.redaction.errors import MOST_VALUES, TooManyValues
 from sluiceway.redaction.history import History
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.leaves import LONG_TEXT
@@ -100,7 +101,7 @@ class Masker:
     """Its methods may run on the event loop and in threads at once."""
 
     def __init__(self) -> None:
-        self.detector = functools.lru_cache(maxsize=1024)(Detector)
+        self.detector = functools.lru_cache(maxsize=1024)(functools.partial(Detector, most=MOST_VALUES))
         self._scans = Cache[_Scan](SCANS_BYTES)
         self._openings = Cache[_Scan](OPENINGS_BYTES)
         self._sent = Cache[Sent](SENT_BYTES)
@@ -155,7 +156,15 @@ class Masker:
     def for_upstream(self, scope: Scope, known: Known, request: Request, history: History) -> Upstream:
         """Learn from every part before any is masked, since a cue may come after the first mention."""
         documents: dict[int, Document] = {}
-        scans = [scan or self._scan(scope, request, at, documents) for at, scan in enumerate(request.scans)]
+        values = 0
+
+        def scanned(at: int) -> _Scan:
+            nonlocal values
+            scan = self._scan(scope, request, at, documents)
+            self.detector(scope.settings).check_count(values := values + len(scan.findings.detected))
+            return scan
+
+        scans = [scan or scanned(at) for at, scan in enumerate(request.scans)]
         for scan in scans:
             if scan.lessons and scan.taught is not known.identity:
                 for lesson in scan.lessons:
@@ -195,7 +204,16 @@ class Masker:
 
         `sources` must come from `encode`. A caller's own bytes could repeat a key, and hide its first value.
         """
-        documents = [self._document(scope, without_blobs(decode(source))) for source in sources]
+        documents, values = [], 0
+        for source in sources:
+            value = without_blobs(decode(source))
+            try:
+                document = self._document(scope, value)
+                self.detector(scope.settings).check_count(values + len(document.detected))
+            except TooManyValues:
+                document = self._document(scope, _left_out(value))
+            documents.append(document)
+            values += len(document.detected)
         for document in documents:
             document.teach(known)
             known.guess(document.guesses())
@@ -242,6 +260,11 @@ class Masker:
         if document.detected:
             with self._hits_lock:
                 self._hits.update((scope.keys.tenant, span.type) for span in document.detected)
+
+
+def _left_out(value: Json) -> Json:
+    note = f"[left out: over {MOST_VALUES:,} personal values]"
+    return {"role": value["role"], "content": note} if isinstance(value, dict) and "role" in value else note
 
 
 def _echoes(

@@ -338,3 +338,26 @@ async def test_a_signed_url_keeps_its_signature(reversible, upstream):
     await reversible.chat([image, {"type": "text", "text": ANN}])
 
     assert upstream.requests[0].body["messages"][0]["content"][0] == image
+
+
+@pytest.mark.parametrize("messages", [1, 3])
+@pytest.mark.parametrize("mode", ["reversible", "allow"])
+async def test_too_many_values_are_neither_sent_unmasked_nor_stored(
+    site, upstream, monkeypatch, mode, messages
+):
+    monkeypatch.setattr("sluiceway.redaction.masker.MOST_VALUES", 25)
+    site.policy("acme", pii={"upstream": mode})
+    await site.start()
+    texts = [" ".join(f"u{n}@example.com" for n in range(at, 30, messages)) for at in range(messages)]
+
+    reply = await site.chat(body={"messages": [{"role": "user", "content": each} for each in texts]})
+
+    if mode == "reversible":
+        assert (reply.status, upstream.requests) == (413, [])
+        assert "personal values" in reply.json["error"]["message"]
+    else:
+        assert reply.status == 200
+        await site.gateway.redactor.flush()
+        stored = str(await site.sql("FROM messages"))
+        assert stored.count("[left out: over 25 personal values]") == 1
+        assert "example.com" not in stored
