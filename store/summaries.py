@@ -19,14 +19,18 @@ END = 2**62
 PART_BITS = 18
 """As in the macro `part_of`."""
 MOST_STRETCHES = 48
+MOST_WAITING_PARTS = 2
 
 
-def summarise(duck: "DuckDBPyConnection") -> None:
-    """Add the parts that have been loaded in full since the last time."""
+def summarise(duck: "DuckDBPyConnection", is_crowded: bool = False) -> None:
+    """Add the parts that have been loaded in full since the last time.
+
+    Each takes some 90 MB for a moment, so a crowded process lets a few wait. Queries read those in full.
+    """
     [(first, before)] = duck.execute(
         "SELECT part_of(before_seq), part_of(seq + 1) FROM summarised, loading"
     ).fetchall()
-    for part in range(first, before):
+    for part in range(first, before - MOST_WAITING_PARTS * is_crowded):
         low, high = f"start_of({part:d})", f"start_of({part + 1:d})"
         for table in SUMMARIES:
             duck.execute(f"INSERT INTO {table} FROM {table}_of({low}, {high})")

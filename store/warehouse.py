@@ -67,6 +67,8 @@ class WarehouseDamaged(SluicewayError):
 class Warehouse:
     def __init__(self, db: Database, path: Path, keyring: Keyring) -> None:
         self.path = path
+        self.is_crowded = False
+        """The process has many calls open, and so little memory to spare."""
         self._spill = Path(f"{path}.tmp")  # DuckDB would make it for anybody to read
         self._db = db
         self._keyring = keyring
@@ -195,7 +197,7 @@ class Warehouse:
             elif (position := tables.position(duck, self._installation)) != after:
                 return position  # another process got there first
             tables.make_private_log(path)
-            tables.add(duck, page, reaches, scratch=self.path.with_suffix(".page"))
+            tables.add(duck, page, reaches, self.path.with_suffix(".page"), self.is_crowded)
             duck.commit()
         return reaches
 

@@ -48,7 +48,7 @@ def create(duck: "DuckDBPyConnection", installation: str) -> None:
     duck.execute(f"INSERT INTO loading VALUES ('{_source(installation)}', 0)")
 
 
-def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path) -> None:
+def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path, is_crowded: bool) -> None:
     rows: defaultdict[str, list[Row]] = defaultdict(list)
     for row in page:
         _, table, _, body = row
@@ -69,7 +69,7 @@ def add(duck: "DuckDBPyConnection", page: list[Row], reaches: int, scratch: Path
     finally:
         scratch.unlink(missing_ok=True)
     duck.execute(f"UPDATE loading SET seq = {reaches:d}")
-    summarise(duck)
+    summarise(duck, is_crowded)
 
 
 def make_private_log(path: Path) -> None:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 RELOAD_SECONDS = 0.5
 LOAD_SECONDS = 10
 """A load costs a tenth of a second however little it adds. Commands load what is pending themselves."""
+CROWDED_CALLS = 500
 TEMPORAL_SECONDS = 2
 BATCH_SECONDS = 60
 EVIDENCE_SECONDS = 60
@@ -157,5 +158,7 @@ class BackgroundJobs:
         await self._notices.send_due(self._gateway.config.approval_webhook)
 
     async def _load_warehouse(self) -> None:
+        calls = sum(each.in_flight for each in self._gateway.limiter.traffic.values())
+        self._store.warehouse.is_crowded = calls >= CROWDED_CALLS
         if (await self._store.warehouse.backlog())[0]:
             await self._store.warehouse.load(patience=1)

@@ -12,20 +12,21 @@ from sluiceway.evals.trajectory import trajectory
 from sluiceway.gateway.admin.console import routing, waterfall
 from sluiceway.policy.erasure import erase
 from sluiceway.store.deleting import purge
-from sluiceway.store.records.base import Purge, append, now
+from sluiceway.store.records.base import Purge, append, new_id, now
 from sluiceway.store.records.calls import Call
 from sluiceway.store.records.content import Capture
 from sluiceway.store.records.labels import Label
 from sluiceway.store.records.runs import RunUpdate
 from tests.evals.recording import message, record
+from tests.support.site import eventually
 
 PART = 2**18
 PARTS = 10
+SKIP = f"UPDATE records SET seq = (seq / {PART} + 1) * {PART} WHERE seq = (SELECT max(seq) FROM records)"
 
 
 async def skip_to_next_part(store):
-    sql = f"UPDATE records SET seq = (seq / {PART} + 1) * {PART} WHERE seq = (SELECT max(seq) FROM records)"
-    await store.db.write(lambda tx: tx.run(sql))
+    await store.db.write(lambda tx: tx.run(SKIP))
 
 
 @pytest.fixture
@@ -147,3 +148,27 @@ async def test_a_thread_is_whole_across_summaries_and_erasure_clears_its_hashes(
     assert await desk.sql(hashes) == []
     page = await desk.admin.get(f"/console/users?user={user_id}")
     assert (page.status, "A1?" in page.text) == (200, False)
+
+
+async def test_a_crowded_process_puts_off_two_summaries_and_its_figures_stay_whole(site, monkeypatch):
+    monkeypatch.setattr("sluiceway.gateway.app.jobs.LOAD_SECONDS", 0.05)
+    monkeypatch.setattr("sluiceway.gateway.app.jobs.CROWDED_CALLS", 0)
+    await site.start()
+    store = site.gateway.store
+    await eventually(lambda: store.warehouse.is_crowded)
+
+    async def summarised_after_a_part():
+        call = Call(tenant="acme", run_id="r", call_id=new_id("call"), started_at=now())
+
+        def skip(tx):
+            append(tx, [call])
+            tx.run(SKIP)
+
+        await store.db.write(skip)
+        return (await site.sql("SELECT part_of(before_seq) AS parts FROM summarised"))[0]["parts"]
+
+    assert [await summarised_after_a_part() for _ in range(3)] == [0, 0, 1]
+    assert [row["calls"] for row in await cost_rows(store, ["tenant"])] == [3]
+    monkeypatch.setattr("sluiceway.gateway.app.jobs.CROWDED_CALLS", 1)
+    await eventually(lambda: not store.warehouse.is_crowded)
+    assert await summarised_after_a_part() == 4
