@@ -229,7 +229,7 @@ class _Writer:
             self.entries.append(entry)
 
     def _audited(self, row: dict[str, Any]) -> None:
-        action, subject, rule = row["action"], row["subject"], row["rule"]
+        action, subject, rule = row["action"].removeprefix("shared_"), row["subject"], row["rule"]
         if action == "denied":
             self.entries.append(Entry("refused", row["agent"], subject, rule=rule))
         elif action == "approval_requested":

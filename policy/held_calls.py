@@ -58,6 +58,7 @@ _REFUSALS = {
         ("released", "used"), (409, "approval_used", "Another request has used the approval {}.")
     ),
 }
+MOST_LATER_RUNS = 20
 _ONE = "tenant = ? AND id = ?"
 _REPLY = "tenant = ? AND request = ?"
 
@@ -134,9 +135,10 @@ class HeldCalls:
             await self._wait(caller, reply.ids, ("approved",), pulse)
             await self._spend(caller, reply.ids, ("approved",), "released", drop)
         except NotApproved as refusal:
-            # An app that began again shares an earlier run's approval. Nothing else shows that it stopped.
+            # An app that began again may meet an earlier run's verdict. Nothing else shows that it stopped.
             is_new = reply.headers.get("x-sluiceway-run") == caller.run_id
-            if is_new and all(row.run_id != caller.run_id for row, _ in await self.find(caller, *reply.ids)):
+            found = await self.find(caller, *reply.ids) if is_new else ()
+            if is_new and all(caller.run_id not in (row.run_id, *held.later_runs) for row, held in found):
                 await self._authority.refuse(caller, refusal, observable=False)
             raise
 
@@ -171,7 +173,7 @@ class HeldCalls:
             if row is None or not caller.may_see(row.user_id):
                 raise not_found("approval")
             if row.current == "pending":
-                self._move(tx, audit_keys, caller, row, verdict, row.expires_at)
+                self._move(tx, keys, audit_keys, caller, row, verdict, row.expires_at)
                 if note:
                     own = keys.for_user(tx, row.user_id)
                     sealed = held_rows.seal(
@@ -228,13 +230,13 @@ class HeldCalls:
         where = f"status = 'pending' AND expires_at <= ? ORDER BY tenant LIMIT {EXPIRED_AT_ONCE}"
         if not (due := await self._db.read(lambda tx: select(tx, where, time.time()))):
             return
-        tenant, audit_keys = due[0].tenant, await self._store.keyring.of(GATEWAY)
+        keys, audit_keys = await self._keys(tenant := due[0].tenant)
 
         def expire(tx: Tx) -> None:
             tx.lock(f"held calls {tenant}")
             for row in select(tx, f"tenant = ? AND {where}", tenant, time.time()):
                 nobody = Caller(tenant=tenant, key=None, run_id=row.run_id)
-                self._move(tx, audit_keys, nobody, row, "expired", row.expires_at)
+                self._move(tx, keys, audit_keys, nobody, row, "expired", row.expires_at)
 
         await self._db.write(expire)
 
@@ -245,7 +247,7 @@ class HeldCalls:
 
     async def _snapshot(self, caller: Caller, ids: Sequence[str], since: float) -> None:
         for row, details in await self.find(caller, *ids):
-            if row.at >= since:  # else an earlier request asked for it
+            if row.at >= since or caller.run_id in details.later_runs:  # else an earlier request asked for it
                 held = what_is_held(details.tool, details.arguments, details.reasons)
                 await self._authority.snapshot(caller, row.id, held)
 
@@ -265,11 +267,16 @@ class HeldCalls:
         tx.lock(f"held calls {caller.tenant}")
         ids: list[str] = []
         for (call, reasons), label in wanted:
-            known = (
-                each.id for each in held_rows.matching(tx, keys, caller, call, asked) if each.id not in ids
-            )
+            known = (each for each in held_rows.matching(tx, keys, caller, call, asked) if each.id not in ids)
+            rule = holding_rule(label, reasons)
             if found := next(known, None):
-                ids.append(found)
+                ids.append(found.id)
+                if asked and _joins(tx, keys.for_user(tx, found.user_id), found, caller.run_id):
+                    chain(
+                        tx,
+                        audit_keys,
+                        self._authority.entry(caller, "shared_approval_requested", found.id, rule),
+                    )
                 continue
             count = "SELECT count(*) FROM held_calls WHERE tenant = ? AND status = 'pending'"
             if tx.all(count, caller.tenant)[0][0] >= MOST_PENDING:
@@ -284,7 +291,6 @@ class HeldCalls:
                 held_rows.seal(keys.for_user(tx, caller.user_id), approval, details),
             )
             tx.run(f"INSERT INTO held_calls VALUES ({marks(row)})", *row)
-            rule = holding_rule(label, reasons)
             chain(tx, audit_keys, self._authority.entry(caller, "approval_requested", approval, rule))
         return ids
 
@@ -317,7 +323,7 @@ class HeldCalls:
         to: Status,
         then: Callable[[Tx], None] | None,
     ) -> None:
-        _, audit_keys = await self._keys(caller.tenant)
+        keys, audit_keys = await self._keys(caller.tenant)
 
         def spend(tx: Tx) -> tuple[Status, list[str]]:
             tx.lock(f"held calls {caller.tenant}")
@@ -325,9 +331,9 @@ class HeldCalls:
             soon = time.time() + FOLLOW_UP_SECONDS
             for row in held_rows.by_ids(tx, caller.tenant, ids):
                 if status == "approved":
-                    self._move(tx, audit_keys, caller, row, to, soon)
+                    self._move(tx, keys, audit_keys, caller, row, to, soon)
                 elif status == "rejected" and row.status == "pending":  # its reply will never be sent
-                    self._move(tx, audit_keys, caller, row, "withdrawn", row.expires_at)
+                    self._move(tx, keys, audit_keys, caller, row, "withdrawn", row.expires_at)
                 elif row.status == "rejected" and row.expires_at > soon:
                     tx.run(f"UPDATE held_calls SET expires_at = ? WHERE {_ONE}", soon, row.tenant, row.id)
             if status == "approved" and then:
@@ -340,12 +346,33 @@ class HeldCalls:
             raise NotApproved(status, which, " ".join(filter(None, notes)))
 
     def _move(
-        self, tx: Tx, audit_keys: TenantKeys, by: Caller, row: HeldCall, status: Status, expires_at: float
+        self,
+        tx: Tx,
+        keys: TenantKeys,
+        audit_keys: TenantKeys,
+        by: Caller,
+        row: HeldCall,
+        status: Status,
+        expires_at: float,
     ) -> None:
         sql = f"UPDATE held_calls SET status = ?, expires_at = ? WHERE {_ONE}"
         tx.run(sql, status, expires_at, row.tenant, row.id)
         if row.status == "pending":
             tx.appended.append(HeldCallSettled(row.tenant, status, time.time() - row.at))
-        inside = msgspec.structs.replace(by, run_id=row.run_id, user_id=row.user_id or None)
+        own = KeysByUser(tx, keys)[row.user_id]
+        later = held_rows.unseal(own, row).later_runs if own else ()
         action = status if status in ("approved", "rejected", "expired") else f"approval_{status}"
-        chain(tx, audit_keys, self._authority.entry(inside, action, row.id))
+        for run_id, named in ((row.run_id, action), *((each, f"shared_{action}") for each in later)):
+            inside = msgspec.structs.replace(by, run_id=run_id, user_id=row.user_id or None)
+            chain(tx, audit_keys, self._authority.entry(inside, named, row.id))
+
+
+def _joins(tx: Tx, keys: TenantKeys, row: HeldCall, run_id: str) -> bool:
+    """Note that one more run waits for an approval. Returns whether that is new."""
+    details = held_rows.unseal(keys, row)
+    runs = details.later_runs
+    if row.status != "pending" or run_id in (row.run_id, *runs) or len(runs) == MOST_LATER_RUNS:
+        return False
+    sealed = held_rows.seal(keys, row.id, msgspec.structs.replace(details, later_runs=(*runs, run_id)))
+    tx.run(f"UPDATE held_calls SET sealed = ? WHERE {_ONE}", sealed, row.tenant, row.id)
+    return True

@@ -26,6 +26,8 @@ class Details(msgspec.Struct, frozen=True):
     reasons: list[Reason]
     note: str = ""
     """Why it was rejected."""
+    later_runs: tuple[str, ...] = ()
+    """Those that wait for it too, as when an application has begun again."""
 
 
 class HeldCall(msgspec.Struct, frozen=True):

@@ -7,6 +7,7 @@ CREATE OR REPLACE MACRO call_failed(status, error) AS status >= 400 OR error IS 
 -- A call that is refused or held makes no row in the ledger, so only the audit log shows what stopped a run.
 -- Being refused some state, or somebody else's approval, stops nothing.
 -- A call that is approved after the app has stopped waiting is not made until the app asks for it again.
+-- A run that waits for an earlier run's approval has a `shared_` copy of each of its events.
 CREATE OR REPLACE VIEW run_stops AS
 SELECT
     tenant, run_id, user_id, seq, happened_at, subject,
@@ -19,7 +20,7 @@ SELECT
         WHEN regexp_full_match(subject, '[a-z]+(_[a-z]+)+') THEN subject
         ELSE 'permission_denied'
     END AS refusal
-FROM audit
+FROM (SELECT * REPLACE (regexp_replace(action, '^shared_', '') AS action) FROM audit)
 WHERE (action IN ('denied', 'approved', 'rejected', 'expired') OR starts_with(action, 'approval_'))
     AND NOT regexp_matches(coalesce(rule, ''), '(^|\.)state\.|^keys\.approver$')
 QUALIFY action NOT IN ('approval_released', 'approval_used');

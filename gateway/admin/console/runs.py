@@ -50,7 +50,9 @@ FEWEST_PLACES = 500
 """On a busy machine, the first page takes the longer time rather than read fewer."""
 MOST_WORDS = 10
 CALLS = "(SELECT *, local_time(started_at, utc_offset_minutes) AS local_started_at FROM ledger)"
-HELD = "SELECT min(seq) FROM run_stops WHERE opens <> 0 GROUP BY tenant, subject HAVING sum(opens) > 0"
+HELD = (
+    "SELECT min(seq) FROM run_stops WHERE opens <> 0 GROUP BY tenant, run_id, subject HAVING sum(opens) > 0"
+)
 
 Query = tuple[str, list[object]]
 Amounts = dict[str, Decimal | None]

@@ -48,11 +48,16 @@ async def test_a_run_that_was_stopped_refused_or_held_is_not_done(site, upstream
         "refused": ("failed", "permission_denied"),
         "recovered": ("done", None),
         "held": ("waiting", "approval_required"),
-        "again": ("failed", "approval_required"),
+        "again": ("waiting", "approval_required"),
         "approved": ("done", None),
         "late": ("failed", "approval_unused"),
         "rejected": ("failed", "approval_rejected"),
     }
-    assert await listed(site, "failed") == ["again", "late", "refused", "rejected", "spent"]
-    assert await listed(site, "waiting") == ["held"]
+    assert await listed(site, "failed") == ["late", "refused", "rejected", "spent"]
+    assert await listed(site, "waiting") == ["again", "held"]
     assert await listed(site, "done") == ["approved", "recovered"]
+
+    [shared] = held["held"]["error"]["approvals"]
+    await site.request("POST", f"/v1/approvals/{shared}", {"approve": True}, key="acme-ops")
+    assert (await site.chat("held", run="again", body=REFUND)).status == 200
+    assert (await statuses(site))["again"] == ("done", None)
