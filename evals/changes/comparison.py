@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 SIGNIFICANCE = 0.05
+FEWEST_CLUSTERS = 6
+"""With fewer, the test is not significant even if every one of them breaks."""
 
 
 class Side(msgspec.Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from sluiceway.evals.scoring.routes import score_routes
-from tests.evals.desk import CALL_COST, ask, by_keyword, command, supervisor, write_rows
+from tests.evals.desk import CALL_COST, ROWS, ask, by_keyword, command, supervisor, write_rows
 from tests.evals.recording import labels
 from tests.support.environment import shared_path
 from tests.support.stored_text import places_showing
@@ -72,6 +72,32 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
     assert "Worse: -33.3 points" in compared.out
     assert "0 fixed, 8 broken; p = 0.0078" in compared.out
     assert "refunds question 7" in compared.out
+
+
+@pytest.mark.parametrize(("threads", "code"), [(5, 1), (6, 0)])
+async def test_a_set_too_small_to_test_fails_the_comparison_when_accuracy_falls(site, threads, code):
+    site.configure(
+        graphs={"support": {"versions": {"v1": supervisor(), "v2": supervisor(instruction="careless")}}}
+    )
+    rows = [row | {"thread": f"c{n // 3}", "reply": "Done."} for n, row in enumerate(ROWS[:16])]
+    file = write_rows(site, rows[: threads * 3])
+    for version in "v1", "v2":
+        await command(site, "eval", "run", file, "--tenant", "acme", "--version", version, "--router-only")
+    options = "--labels", file, "--fail-if-worse"
+
+    fell = await command(site, "eval", "compare", "v1", "v2", *options)
+    rose = await command(site, "eval", "compare", "v2", "v1", *options)
+
+    assert (fell.code, "too small to tell" in fell.err) == (code, bool(code))
+    assert "0 fixed, 5 broken" in fell.out
+    assert "does not show that it is as good" in fell.out
+    assert (rose.code, "does not show" in rose.out) == (0, False)
+
+
+async def test_a_refused_batch_name_says_which_letters_are_allowed(site):
+    refused = await command(site, "eval", "run", write_rows(site), "--batch", "新版")
+
+    assert (refused.code, "A-Z, a-z, 0-9" in refused.err) == (2, True)
 
 
 async def test_runs_that_fail_say_why_and_are_never_right(site, upstream):

@@ -32,7 +32,11 @@ from sluiceway.evals.selection import Selection
 @click.argument("after")
 @shared.labels_option
 @shared.model_labels_option
-@click.option("--fail-if-worse", is_flag=True, help="Exit 1 if AFTER is significantly less accurate.")
+@click.option(
+    "--fail-if-worse",
+    is_flag=True,
+    help="Exit 1 if AFTER is significantly less accurate, or less accurate on a set too small to test.",
+)
 @shared.selecting("tenant", "graph", "since", "until")
 @shared.rules_options
 @json_option
@@ -84,6 +88,11 @@ def compare(
     if fail_if_worse and result.verdict == "worse":
         raise GateFailed(
             f"It broke {count(result.broken, 'route')} and fixed {result.fixed:,} (p = {result.p_value:.2g})."
+        )
+    if fail_if_worse and result.clusters < comparison.FEWEST_CLUSTERS and round(result.change or 0, 9) < 0:
+        raise GateFailed(
+            f"Accuracy fell, and the set is too small to tell whether by chance. The test needs at least"
+            f" {comparison.FEWEST_CLUSTERS} conversations or lone inputs, and has {result.clusters}."
         )
 
 
@@ -141,6 +150,11 @@ def _print_comparison(result: comparison.Comparison) -> None:
         f" {result.fixed:,} fixed, {result.broken:,} broken; p = {result.p_value:.2g}.",
         "bold",
     )
+    if result.verdict == "no clear difference" and result.broken > result.fixed:
+        say(
+            f"That does not show that it is as good: a verdict needs at least {comparison.FEWEST_CLUSTERS}"
+            " broken conversations or lone inputs. Label more, or gate with `eval run --min-accuracy`."
+        )
     for change in "broken", "fixed":
         section(
             change.capitalize(),

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 def batch_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", text):
-        raise ValueError("Use at most 40 letters, digits, `_` and `-`.")
+        raise ValueError("Use at most 40 of A-Z, a-z, 0-9, `_` and `-`, since the name goes into run ids.")
     return text
 
 
