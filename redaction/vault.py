@@ -32,6 +32,8 @@ MEMORY_BYTES = 48 << 20
 LONE_CALL_BYTES = 8 << 20
 PLACES_AT_ONCE = 500
 ROWS_AT_ONCE = 200
+FIRST_ROWS, MOST_ROWS, WRITE_SECONDS = 8, 48, 0.002
+"""For a transaction on SQLite."""
 ROW_BYTES = 100
 """The length of text that costs about as much to handle as one row."""
 
@@ -253,10 +255,24 @@ def write_rows(tx: Tx, keys: TenantKeys, rows: Sequence[Row], turns: Sequence[Ro
 
 
 async def save(db: Database, keys: TenantKeys, rows: Sequence[Row], turns: Sequence[Row] = ()) -> None:
-    """A few at a time, so that other calls' writes get their turn."""
-    for start in range(0, len(rows) or len(turns), ROWS_AT_ONCE):
-        some, is_last = rows[start : start + ROWS_AT_ONCE], start + ROWS_AT_ONCE >= len(rows)
-        await db.write(functools.partial(write_rows, keys=keys, rows=some, turns=turns if is_last else ()))
+    """A few at a time, so that other calls' writes get their turn.
+
+    SQLite writes on the event loop. While a thread is masking, each row there waits for the interpreter
+    several times, and takes a hundred times as long. So the last transaction's time sets the next one's size.
+    """
+
+    def write(some: Sequence[Row], turns: Sequence[Row], tx: Tx) -> float:
+        began = time.monotonic()
+        write_rows(tx, keys, some, turns)
+        return time.monotonic() - began
+
+    done, size = 0, FIRST_ROWS if db.has_one_writer else ROWS_AT_ONCE
+    while done < len(rows) or turns:
+        some, done = rows[done : done + size], done + size
+        last, turns = (turns, ()) if done >= len(rows) else ((), turns)
+        seconds = await db.write(functools.partial(write, some, last))
+        if db.has_one_writer:
+            size = min(2 * size, MOST_ROWS) if seconds < WRITE_SECONDS else max(size // 4, 1)
 
 
 def _opened(plain: bytes) -> list[str]:

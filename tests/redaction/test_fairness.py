@@ -109,7 +109,10 @@ async def test_what_another_replica_adds_or_retention_takes_is_noticed(store, re
     assert (await redactor.restorer(scope())).value([theirs, newer]) == [theirs, "c@example.com"]
 
 
-async def test_many_captured_values_are_written_a_few_at_a_time(store, redactor, scope, monkeypatch):
+@pytest.mark.parametrize(("seconds", "most"), [(60, vault.MOST_ROWS), (0, vault.FIRST_ROWS)])
+async def test_many_values_are_written_a_few_at_a_time_and_fewer_while_writes_are_slow(
+    store, redactor, scope, monkeypatch, seconds, most
+):
     sizes, write_rows = [], vault.write_rows
 
     def noting(tx, keys, rows, turns=()):
@@ -117,9 +120,10 @@ async def test_many_captured_values_are_written_a_few_at_a_time(store, redactor,
         write_rows(tx, keys, rows, turns)
 
     monkeypatch.setattr(vault, "write_rows", noting)
+    monkeypatch.setattr(vault, "WRITE_SECONDS", seconds)
     redactor.snapshot(scope(upstream="allow"), "s1", [f"user{n}@example.com" for n in range(500)])
     await redactor.flush()
-    assert (sum(sizes), max(sizes)) == (500, vault.ROWS_AT_ONCE)
+    assert (sum(sizes), max(sizes)) == (500, most if store.db.has_one_writer else vault.ROWS_AT_ONCE)
 
 
 async def test_calls_get_a_turn_between_many_tenants_batches(store, redactor, scope, monkeypatch):
