@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ import duckdb
 import psutil
 
 from benchmarks import traffic
+from benchmarks.ports import reserved_port
 from sluiceway.gateway.app.jobs import LOAD_SECONDS
 from sluiceway.policy.identity import key_digest
 
@@ -32,11 +32,6 @@ EVERYTHING_ON = {"budget": {"day": 10**5, "month": 10**6}, "limits": {"requests_
 REVERSIBLE = EVERYTHING_ON | {"pii": {"upstream": "reversible"}}
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def bearer(key: str) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"}
 
@@ -49,7 +44,7 @@ class Server:
     """Sent in turn."""
     share: float = 1
     """Of a round's requests. A slow gateway gets fewer, so that each takes about as long."""
-    port: int = field(default_factory=free_port)
+    port: int = field(default_factory=reserved_port)
     """0 where the server picks its own."""
     path: str = "/v1/chat/completions"
     model: str = traffic.MODEL

@@ -3,11 +3,13 @@
 import asyncio
 import functools
 import os
+import socket
 import sys
 from subprocess import PIPE
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from tests.support.processes import python
 from tests.support.upstream import json_reply
 
@@ -50,3 +52,16 @@ async def test_a_forked_process_behaves_like_a_new_interpreter(tmp_path, code):
     assert await outcome(python) == await outcome(
         functools.partial(asyncio.create_subprocess_exec, sys.executable)
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a server share a bound port")
+def test_a_reserved_port_stays_taken_until_and_after_its_server_listens():
+    address = "127.0.0.1", reserved_port()
+
+    for _ in range(2):
+        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+            stranger.bind(address)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+        with socket.create_server(address):
+            assert reserved_port() != address[1]

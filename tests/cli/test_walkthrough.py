@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from sluiceway.store.records.base import now
-from tests.support.environment import free_port
 from tests.support.stored_text import places_showing
 from tests.support.upstream import Say
 
@@ -57,7 +57,7 @@ async def test_two_tenants_are_masked_and_charged_back(tmp_path, upstream):
     upstream.answer = provider
     (tmp_path / "app.py").write_text(APP)
     shell = await asyncio.create_subprocess_exec(
-        *("bash", "-ec", script(upstream.url, free_port())),
+        *("bash", "-ec", script(upstream.url, reserved_port())),
         cwd=tmp_path,
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
         stdout=asyncio.subprocess.PIPE,

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+from benchmarks.ports import reserved_port
 from sluiceway.cli.main import main
 from sluiceway.gateway.app.gateway import open_gateway
 from sluiceway.gateway.app.routes import serving
 from sluiceway.gateway.http.server import listen
-from tests.support.environment import free_port
 from tests.support.site import eventually
 from tests.support.upstream import Say
 
@@ -44,7 +44,7 @@ class Reader:
     def __init__(self, servers):
         self.servers = servers
         self.variables = {}
-        self.port, self.agent_port = free_port(), free_port()
+        self.port, self.agent_port = reserved_port(), reserved_port()
         text = PAGE.read_text().replace("8400", str(self.port)).replace("9001", str(self.agent_port))
         self.blocks = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
 

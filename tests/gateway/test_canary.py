@@ -5,10 +5,11 @@ import contextlib
 import itertools
 import json
 
+from benchmarks.ports import reserved_port
 from tests.policy.commands import command
 from tests.support.a2a_agents import Town
 from tests.support.collector import Collector
-from tests.support.environment import connect_sqlite, free_port
+from tests.support.environment import connect_sqlite
 from tests.support.site import ADMIN_TOKEN, EVERYTHING
 from tests.support.stored_text import places_showing
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply, sse
@@ -179,7 +180,7 @@ async def test_no_canary_is_in_any_file_table_log_span_or_metric(site, upstream)
             "supervisor": {"model": "fast", "members": {"helper": {"description": "Helps", "model": "fast"}}}
         }
         site.configure(
-            upstreams={"dead": {"base_url": f"http://127.0.0.1:{free_port()}", "retries": 0}},
+            upstreams={"dead": {"base_url": f"http://127.0.0.1:{reserved_port()}", "retries": 0}},
             models={"dead": {"upstream": "dead"}},
             graphs={"team": team, "failing": {"python": "failing:graph"}},
         )

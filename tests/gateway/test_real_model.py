@@ -8,15 +8,16 @@ import re
 import aiohttp
 import pytest
 
+from benchmarks.ports import reserved_port
 from tests.support.apis import Client
-from tests.support.environment import free_port, program
+from tests.support.environment import program
 from tests.support.site import eventually
 
 
 @pytest.mark.slow
 async def test_the_ledger_equals_llama_cpps_own_counts(site):
     model = os.environ.get("SLUICEWAY_TEST_GGUF") or pytest.skip("SLUICEWAY_TEST_GGUF names no model file")
-    origin = f"http://127.0.0.1:{(port := free_port())}"
+    origin = f"http://127.0.0.1:{(port := reserved_port())}"
     options = (
         "--host",
         "127.0.0.1",

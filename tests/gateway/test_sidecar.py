@@ -9,13 +9,14 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from benchmarks.ports import reserved_port
 from sluiceway.cli.main import main
 from sluiceway.cli.sidecar import sidecar
 from sluiceway.gateway.app.routes import serving
 from sluiceway.gateway.app.sidecar import open_sidecar
 from sluiceway.gateway.http.server import listen
 from sluiceway.store.errors import SluicewayError
-from tests.support.environment import files_holding, free_port
+from tests.support.environment import files_holding
 from tests.support.frameworks import agents_app, recorded_runs, run_agents, scripted_model
 from tests.support.processes import python
 from tests.support.site import HELLO, UPSTREAM_KEY, eventually
@@ -155,7 +156,7 @@ async def test_the_kubernetes_example_probes_and_finishes_its_streams(
     site, configure, monkeypatch, database_url
 ):
     pod = yaml.safe_load(MANIFEST.read_text())["spec"]["template"]["spec"]
-    [container], port = pod["initContainers"], free_port()
+    [container], port = pod["initContainers"], reserved_port()
     secret = {"upstream-key": UPSTREAM_KEY, "database": database_url, "secret": "a long secret for tests"}
     for each in container["env"]:
         monkeypatch.setenv(

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from sluiceway.gateway.upstreams.retries import retry_wait
-from tests.support.environment import free_port
 from tests.support.site import UPSTREAM_KEY
 from tests.support.upstream import Raw, Say, chunk, json_reply, sse
 
@@ -175,7 +175,7 @@ async def test_a_fallback_that_the_policy_denies_is_not_used(site, upstream):
 
 
 async def test_a_dead_upstream_is_named_and_costs_nothing(site):
-    site.configure(upstreams={"main": {"base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 1}})
+    site.configure(upstreams={"main": {"base_url": f"http://127.0.0.1:{reserved_port()}/v1", "retries": 1}})
     await site.start()
 
     reply = await site.chat()

@@ -9,8 +9,9 @@ import subprocess
 import pytest
 import yaml
 
+from benchmarks.ports import reserved_port
 from grafana.__main__ import FOLDER
-from tests.support.environment import free_port, program
+from tests.support.environment import program
 from tests.support.mcp_servers import connect, crm, over_http
 from tests.support.processes import python
 from tests.support.prometheus import running_prometheus
@@ -41,7 +42,7 @@ async def until(demo, check):
 @pytest.fixture
 async def demo(site, tmp_path):
     """The `site`'s means of asking, turned on the demo's folder and gateway, which is still starting."""
-    site.folder, port = tmp_path / "demo", free_port()
+    site.folder, port = tmp_path / "demo", reserved_port()
     site.config_path, site.url = site.folder / "sluiceway.yaml", f"http://127.0.0.1:{port}"
     with site.log_path.open("wb") as log:
         site.process = await python(

@@ -5,9 +5,10 @@ import contextlib
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from sluiceway import END, CallFailed, Graph, Remote, Text, flow, node, then
 from tests.support.a2a_agents import Town
-from tests.support.environment import connect_sqlite, free_port
+from tests.support.environment import connect_sqlite
 from tests.support.site import eventually
 
 
@@ -121,7 +122,7 @@ async def test_cancelling_the_run_cancels_its_task(site, serve, town):
 
 
 async def test_a_dead_agent_takes_the_error_edge(site, run):
-    site.configure(agents={"billing": {"url": f"http://127.0.0.1:{free_port()}"}})
+    site.configure(agents={"billing": {"url": f"http://127.0.0.1:{reserved_port()}"}})
     sorry = node(lambda: "Sorry.", writes="output")
     graph = Graph(Text, flow({Remote("billing"): then(END, on_error={CallFailed: sorry}), sorry: END}))
     assert (await run(graph)).output == "Sorry."

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.environment import free_port
+from benchmarks.ports import reserved_port
 from tests.support.processes import python
 from tests.support.site import eventually, key_entry
 from tests.support.upstream import Say
@@ -100,7 +100,7 @@ async def test_the_programs_of_other_frameworks(released, either_site, upstream)
 async def test_the_chain_of_agents(released, either_site, upstream):
     site, folder = either_site, released / "a2a_chain"
     config = yaml.safe_load((folder / "sluiceway.yaml").read_text())
-    ports = {name: str(free_port()) for name in config["agents"]}
+    ports = {name: str(reserved_port()) for name in config["agents"]}
     site.configure(
         **config | {"agents": {name: {"url": f"http://127.0.0.1:{ports[name]}"} for name in ports}}
     )

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from sluiceway.gateway.app.config import load_config
 from sluiceway.store import locks, postgres
 from sluiceway.store.errors import SluicewayError, StoreUnavailable
 from sluiceway.store.store import open_store
-from tests.support.environment import free_port
 from tests.support.site import eventually
 
 TEAM = {"supervisor": {"model": "fast", "members": {"help": {"description": "Helps", "model": "fast"}}}}
@@ -46,7 +46,7 @@ async def test_a_second_replica_is_told_which_secret_it_needs(replicas, monkeypa
 
 
 async def test_with_temporal_away_a_replica_says_so_and_runs_graphs_itself(replicas):
-    (site,) = replicas(1, temporal=f"127.0.0.1:{free_port()}", graphs={"team": TEAM})
+    (site,) = replicas(1, temporal=f"127.0.0.1:{reserved_port()}", graphs={"team": TEAM})
     site.policy("acme", pii={"capture": "none"})
     await site.start()
     ready = await site.request("GET", "/readyz")

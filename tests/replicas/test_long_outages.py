@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.environment import free_port
+from benchmarks.ports import reserved_port
 from tests.support.replicas import (
     CALL_COST,
     GRAPHS,
@@ -33,7 +33,7 @@ async def test_without_temporal_another_replica_takes_over_after_the_silence(rep
 
 @pytest.mark.on_request
 async def test_runs_outlast_a_temporal_that_forgets_all_and_a_replica_that_is_stopped(replicas, upstream):
-    port, model = free_port(), Model(upstream)
+    port, model = reserved_port(), Model(upstream)
     leaving, staying = sites = replicas(2, temporal=f"127.0.0.1:{port}", graphs=GRAPHS)
     with temporal_server(port):
         await spawn(sites)

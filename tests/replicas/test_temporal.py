@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer
 
+from benchmarks.ports import reserved_port
 from sluiceway.graph.temporal.workflow import RunWorkflow, Ticket, workflow_id
-from tests.support.environment import free_port
 from tests.support.replicas import are_linked, outcome
 from tests.support.servers import relay, temporal_server
 from tests.support.site import eventually
@@ -25,7 +25,7 @@ HISTORIES = sorted(Path(__file__).with_name("histories").iterdir())
 
 @pytest.fixture(scope="module")
 def temporal_port():
-    with temporal_server(port := free_port(), "--namespace", "ours"):
+    with temporal_server(port := reserved_port(), "--namespace", "ours"):
         yield port
 
 

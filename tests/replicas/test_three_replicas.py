@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.environment import free_port
+from benchmarks.ports import reserved_port
 from tests.support.replicas import (
     BUDGET,
     CALL_COST,
@@ -27,7 +27,7 @@ from tests.support.site import eventually
 
 @pytest.fixture
 def temporal():
-    with temporal_server(free_port()) as address:
+    with temporal_server(reserved_port()) as address:
         yield address
 
 

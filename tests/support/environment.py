@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -26,12 +25,6 @@ def shared_path(*parts):
 
 def program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def connect_sqlite(path):

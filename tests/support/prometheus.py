@@ -10,7 +10,8 @@ import aiohttp
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.environment import free_port, program
+from benchmarks.ports import reserved_port
+from tests.support.environment import program
 from tests.support.site import ADMIN_TOKEN, eventually
 
 CONFIG_FOLDER = Path(__file__).parents[2] / "grafana" / "prometheus"
@@ -77,7 +78,7 @@ async def running_prometheus(folder, gateway_url, token=ADMIN_TOKEN, interval="1
     job["authorization"]["credentials_file"] = str(folder / "token")
     job["static_configs"] = [{"targets": [urlsplit(gateway_url).netloc]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
     with (folder / "log").open("wb") as log:
         process = await asyncio.create_subprocess_exec(
             program("prometheus"),

@@ -12,7 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.environment import free_port, missing, program
+from benchmarks.ports import reserved_port
+from tests.support.environment import missing, program
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ class OwnPostgres:
         self._folder = tempfile.mkdtemp()  # only their owner can enter pytest's folders
         if self._user:
             shutil.chown(self._folder, self._user)
-        self._port = free_port()
+        self._port = reserved_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self._port}/postgres"
         self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
         self.start()

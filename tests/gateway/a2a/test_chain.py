@@ -8,8 +8,8 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.ports import reserved_port
 from tests.support.a2a_agents import answer_of, task_of
-from tests.support.environment import free_port
 from tests.support.processes import python
 from tests.support.site import eventually
 from tests.support.upstream import Say
@@ -21,7 +21,7 @@ PER_CALL = Decimal("0.0014")
 
 @contextlib.asynccontextmanager
 async def chain(site):
-    ports = {name: free_port() for name in CHAIN}
+    ports = {name: reserved_port() for name in CHAIN}
     site.configure(agents={name: {"url": f"http://127.0.0.1:{port}"} for name, port in ports.items()})
     await site.start()
     environment = os.environ | {"SLUICEWAY_URL": site.url}

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from benchmarks.ports import reserved_port
 from tests.gateway.mcp.scripted import HELLO, call, initialize, message, post, refusal, result, text
-from tests.support.environment import free_port
 from tests.support.upstream import Raw, json_reply, sse
 
 
@@ -40,7 +40,7 @@ async def test_a_lost_session_is_opened_again_once_even_after_a_restart(site, sc
 
 
 async def test_a_dead_server_affects_no_other_and_costs_nothing(site, scripted):
-    site.configure(mcp={"dead": {"url": f"http://127.0.0.1:{free_port()}/mcp"}})
+    site.configure(mcp={"dead": {"url": f"http://127.0.0.1:{reserved_port()}/mcp"}})
     site.policy("acme", allow={"mcp": ["*"]}, tools={"*": {"price": 1}})
     await site.start()
     assert (await post(site, message("tools/list"), server="dead")).status == 502
