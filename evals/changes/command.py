@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
@@ -122,7 +123,7 @@ def environment(url: str, token: str, thread: str, history: Path) -> dict[str, s
         **dict.fromkeys(
             ("SLUICEWAY_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), token
         ),
-        "SLUICEWAY_THREAD": thread,
+        "SLUICEWAY_THREAD": quote(thread),  # so that the app can send it in a header
         "SLUICEWAY_HISTORY": str(history),
         "OPENAI_AGENTS_DISABLE_TRACING": "1",  # that SDK would send the token and the text to OpenAI
     }

@@ -8,7 +8,7 @@ from msgspec import Meta
 from sluiceway.evals.labels.stored import add_label, own_run
 from sluiceway.gateway.hosting.runs import body_of
 from sluiceway.gateway.http.routing import route
-from sluiceway.gateway.http.wire import Http
+from sluiceway.gateway.http.wire import Http, tag_text
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
 from sluiceway.store.errors import Refusal, bad_request, not_found
@@ -51,7 +51,7 @@ async def feedback(http: Http, store: Store, authority: Authority) -> None:
     if not given.run and not (caller.run_named or caller.run_proven):
         raise bad_request("Name the run, in `run` or in the header x-sluiceway-run.")
     caller = await authority.with_body_user(caller, given.user or None)
-    run_id, answer = given.run or caller.run_id, dict[str, object]()
+    run_id, answer = tag_text(given.run or "") or caller.run_id, dict[str, object]()
     try:
         if given.expected is not None:
             label = await add_label(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ SERVER_STATE = "sluiceway"
 LARGEST_HEADERS = 64 * 1024
 BODY_SECONDS = 120
 UPLOAD_SECONDS = 1800
+_NO_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ufffd]")
 GRACE_SECONDS = 5
 MOST_BRACKETS = 500_000
 
@@ -231,7 +233,8 @@ class Http:
         if self.caller:  # since it was identified, it may have been placed in a run
             self.reply_headers.setdefault("x-sluiceway-run", (current_caller.get() or self.caller).run_id)
         pairs = [
-            (name.encode(), _header_value(value)) for name, value in (self.reply_headers | headers).items()
+            (name.encode(), _header_value(name, value))
+            for name, value in (self.reply_headers | headers).items()
         ]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
@@ -275,15 +278,19 @@ def _tag(headers: MultiMapping[str], name: str) -> str | None:
         return None
     if len(set(headers.getall(name))) > 1:
         raise bad_request(f"The header {name} was sent twice, with different values.")
+    if "\ufffd" in value:  # most names in GBK would decode alike, and so be one end user
+        raise bad_request(f"The header {name} is not UTF-8.")
     return tag_text(value)
 
 
 def tag_text(value: str) -> str:
     """Many clients send only ASCII headers, so a Chinese name may come percent-encoded."""
-    if "%" in value and not (decoded := unquote(value)).isascii() and decoded.isprintable():
+    if "%" in value and not (decoded := unquote(value)).isascii() and not _NO_TEXT.search(decoded):
         return decoded
     return value
 
 
-def _header_value(value: str) -> bytes:
-    return (value if value.isascii() and value.isprintable() else quote(value, errors="replace")).encode()
+def _header_value(name: str, value: str) -> bytes:
+    """An upstream's file name goes back as it came, since quoting would spoil the syntax around it."""
+    is_plain = value.isprintable() and (value.isascii() or name == "content-disposition")
+    return (value if is_plain else quote(value, errors="replace")).encode()

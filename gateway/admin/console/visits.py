@@ -6,7 +6,7 @@ import math
 import re
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 from zoneinfo import ZoneInfo
 
 from litestar import Request
@@ -178,7 +178,8 @@ async def own_form(request: AnyRequest, csrf: str | None) -> FormMultiDict:
 
 
 def own_page(asked: str) -> str:
-    return asked if len(asked) <= LONGEST_PAGE and _OWN_PAGE.fullmatch(asked) else ROOT
+    page = re.sub(r"[^\x00-\x7f]+", lambda found: quote(found[0], errors="replace"), asked)
+    return page if len(page) <= LONGEST_PAGE and _OWN_PAGE.fullmatch(page) else ROOT
 
 
 def _page_of(form: FormMultiDict) -> str:

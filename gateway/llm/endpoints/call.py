@@ -11,6 +11,7 @@ from multidict import MultiMapping
 from sluiceway.conversation.values import Object, objects, string
 from sluiceway.gateway.http.errors import openai_error
 from sluiceway.gateway.http.sse import json_event
+from sluiceway.gateway.http.wire import tag_text
 from sluiceway.gateway.llm.access import Admitted
 from sluiceway.gateway.llm.balancing import STORAGE, Affinity
 from sluiceway.gateway.llm.call import UNREADABLE_TOKENS, Models
@@ -90,7 +91,7 @@ class EndpointCall(ParsedRequest):
         self.is_repeatable = not self.stores or (self.is_new and row.of != "batch")
         self.is_anthropics = row.is_anthropics or (row.of == "file" and "anthropic-version" in headers)
         self.is_form = row.body == "form" and is_form(headers)
-        chosen = headers.get("x-sluiceway-model") or dict(parse_qsl(query)).get("model")
+        chosen = tag_text(headers.get("x-sluiceway-model", "")) or dict(parse_qsl(query)).get("model")
         self.model = (asked.fields.model or row.default_model if row.meter else chosen) or ""
         self.only_to: list[Destination] = []
         """Set where something else has decided where it goes."""

@@ -134,3 +134,17 @@ async def test_the_example_apps_run_unchanged(site, upstream, run, example, rout
     assert (done.json["runs"], done.json["accuracy"], done.json["failures"]["runs"]) == (1, 1, 0)
     assert "Where's my $PARCEL?" in str(upstream.requests[0].body)
     assert await site.sql("SELECT count(*) AS runs FROM runs") == [{"runs": 1}]
+
+
+async def test_a_batch_may_have_a_chinese_name_and_the_app_may_send_its_thread_in_a_header(site, run):
+    sends = 'headers = {"x-session-id": os.environ["SLUICEWAY_THREAD"], '
+    (site.folder / "app.py").write_text(APP.replace("headers = {", sends))
+    for name in "改版前", "改版后（双11）":
+        assert (await run("--batch", name, "--json")).json["accuracy"] == 1
+    resumed = await run("--batch", "改版前", "--resume", "--json")
+    compared = await command(
+        site, "eval", "compare", "改版前", "改版后（双11）", "--labels", "labels.jsonl", "--json"
+    )
+
+    assert (resumed.json["batch"]["earlier"], compared.json["scored"]) == (2, 2)
+    assert (await run("--batch", "改版前.2")).code == 2

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 
 def batch_name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", text):
-        raise ValueError("Use at most 40 of A-Z, a-z, 0-9, `_` and `-`, since the name goes into run ids.")
+    if not (text.isprintable() and re.fullmatch(r"[A-Za-z0-9_\x80-\U0010ffff-]{1,40}", text)):
+        raise ValueError("Use at most 40 letters of any language, digits, `_` and `-`. It goes into run ids.")
     return text
 
 
