@@ -37,14 +37,15 @@ def has_ended(batch: Object) -> bool:
 
 async def claim_results(models: Models, owner: Caller, to: Destination, batch: Object) -> None:
     if files := [each for name in ("output_file_id", "error_file_id") if (each := string(batch, name))]:
-        detail = {"upstream": to.upstream_name, "alias": to.alias}
+        detail = {"upstream": to.upstream_name, "alias": to.alias, "is_results": True}
         await models.access.claim(owner, to, files, detail, "file")
 
 
-async def settle_batches(models: Models) -> None:
+async def settle_batches(models: Models, tenant: str | None = None) -> None:
     """For those that nobody asks about."""
     for entry in await models.core.ledger.open_batches():
-        await settle_batch(models, entry)
+        if tenant in (None, entry.call.tenant):
+            await settle_batch(models, entry)
 
 
 async def settle_batch(models: Models, entry: OpenCall) -> None:
@@ -81,6 +82,8 @@ async def settle_batch(models: Models, entry: OpenCall) -> None:
             ) as reply:
                 async for line in split_lines(reply.chunks(), LARGEST_REPLY):
                     _add(models, to, batch.path, reply_object(line) or {}, total)
+        elif field(state, "request_counts", "completed"):  # Azure can write them to the caller's own storage
+            total = call
     except Refusal as error:
         if error.status != 404:
             log.warning("The batch of %s cannot be settled yet. %s", call.call_id, error.message)

@@ -10,7 +10,12 @@ import msgspec
 from sluiceway.conversation.values import Object, field, string
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.endpoints.batch_lines import Lines, Moved, Plan, require_readable_results
-from sluiceway.gateway.llm.endpoints.batch_results import claim_results, has_ended, settle_batch
+from sluiceway.gateway.llm.endpoints.batch_results import (
+    claim_results,
+    has_ended,
+    settle_batch,
+    settle_batches,
+)
 from sluiceway.gateway.llm.endpoints.call import EndpointCall, EndpointTarget
 from sluiceway.gateway.llm.endpoints.decoder import EndpointDecoder
 from sluiceway.gateway.llm.endpoints.uploads import Spool
@@ -61,6 +66,11 @@ class BatchFile(EndpointCall):
     async def slots(self, caller: Caller) -> list[Slot]:
         self.asked.files[0] = self.asked.files[0]._replace(filename="batch.jsonl")
         return self.text_slots(caller)
+
+
+class FileDeletion(EndpointCall):
+    def new_target(self, caller: Caller, to: Destination, alias: str) -> EndpointTarget:
+        return _DeletedFile(self, caller, to, alias)
 
 
 class BatchCall(EndpointCall):
@@ -122,6 +132,13 @@ class _NewBatchFile(EndpointTarget):
     async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
         if self.request.written_for is not self.to:
             await self.request.write_for(self.caller, [self.to])
+        return await super().encode(call, hold)
+
+
+class _DeletedFile(EndpointTarget):
+    async def encode(self, call: Call, hold: Hold | None) -> Outgoing:
+        if field(self.request.admitted.detail, "is_results"):  # only they say what their batch cost
+            await settle_batches(self.request.models, self.caller.tenant)
         return await super().encode(call, hold)
 
 

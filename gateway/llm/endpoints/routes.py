@@ -15,7 +15,7 @@ from sluiceway.gateway.http.wire import Http
 from sluiceway.gateway.llm.call import Models
 from sluiceway.gateway.llm.end_user import digest_identifiers, named_user
 from sluiceway.gateway.llm.endpoints import contexts
-from sluiceway.gateway.llm.endpoints.batches import BatchCall, BatchFile
+from sluiceway.gateway.llm.endpoints.batches import BatchCall, BatchFile, FileDeletion
 from sluiceway.gateway.llm.endpoints.call import EndpointCall
 from sluiceway.gateway.llm.endpoints.listing import list_own
 from sluiceway.gateway.llm.endpoints.meters import TRANSCRIPT, Asked, Fields
@@ -68,7 +68,8 @@ async def _serve(
         await http.reserve(min(sum(each.content.size for each in asked.files), http.server.max_body))
 
     def new_call() -> EndpointCall:
-        kind = BatchCall if row.of == "batch" else BatchFile if is_batch_file else EndpointCall
+        other = FileDeletion if row.name == "files.delete" else EndpointCall
+        kind = BatchCall if row.of == "batch" else BatchFile if is_batch_file else other
         call = kind(models, row, asked, http.headers, http.query, ids, cleanup)
         if isinstance(call, BatchCall):
             call.address, call.requests = http.public_address(), requests

@@ -85,12 +85,23 @@ async def test_a_listed_model_is_charged_its_listed_batch_price(site, account):
     assert (await charged(site))[0]["cost_usd"] == Decimal("0.0105")
 
 
-async def test_a_batch_whose_results_were_deleted_is_charged_its_hold(site, account):
+async def test_a_batch_is_settled_before_its_results_are_deleted(site, account):
+    client = (await site.start()).openai()
+    batch = await start(client, await upload(client, line()))
+    account.finish(batch.id, (10, 900))
+    await client.files.delete((await client.batches.list()).data[0].output_file_id)
+    await settle_batches(site.gateway.models)
+    assert [each["cost_usd"] for each in await charged(site)] == [Decimal("0.000905")]
+
+
+@pytest.mark.parametrize(
+    "results", [{"output_file_id": "expired"}, {"output_file_id": "", "output_blob": "https://example.com/b"}]
+)
+async def test_a_batch_whose_results_cannot_be_read_is_charged_its_hold(site, account, results):
     site.policy("acme", budget={"day": 1})
     client = (await site.start()).openai()
     batch = await start(client, await upload(client, line()))
-    account.finish(batch.id, (10, 1000))
-    await client.files.delete((await client.batches.list()).data[0].output_file_id)
+    account.things[batch.id][1].update(results, status="completed", request_counts={"completed": 1})
     await settle_batches(site.gateway.models)
     assert Decimal("0.001005") <= (await charged(site))[0]["cost_usd"] < Decimal("0.002")
 
