@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from msgspec import Meta
 
-from sluiceway.metering.providers import Provider, listed_providers
+from sluiceway.metering.providers import UNKNOWN, Provider, listed_providers
 from sluiceway.metering.usage import Usage
 
 if TYPE_CHECKING:
@@ -48,8 +48,9 @@ _LISTED_RATES = {
 _LISTED_TOOLS = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kcount"}
 _LISTED_UNITS = {"per_minute": ("audio_hours", 60), "per_million_characters": ("input_mchars", 1)}
 UNITS = ("per_image", "per_minute", "per_million_characters", "per_search")
-_DEFAULT_RATES = {
+_DEFAULT_RATES: Mapping[str, tuple[str, Decimal | int]] = {
     "cached_input": ("input", 1),
+    "explicit_cached_input": ("cached_input", 1),
     "cache_write": ("input", 1),
     "cache_write_1h": ("input", 2),
     "cache_write_12h": ("input", 2),
@@ -58,6 +59,7 @@ _DEFAULT_RATES = {
 }
 _PARTS = {
     ("cached_input", "input"): "cached",
+    ("explicit_cached_input", "cached_input"): "explicit_cached",
     ("cache_write", "input"): "cache_write",
     ("cache_write_1h", "cache_write"): "cache_write_1h",
     ("cache_write_12h", "cache_write"): "cache_write_12h",
@@ -80,13 +82,22 @@ class TokenPrice(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
     input: Annotated[Decimal, _about("Input that is neither read from a cache nor written to one.")]
     output: Annotated[Decimal | None, _about("Output. Only a model for embeddings does without it.")] = None
-    cached_input: Annotated[Decimal | None, _about("Cache reads. Default: `input`.")] = None
-    cache_write: Annotated[Decimal | None, _about("Cache writes. Default: `input`.")] = None
+    cached_input: Annotated[
+        Decimal | None, _about("Cache reads. Default: `input`, times 0.1 at Anthropic and 0.2 at DashScope.")
+    ] = None
+    explicit_cached_input: Annotated[
+        Decimal | None, _about("Reads of DashScope's explicit cache. Default: half of `cached_input`.")
+    ] = None
+    cache_write: Annotated[
+        Decimal | None, _about("Cache writes. Default: `input`, times 1.25 at Anthropic and DashScope.")
+    ] = None
     cache_write_1h: Annotated[Decimal | None, _about("One-hour cache writes. Default: twice `input`.")] = None
     cache_write_12h: Annotated[Decimal | None, _about("12-hour cache writes. Default: twice `input`.")] = None
     image_input: Annotated[Decimal | None, _about("Images that the model reads. Default: `input`.")] = None
     audio_input: Annotated[Decimal | None, _about("Audio that the model hears. Default: unpriced.")] = None
-    reasoning: Annotated[Decimal | None, _about("Thinking. Default: `output`.")] = None
+    reasoning: Annotated[
+        Decimal | None, _about("Thinking, and at DashScope the answer after it. Default: `output`.")
+    ] = None
     audio_output: Annotated[Decimal | None, _about("Audio that the model speaks. Default: unpriced.")] = None
     image_output: Annotated[Decimal | None, _about("Images that the model draws. Default: unpriced.")] = None
 
@@ -142,6 +153,7 @@ class Tariff:
     per_request: Decimal = ZERO
     per_unit: Mapping[str, Decimal] = field(default_factory=dict)
     """By the names in `UNITS`."""
+    has_thinking_mode: bool = False
 
     def scaled(self, share: Decimal) -> "Tariff":
         tiers = ((above, {kind: rate * share for kind, rate in rates.items()}) for above, rates in self.tiers)
@@ -170,6 +182,8 @@ class Tariff:
             operator.itemgetter(1), zip(_PARTS, _part_counts(usage), strict=True)
         ):
             tokens[kind], tokens[whole] = count, tokens.get(whole, 0) - count
+        if usage.reasoning and self.has_thinking_mode:
+            tokens["reasoning"] += tokens.pop("output")
         try:
             millionths = sum([rates[kind] * count for kind, count in tokens.items() if count], ZERO)
             fees = sum([self.per_tool_use[tool] * uses for tool, uses in usage.tool_uses.items() if uses])
@@ -181,7 +195,8 @@ class Tariff:
         if not usage.cached:
             return ZERO
         rates = self.rates(usage.input)
-        saved = (rates["input"] - rates["cached_input"]) * usage.cached * usage.multiplier
+        paid = rates["explicit_cached_input" if usage.explicit_cached else "cached_input"]
+        saved = (rates["input"] - paid) * usage.cached * usage.multiplier
         return saved.scaleb(-6).quantize(PICODOLLAR)
 
     def cache_discount(self, usage: Usage) -> float:
@@ -191,8 +206,8 @@ class Tariff:
         return max(float((paid - rates.get("cached_input", paid)) * usage.multiplier), 0)
 
 
-def own_tariff(own: Price, service_tier: str | None) -> Tariff | None:
-    if service_tier == BATCH and BATCH not in own.service_tiers and (standard := own_tariff(own, None)):
+def own_tariff(own: Price, service_tier: str | None, at: Provider = UNKNOWN) -> Tariff | None:
+    if service_tier == BATCH and BATCH not in own.service_tiers and (standard := own_tariff(own, None, at)):
         return standard.scaled(BATCH_SHARE)
     price = own if service_tier in STANDARD_TIERS else own.service_tiers.get(service_tier or "")
     if price is None and service_tier not in DISCOUNT_TIERS:
@@ -203,7 +218,8 @@ def own_tariff(own: Price, service_tier: str | None) -> Tariff | None:
         (above, {kind: getattr(each, kind) for kind in TokenPrice.__struct_fields__}) for above, each in tiers
     ]
     units = {unit: getattr(own, unit) for unit in UNITS if getattr(own, unit) is not None}
-    return Tariff(tuple((above, _with_defaults(rates)) for above, rates in stated), own.tools, ZERO, units)
+    filled = tuple((above, _with_defaults(rates, at)) for above, rates in stated)
+    return Tariff(filled, own.tools, ZERO, units, at.has_thinking_mode)
 
 
 def listed_tariff(provider: Provider, model: str, service_tier: str | None) -> Tariff | None:
@@ -225,20 +241,22 @@ def dearest_tariff(provider: Provider) -> Tariff:
 
 
 def listed_context(provider: Provider, model: str) -> int | None:
-    info = _model_info(provider.name, model.lower()) or _model_info(None, model.lower())
+    info = _model_info(provider.name, _unrouted(provider, model)) or _model_info(None, model.lower())
     return info.context_window if info else None
 
 
-def _with_defaults(stated: Mapping[str, Decimal | None]) -> Rates:
+def _with_defaults(stated: Mapping[str, Decimal | None], at: Provider = UNKNOWN) -> Rates:
     rates = {kind: rate for kind, rate in stated.items() if rate is not None}
-    defaults = {kind: rates[base] * times for kind, (base, times) in _DEFAULT_RATES.items() if base in rates}
-    return defaults | rates
+    for kind, (base, times) in {**_DEFAULT_RATES, **at.cache_shares}.items():
+        if base in rates:
+            rates.setdefault(kind, rates[base] * times)
+    return rates
 
 
 @functools.lru_cache(maxsize=4096)
 def _listed_tariff(provider: Provider, model: str, tier: str | None, minute: int) -> Tariff | None:
     """Cached by the minute, because some prices change with the date or the time of day."""
-    info = _model_info(provider.name, model.lower())
+    info = _model_info(provider.name, _unrouted(provider, model))
     if info is None:
         return None
     context = {"service_tier": tier, "speed": tier, "processing": tier} if tier else {}
@@ -265,6 +283,10 @@ def _listed_tariff(provider: Provider, model: str, tier: str | None, minute: int
     per_thousand = {key: price.scaleb(-3) for key, price in listed.items() if isinstance(price, Decimal)}
     tools = {tool: per_thousand[key] for tool, key in _LISTED_TOOLS.items() if key in per_thousand}
     return Tariff(tiers, {**provider.tool_prices, **tools}, per_thousand.get("requests_kcount", ZERO))
+
+
+def _unrouted(provider: Provider, model: str) -> str:
+    return ":".join(part for part in model.lower().split(":") if part not in provider.routing_suffixes)
 
 
 def _above(price: "Decimal | TieredPrices | None", input_tokens: int) -> Decimal | None:

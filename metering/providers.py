@@ -15,6 +15,7 @@ ApiName = Literal["chat", "responses", "messages"]
 CHAT: tuple[ApiName, ...] = ("chat",)
 OPENAI: tuple[ApiName, ...] = ("chat", "responses")
 LONGEST_ID = 40
+_CACHE_WRITE = {"cache_write": ("input", Decimal("1.25"))}
 _SHORT_IDS = re.compile(rf".{{1,{LONGEST_ID}}}")
 
 
@@ -56,6 +57,10 @@ class Provider:
 
     finishes_streams: bool = False
     """It finishes and bills a stream whose caller has hung up."""
+    bills_filtered_prompts: bool = False
+    """It bills the input of a request that its content filter refuses, or that it times out on."""
+    waives_failures: bool = False
+    """It does not bill a reply that ends in an error."""
     has_deployments: bool = False
     """A request names a deployment, and only the reply says which model that is."""
     account_tier: str | None = None
@@ -64,6 +69,12 @@ class Provider:
     """What a batch costs of the standard price, for a model with no listed batch price."""
     price_spread: int = 1
     """How many times the listed price it may charge, as it chooses among hosts. The request caps that."""
+    routing_suffixes: tuple[str, ...] = ()
+    """Endings of a model's name that only choose its host."""
+    cache_shares: Mapping[str, tuple[str, Decimal]] = field(default_factory=dict)
+    """The cache prices that a configured price leaves out, each as a share of another."""
+    has_thinking_mode: bool = False
+    """All of a reply that has any thinking costs the price of thinking."""
     regional_url: str | None = None
     """A pattern for the addresses at which newer models carry a surcharge."""
     reported_cost: tuple[str, ...] = ()
@@ -76,7 +87,11 @@ class Provider:
 PROVIDERS = {
     each.name: each
     for each in (
-        Provider("anthropic", apis=("messages",)),
+        Provider(
+            "anthropic",
+            apis=("messages",),
+            cache_shares={"cached_input": ("input", Decimal("0.1")), **_CACHE_WRITE},
+        ),
         Provider("aws", finishes_streams=True),
         Provider(
             "azure",
@@ -85,6 +100,7 @@ PROVIDERS = {
             reasoning_field=None,
             call_ids=_SHORT_IDS,
             output_limits=(NEW_LIMIT, OLD_LIMIT),
+            bills_filtered_prompts=True,
             has_deployments=True,
         ),
         Provider(
@@ -102,6 +118,12 @@ PROVIDERS = {
             thinking_limit="thinking_budget",
             unlimited_tools=True,
             finishes_streams=True,
+            cache_shares={
+                "cached_input": ("input", Decimal("0.2")),
+                "explicit_cached_input": ("cached_input", Decimal("0.5")),
+                **_CACHE_WRITE,
+            },
+            has_thinking_mode=True,
         ),
         Provider(
             "deepinfra",
@@ -167,7 +189,9 @@ PROVIDERS = {
             takes_cache_control=True,
             reasoning_field="reasoning",
             finishes_streams=True,
+            waives_failures=True,
             price_spread=3,
+            routing_suffixes=("nitro", "floor", "exacto", "online"),
             reported_cost=("cost",),
         ),
         Provider(

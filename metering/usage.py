@@ -20,6 +20,8 @@ class Usage(msgspec.Struct, kw_only=True):
 
     input: int = 0
     cached: int = 0
+    explicit_cached: int = 0
+    """The part of `cached` that the request had marked, where that has a price of its own."""
     cache_write: int = 0
     cache_write_1h: int = 0
     """The part of `cache_write` that is kept for an hour."""
@@ -69,6 +71,7 @@ def openai_usage(report: Json) -> Usage | None:
     return Usage(
         input=prompt,
         cached=cached,
+        explicit_cached=cached if cached and isinstance(details, dict) and details.get("cache_type") else 0,
         cache_write=written,
         cache_write_12h=min(_counts(by_lifetime)["ttl_12h_tokens"], written) if by_lifetime else None,
         audio_input=audio_input,

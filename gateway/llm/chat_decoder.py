@@ -38,6 +38,8 @@ class ChatDecoder(ModelDecoder):
         self._merged: dict[int, Object] = {}
         self._finishes_early = False
         self._latest: Object = {}
+        self._head: Object = {}
+        """The latest event that names the reply. Those of Azure's content filter do not."""
         self._misnumbered: list[tuple[Object, int]] = []
         self._fragments = _Text()
         self._plain: Delta | None = None
@@ -63,6 +65,7 @@ class ChatDecoder(ModelDecoder):
         if self._plain and (more := self._more_of(self._plain, event)):
             return [more]
         self._latest, self._misnumbered = event, []
+        self._head = event if event.get("id") or not self._head else self._head
         deltas: list[Delta] = []
         for choice in (choices := self._read_totals(event)):
             index, delta = index_of(choice), choice.get("delta")
@@ -73,8 +76,12 @@ class ChatDecoder(ModelDecoder):
                 self._merge(message, delta, (index, "delta"), deltas)
             elif string(choice, "text"):
                 self._add_text(message, "content", Delta("text", (index, "text"), choice, "text"), deltas)
+            elif "content_filter_offsets" in choice and "text" not in choice:  # Azure's asynchronous filter
+                choice["delta"], self._was_mended = {}, True
             self._finishes_early |= bool(deltas and self.stated_reasons.get(index))
             self._read_ending(event, choice, delta)
+        if not choices:
+            self._read_bare_error(event)
         is_ordinary = len(choices) == len(deltas) == 1 and not (self._misnumbered or self.finish_reason)
         self._plain = deltas[0] if is_ordinary and _is_all_of(choices[0].get("delta"), deltas[0]) else None
         is_usage_alone = self._hides_usage and event.get("usage") and not event.get("choices")
@@ -97,7 +104,7 @@ class ChatDecoder(ModelDecoder):
         """SDKs join a call's fragments by `index`, and fail where it is missing or wrong."""
         for call, position in self._misnumbered:
             call["index"] = position
-        return bool(self._misnumbered)
+        return (self._was_mended and super().rewrite(value)) or bool(self._misnumbered)
 
     def so_far(self) -> Object:
         """The first choice's message, with its texts still in fragments."""
@@ -117,7 +124,7 @@ class ChatDecoder(ModelDecoder):
         inner: Json = text
         for step in reversed(channel[1:]):
             inner = {step: inner} if isinstance(step, str) else [{"index": step[1], **inner}]
-        head = {key: self._latest[key] for key in ("id", "object", "created", "model") if key in self._latest}
+        head = {key: self._head[key] for key in ("id", "object", "created", "model") if key in self._head}
         return json_event(head | {"choices": [{"index": channel[0], **inner, "finish_reason": None}]})
 
     def _more_of(self, plain: Delta, event: Object) -> Delta | None:

@@ -31,6 +31,8 @@ class ModelDecoder(Decoder):
     model: str | None = None
     served_model: str | None = None
     """Azure's Responses name a deployment in the body, and the model in a header."""
+    is_replayed = False
+    """OpenRouter answered from its cache of whole replies, which is free."""
     tier: str | None = None
     is_final = False
     """A response that the provider stores has reached its end."""
@@ -38,6 +40,8 @@ class ModelDecoder(Decoder):
     """The provider goes on working, and will report the usage when the reply is retrieved."""
     must_answer = False
     """A reply with nothing in it is the upstream's failure."""
+    _was_mended = False
+    """The latest event has been given something that SDKs cannot do without."""
 
     def __init__(self) -> None:
         self._issued: list[str] = []
@@ -45,6 +49,7 @@ class ModelDecoder(Decoder):
 
     def read_headers(self, headers: MultiMapping[str]) -> None:
         self.served_model = headers.get("x-ms-served-model")
+        self.is_replayed = headers.get("x-openrouter-cache-status") == "HIT"
 
     def read_other(self, data: bytes, is_whole_body: bool) -> None:
         if is_whole_body:
@@ -55,6 +60,10 @@ class ModelDecoder(Decoder):
     def is_empty(self, body: Object) -> bool:
         has_any = self.error or self.finish_reason or self.response_id
         return self.must_answer and not (has_any or any(map(body.get, _ANSWERS)))
+
+    def rewrite(self, value: Object) -> bool:
+        was_mended, self._was_mended = self._was_mended, False
+        return was_mended
 
     def take_unauthorized(self) -> tuple[list[str], list[str]]:
         """The ids that the upstream has made, and the tools that it has called, since the last time."""
@@ -69,6 +78,13 @@ class ModelDecoder(Decoder):
     def _call_tool(self, name: str) -> None:
         self._tools_called.append(name)
         self.needs_authorizing = self.has_content = self.has_calls = True
+
+    def _read_bare_error(self, event: Object) -> None:
+        """DashScope's has no envelope, without which OpenAI's SDKs would pass over it."""
+        if event.get("code") and event.get("message") and not self.error:
+            self._fail(error := {"code": event["code"], "message": event["message"]})
+            event |= {"type": "error", "error": error}
+            self._was_mended = True
 
     def _fail(self, error: Json) -> None:
         """Note an error that came under a success status, and the status that it stands for."""

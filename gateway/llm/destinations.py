@@ -1,9 +1,10 @@
 """Where a call goes: a model's name resolved to an upstream, with its address and its credential."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from urllib.parse import parse_qs, quote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import msgspec
 
@@ -14,6 +15,9 @@ from sluiceway.metering.providers import ApiName, Provider, provider_at, provide
 
 REMEMBERED_NAMES = 1000
 WITHOUT_DEPLOYMENT = ("/responses", "/conversations", "/files", "/batches", "/models")
+FIRST_WITH_RESPONSES = "2025-03-01"
+
+_AZURE_PATH = re.compile(r"/openai(/v1|/deployments/[^/]+)?$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,7 @@ class Destination:
     @functools.cached_property
     def provider(self) -> Provider:
         name = self.upstream.provider or provider_at(self.upstream.base_url)
-        return provider_named(name or ("azure" if self._is_azure else None))
+        return provider_named(name or ("azure" if self._azure_version else None))
 
     @functools.cached_property
     def apis(self) -> tuple[ApiName, ...]:
@@ -74,26 +78,40 @@ class Destination:
     def url(self, path: str, query: str = "") -> str:
         base, _, own_query = self.upstream.base_url.partition("?")
         base = base.rstrip("/")
-        if self.upstream.api_version:
-            own_query = urlencode({"api-version": self.upstream.api_version})
-            if not base.endswith("/v1") and "/deployments/" not in base:
-                is_shared = path.startswith(WITHOUT_DEPLOYMENT)
-                deployment = "" if is_shared else f"/deployments/{quote(self.model, safe='')}"
-                base = f"{base.removesuffix('/openai')}/openai{deployment}"
+        if self._azure_version:
+            base, own_query = self._at_azure(base, dict(parse_qsl(own_query)), path)
         query = "&".join(filter(None, (own_query, query)))
         return f"{base}{path}?{query}" if query else base + path
 
     def credential_header(self, tenant: str, usual: str) -> dict[str, str]:
-        header = (self.upstream.api_key_header or ("api-key" if self._is_azure else usual)).lower()
+        header = (self.upstream.api_key_header or ("api-key" if self._azure_version else usual)).lower()
         key = self.api_key(tenant)
         return {header: f"Bearer {key}" if header == "authorization" else key} if key else {}
 
     @functools.cached_property
-    def _is_azure(self) -> bool:
-        url = self.upstream.base_url
-        return bool(self.upstream.api_version) or (
-            "?" in url and "api-version" in parse_qs(urlsplit(url).query)
-        )
+    def _azure_version(self) -> str:
+        own_query = dict(parse_qsl(urlsplit(self.upstream.base_url).query))
+        return self.upstream.api_version or own_query.get("api-version", "")
+
+    def _at_azure(self, base: str, query: dict[str, str], path: str) -> tuple[str, str]:
+        """Its v1 API refuses a dated version, and has the Responses that the older versions lack."""
+        version, found = self._azure_version, _AZURE_PATH.search(base)
+        query["api-version"] = version
+        is_proxy = base.endswith("/v1") or "/deployments/" in base
+        if not found and (is_proxy or not self.upstream.api_version):
+            return base, urlencode(query)
+        root, given = (base[: found.start()], found[1]) if found else (base, None)
+        is_too_old = version < FIRST_WITH_RESPONSES and path.startswith(("/responses", "/conversations"))
+        if not version[0].isdigit():  # `preview` or `v1`
+            given = "/v1"
+        elif given == "/v1" or is_too_old:
+            given = "/v1"
+            del query["api-version"]
+        elif path.startswith(WITHOUT_DEPLOYMENT):
+            given = ""
+        elif not given:
+            given = f"/deployments/{quote(self.model, safe='')}"
+        return f"{root}/openai{given}", urlencode(query)
 
 
 class Directory:

@@ -55,6 +55,8 @@ def upstream_refusal(status: int, data: bytes) -> Refusal:
         or string(error)
         or data[:LONGEST_ERROR].decode(errors="replace")
     )
+    if hosts := string(error, "metadata", "raw"):  # OpenRouter's own words say only that its host failed
+        message = f"{message}: {upstream_refusal(0, hosts[:LONGEST_ERROR].encode()).message}"
     code = string(error, "code") or string(error, "type") or "upstream_error"
     if is_too_long(status, data):
         code = "context_length_exceeded"  # on which Codex compacts, as Claude Code does on the words

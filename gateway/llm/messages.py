@@ -203,6 +203,8 @@ class MessagesDecoder(ModelDecoder):
                 self._fail(event.get("error"))
             case _ if field(event, "base_resp", "status_code"):
                 self._fail(event["base_resp"])
+            case None:
+                self._read_bare_error(event)
         return []
 
     def is_whole(self) -> bool:
@@ -214,7 +216,7 @@ class MessagesDecoder(ModelDecoder):
 
     def rewrite(self, value: Object) -> bool:
         if (keys := self._withholding_keys) is None:
-            return False
+            return super().rewrite(value)
         for block in (*objects(value.get("content")), *objects([value.get("content_block")])):
             if is_signed(block):
                 block |= withheld(keys, block)

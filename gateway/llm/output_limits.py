@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from sluiceway.conversation.values import Object, count
+from sluiceway.conversation.values import Object, count, string
 from sluiceway.metering.providers import NEW_LIMIT, OLD_LIMIT, Provider
 
 DEFAULT_THINKING = 32_768
 """Qwen refuses a limit that is not above its thinking budget, which by default can be this much."""
+THINKING_BY_EFFORT = {"minimal": 8192, "low": 8192}
 SMALLEST_MAXIMUM = 1024
 """A smaller number in an error is a status, a code or a prompt's size."""
 
@@ -52,10 +53,15 @@ def output_limit(body: Object, names: tuple[str, ...], obeyed: tuple[str, ...], 
 
 
 def added_limits(body: Object, limit: OutputLimit, tokens: int, by: Provider) -> Object:
-    added = {limit.open_field: tokens} if limit.open_field else {}
-    thinking = NEW_LIMIT in added and "reasoning_effort" not in body and _thinking_field(body, by)
-    if thinking and (count(body.get(thinking)) or DEFAULT_THINKING) >= tokens:
+    """A field that is None is to be left out."""
+    added: Object = {limit.open_field: tokens} if limit.open_field else {}
+    if not (thinking := _thinking_field(body, by)):
+        return added
+    if NEW_LIMIT in added and (count(body.get(thinking)) or DEFAULT_THINKING) >= tokens:
         added[thinking] = tokens * 3 // 4
+    if thinking in added and (effort := string(body, "reasoning_effort")):  # Qwen refuses the two together
+        added[thinking] = min(added[thinking], THINKING_BY_EFFORT.get(effort, tokens))
+        added["reasoning_effort"] = None
     return added
 
 
@@ -73,4 +79,5 @@ def corrected(known: Corrections, error: str, name: str, sent: int) -> Correctio
 
 
 def _thinking_field(body: Object, by: Provider) -> str | None:
-    return None if body.get("enable_thinking") is False else by.thinking_limit
+    is_off = body.get("enable_thinking") is False or body.get("reasoning_effort") == "none"
+    return None if is_off else by.thinking_limit

@@ -85,7 +85,7 @@ class Pricing:
         self, to: Destination, tier: str | None, name: str | None, minute: float
     ) -> Tariff | None:
         if to.settings.price:
-            return own_tariff(to.settings.price, tier)
+            return own_tariff(to.settings.price, tier, to.provider)
         asked = self.models(to)[:1]
         if name is None or (name == to.model and asked):  # Azure's Responses repeat the deployment's name
             names: tuple[str, ...] = asked

@@ -63,7 +63,7 @@ class Limits(NamedTuple):
     """What a budget adds to a request, so that it cannot cost more than was held."""
 
     fields: Object
-    """They take the place of the caller's output limits."""
+    """They take the place of the caller's output limits. One that is None is left out."""
     tool_uses: int | None = None
 
 
@@ -206,7 +206,9 @@ class ModelRequest(ABC):
         """`unowned` are ids of input items that are not the caller's, and are left out."""
         body = self.body | {"model": to.model}
         if limits:
-            body = {name: body[name] for name in body if name not in self.output_limit_fields} | limits.fields
+            replaced = {*self.output_limit_fields, *limits.fields}
+            body = {name: body[name] for name in body if name not in replaced}
+            body |= {name: value for name, value in limits.fields.items() if value is not None}
         self.adapt(body, to, limits)
         listed: list[Raw] = []
         if self._has_list:

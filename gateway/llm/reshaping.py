@@ -74,7 +74,7 @@ def _chat_events(body: Object) -> Iterator[bytes]:
 
 def _chat_body(events: list[Object], decoder: ModelDecoder) -> Object:
     assert isinstance(decoder, ChatDecoder)
-    head = {name: value for event in events for name, value in event.items() if value is not None}
+    head = {name: value for event in events for name, value in event.items() if value}
     choices = [
         {"index": index, "message": message, "finish_reason": reason}
         for (index, reason), message in zip(decoder.stated_reasons.items(), decoder.messages(), strict=False)

@@ -174,6 +174,8 @@ class ResponsesDecoder(ModelDecoder):
                     del self._fragments[channel]
         if kind == "error" or event.get("error"):
             self._fail(event.get("error") or event)
+        elif not kind:
+            self._read_bare_error(event)
         self.has_ended |= kind in LAST_EVENTS
         if self.usage and self.has_ended:  # again, now that their size is known
             self._issue(self.response_id, *(string(each, "id") for each in self._items.values()))

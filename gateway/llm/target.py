@@ -255,6 +255,11 @@ class ModelTarget(ProviderTarget):
         corrections[self._key] = corrected(known, error.decode(errors="replace"), name, hold.output_limit)
         return corrections[self._key] != self._known
 
+    def bills_refusal(self, status: int, error: bytes) -> bool:
+        return self.to.provider.bills_filtered_prompts and (
+            status == 408 or (status == 400 and upstream_refusal(status, error).code == "content_filter")
+        )
+
     def outlives_caller(self) -> bool:
         is_silent = not self.request.streams or not any(self._texts())
         return is_silent or self.to.provider.finishes_streams or self._works_unseen()
@@ -263,12 +268,17 @@ class ModelTarget(ProviderTarget):
         call, factors, decoder = entry.call, self._factors, self._decoder
         if factors and decoder.is_unfinished:
             return False
-        if not (factors and may_be_billed) or (decoder.error and not (decoder.usage or decoder.has_content)):
+        is_free = decoder.is_replayed or (
+            decoder.error
+            and not decoder.usage
+            and (self.to.provider.waives_failures or not decoder.has_content)
+        )
+        if not (factors and may_be_billed) or is_free:
             call.usage_source = "none"
             self._apply(call, factors, Usage())
             return True
         went_on = was_cut and self.outlives_caller()
-        if not decoder.error and (decoder.model or not was_cut):
+        if not decoder.error and (decoder.model or (call.status < 400 and not was_cut)):
             self._pricing.note_reply(self.to, factors, decoder)
         decoder.usage_is_partial |= not decoder.is_whole()
         is_reported = decoder.usage is not None and not decoder.usage_is_partial

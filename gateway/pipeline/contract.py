@@ -288,6 +288,10 @@ class Target(ABC):
         """Whether the upstream refused a field of the gateway's, which the next attempt will correct."""
         return False
 
+    def bills_refusal(self, status: int, error: bytes) -> bool:
+        """Whether the upstream bills for the request in spite of this error."""
+        return False
+
     def outlives_caller(self) -> bool:
         """Whether, if its connection were closed now, the upstream might bill for more than has been seen."""
         return False

@@ -21,7 +21,7 @@ from sluiceway.gateway.upstreams.client import (
     reply_object,
     unfinished_reply,
 )
-from sluiceway.gateway.upstreams.retries import is_retryable
+from sluiceway.gateway.upstreams.retries import is_retryable, is_too_long
 from sluiceway.metering.charges import remove_cost
 from sluiceway.redaction.replies import ReplyMasker
 from sluiceway.store.errors import Refusal, StoreUnavailable
@@ -85,7 +85,9 @@ class Relay:
         self._headers |= {"x-sluiceway-call": call.call_id, "x-sluiceway-run": call.run_id}
         if reply.status >= 400:
             self._attempt.may_be_billed = False
-            return await self._fail(reply.status, await reply.whole())
+            error = await reply.whole()
+            self._attempt.may_be_billed = self._target.bills_refusal(reply.status, error)
+            return await self._fail(reply.status, error)
         self._decoder.read_headers(reply.headers)
         await reply.detect_stream(request.streams)
         if self._decoder.is_opaque:
@@ -249,12 +251,14 @@ class Relay:
         return remove_cost(value) or is_changed if self._attempt.entry.rate else is_changed
 
     def _check_early_error(self, body: bytes) -> None:
-        status = self._decoder.error_status
-        if (
-            status
-            and not (self._has_started or self._decoder.has_content)
-            and is_retryable(status, self._headers)
-        ):
+        """One that no other attempt could mend stays as it came, since clients such as Codex expect it so."""
+        if not (status := self._decoder.error_status) or self._has_started or self._decoder.has_content:
+            return
+        has_larger = not self._target.is_larger and any(
+            each.is_larger for each in self._attempt.state.targets
+        )
+        may_fit = has_larger and is_too_long(status, body)
+        if may_fit or status in (401, 402) or is_retryable(status, self._headers):
             raise _EarlyError(status, body)
 
     def _scrubbed(self, data: bytes) -> bytes:

@@ -11,7 +11,7 @@ from sluiceway.gateway.pipeline.holds import Holds
 from sluiceway.gateway.pipeline.sinks import Discard
 from sluiceway.gateway.pipeline.state import Attempt, CallState, Failure, NextAttemptStage
 from sluiceway.gateway.upstreams.health import ACCOUNT_FAULTS
-from sluiceway.gateway.upstreams.retries import is_retryable, is_too_long, retry_wait
+from sluiceway.gateway.upstreams.retries import is_retryable, is_too_long, is_unpaid, retry_wait
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
 
@@ -102,7 +102,7 @@ class Retrying:
                         raise
                     candidates.keep_only(target.alias)
                 continue
-            if latest and latest.status in ACCOUNT_FAULTS:
+            if latest and _meant(latest) in ACCOUNT_FAULTS:
                 denied.append((target, latest))
             else:
                 _note_health(target, state.attempts[-1].call, latest)
@@ -116,9 +116,9 @@ class Retrying:
                 failure = failure or latest
                 continue
             if not _may_repeat(state, latest):
-                if is_own and latest.status not in ACCOUNT_FAULTS:
+                if is_own and _meant(latest) not in ACCOUNT_FAULTS:
                     return latest
-                candidates.keep_only(first, target.alias if latest.status in ACCOUNT_FAULTS else first)
+                candidates.keep_only(first, target.alias if _meant(latest) in ACCOUNT_FAULTS else first)
             if not (is_afterthought and failure and _may_repeat(state, failure)):
                 failure = latest
         if failure is None:
@@ -170,6 +170,11 @@ def _may_repeat(state: CallState, failure: Failure) -> bool:
     return state.request.is_repeatable and is_retryable(failure.status, failure.headers)
 
 
+def _meant(failure: Failure) -> int:
+    """The status that it stands for. The caller still gets the upstream's own."""
+    return 402 if is_unpaid(failure.status, failure.attempt.error_body) else failure.status
+
+
 def _overflowed(failure: Failure) -> bool:
     return is_too_long(failure.status, failure.attempt.error_body)
 
@@ -178,7 +183,7 @@ def _note_health(target: Target, call: Call, failure: Failure | None) -> None:
     """Once for each call, so that one request's retries cool nothing. A refused request shows it well."""
     if (health := target.health) is None:
         return
-    status, headers = (failure.status, failure.headers) if failure else (call.status, {})
+    status, headers = (_meant(failure), failure.headers) if failure else (call.status, {})
     if failure is None:
         has_failed = (call.error or "").startswith("upstream_")  # in the middle of its stream
     else:

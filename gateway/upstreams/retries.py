@@ -22,12 +22,23 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 """Each provider words it in its own way."""
+_UNPAID = re.compile(
+    rb'"code": ?"(Arrearage|billing_hard_limit_reached)"|"message": ?"Your credit balance is too low'
+)
+"""DashScope, OpenAI and Anthropic say so with a 400."""
 
 
 def is_retryable(status: int, headers: Mapping[str, str]) -> bool:
     """Whether the same request might succeed later, or somewhere else."""
     verdict = headers.get("x-should-retry")
-    return verdict == "true" if verdict in ("true", "false") else status in (408, 409, 429) or status >= 500
+    if verdict in ("true", "false"):
+        return verdict == "true"
+    # OpenRouter's 402 names a wait where the credit is only reserved for calls in flight.
+    return status in (408, 409, 429) or status >= 500 or (status == 402 and "retry-after" in headers)
+
+
+def is_unpaid(status: int, error: bytes) -> bool:
+    return status == 400 and bool(_UNPAID.search(error[:4096]))
 
 
 def is_too_long(status: int, error: bytes) -> bool:

@@ -54,7 +54,10 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     ] = None
     api_version: Annotated[
         str | None,
-        about("Selects Azure's `/openai/deployments/MODEL/...?api-version=...` and `api-key` header."),
+        about(
+            "Selects Azure's `/openai/deployments/MODEL/...?api-version=...` and `api-key` header."
+            " `v1` selects `/openai/v1`, where Responses also go if the version is older than 2025-03-01."
+        ),
     ] = None
     headers: Annotated[dict[str, str], about("Headers to send with every call.")] = {}
     provider: Annotated[

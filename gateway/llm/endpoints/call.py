@@ -34,9 +34,9 @@ from sluiceway.gateway.pipeline.slots import Slot
 from sluiceway.gateway.upstreams.client import Outgoing
 from sluiceway.metering.books import OpenCall
 from sluiceway.metering.budgets import Hold, Quote, Terms, dollars, picodollars
-from sluiceway.metering.prices import ZERO, Tariff, listed_tariff
+from sluiceway.metering.prices import PICODOLLAR, ZERO, Tariff, listed_tariff
 from sluiceway.metering.quotes import unpriced
-from sluiceway.metering.usage import openai_usage
+from sluiceway.metering.usage import openai_usage, reported_cost
 from sluiceway.policy.decisions import Kind
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.messages import RawMessage, raw_message
@@ -311,6 +311,8 @@ class _PricedTarget(EndpointTarget):
             author = listed_tariff(self.to.provider, string(report, "model") or "", None)
             more = author.cost(written) if author else None
             call.cost_usd = None if more is None or call.cost_usd is None else call.cost_usd + more
+        if (stated := reported_cost(self.reply.body.get("usage"), self.to.provider)) is not None:
+            call.cost_usd, is_known = stated.quantize(PICODOLLAR), True
         call.usage_source = "reported" if is_known else "estimated"
         if entry.hold.amount and not is_known:
             entry.likely_cost, call.cost_usd = call.cost_usd, dollars(entry.hold.amount)

@@ -37,7 +37,7 @@ from sluiceway.gateway.llm.translation.base import (
 )
 from sluiceway.gateway.llm.translation.losses import Uncarried
 from sluiceway.metering.models import Model
-from sluiceway.metering.providers import NEW_LIMIT
+from sluiceway.metering.providers import NEW_LIMIT, OLD_LIMIT
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.base import Json
 
@@ -144,7 +144,9 @@ class ChatWriter(OpenAIWriter):
 
     def settings(self, settings: Settings, model: Model, may_think: bool) -> Object:
         body, output, provider = self.shared_settings(settings, model), settings.format, self.provider
-        body[NEW_LIMIT if model.needs_new_limit else provider.output_limits[0]] = settings.max_output
+        # Qwen refuses the newer name with a limit that is not above its thinking budget.
+        limit = OLD_LIMIT if provider.thinking_limit else provider.output_limits[0]
+        body[NEW_LIMIT if model.needs_new_limit else limit] = settings.max_output
         forced = settings.forced_tool and {"type": "function", "function": {"name": settings.forced_tool}}
         body |= {"tool_choice": forced or settings.tool_choice, "reasoning_effort": settings.effort}
         body |= {"stop": settings.stop or None, "verbosity": settings.verbosity}

@@ -106,7 +106,9 @@ async def test_each_reply_arrives_whole_or_says_what_it_lost(apis, upstream, sub
 
             assert reply.status == recorded["status"]
             if reply.status >= 400:
-                assert reply.json["error"]["message"].endswith(json.loads(body)["error"]["message"])
+                error = json.loads(body)["error"]
+                words = error.get("metadata", {}).get("raw") or error["message"]
+                assert reply.json["error"]["message"].endswith(words)
                 continue
             (theirs, said, others), (ours, arrived, _) = read(api, Reply(200, {}, body)), read(caller, reply)
             assert (arrived, ours.finish_reason) == (said, theirs.finish_reason or "stop")
