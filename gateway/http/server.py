@@ -76,6 +76,7 @@ async def run_server(
         http=Connection,
         ws="none",
         lifespan="off",
+        workers=1,  # or it reads WEB_CONCURRENCY, and fails on an empty one
         log_config=None,
         access_log=False,  # a URL can hold a credential or a customer's name
         proxy_headers=False,
