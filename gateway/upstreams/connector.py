@@ -1,10 +1,15 @@
-"""aiohttp's connections, less one cost that each chunk of a stream would pay."""
+"""aiohttp's connections, kept open through a long silence, and less one cost that each chunk would pay."""
 
 import asyncio
 import functools
+import socket
+import sys
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
+
+PROBE_SECONDS = 60
+TCP_KEEPIDLE = 0x10 if sys.platform == "darwin" else socket.TCP_KEEPIDLE
 
 
 class _Handler(ResponseHandler):
@@ -21,9 +26,18 @@ class _Handler(ResponseHandler):
             super().resume_reading(resume_parser)
 
 
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A NAT forgets a connection that is silent for a few minutes, as one is while a model reasons."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    made.setsockopt(socket.IPPROTO_TCP, TCP_KEEPIDLE, PROBE_SECONDS)
+    return made
+
+
 def new_connector() -> aiohttp.TCPConnector:
     # No cap on connections: a shared pool would let one tenant's flood queue everyone else.
-    connector = aiohttp.TCPConnector(limit=0)
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_new_socket)
     handler: type[ResponseHandler] = _Handler
+    # aiohttp has no public way to choose the protocol.
     connector._factory = functools.partial(handler, loop=asyncio.get_running_loop())
     return connector

@@ -1,6 +1,7 @@
 """The connector replaces a private part of aiohttp, so this fails if that changes."""
 
 import asyncio
+import socket
 
 import aiohttp
 
@@ -32,3 +33,19 @@ async def test_a_stream_goes_on_after_a_pause_for_too_many_chunks():
             assert await asyncio.wait_for(reply.read(), 10) == b"bc"
         finally:
             end.set()
+
+
+async def test_a_silent_connection_is_probed_before_a_nat_forgets_it():
+    async def serve(reader, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\n\r\n")
+        await reader.read()
+        writer.close()
+
+    async with (
+        await asyncio.start_server(serve, "127.0.0.1") as server,
+        aiohttp.ClientSession(connector=connector.new_connector()) as session,
+        session.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as reply,
+    ):
+        used = reply.connection.transport.get_extra_info("socket")
+        assert used.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert used.getsockopt(socket.IPPROTO_TCP, connector.TCP_KEEPIDLE) < 120
