@@ -11,6 +11,7 @@ import fcntl
 import functools
 import logging
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,35 @@ class WarehouseBusy(SluicewayError):
 
 class WarehouseDamaged(SluicewayError):
     """The file was cut short or overwritten, or a newer DuckDB wrote it."""
+
+
+class _Query:
+    """Stops when it is cancelled. Left to run, it would hold up Ctrl-C, a shutdown and every later load."""
+
+    def __init__(self) -> None:
+        self._duck: DuckDBPyConnection | None = None
+        self._closing = threading.Lock()
+
+    @contextlib.contextmanager
+    def using(self, duck: "DuckDBPyConnection") -> Iterator[None]:
+        self._duck = duck
+        try:
+            yield
+        finally:
+            with self._closing:
+                self._duck = None
+
+    async def run(self, read: Callable[[], T]) -> T:
+        future = _duckdb_thread.submit(read)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            future.cancel()
+            while not future.done():  # DuckDB forgets an interrupt that comes between two statements
+                with self._closing:
+                    if self._duck:
+                        self._duck.interrupt()
+                await asyncio.sleep(0.01)
 
 
 class Warehouse:
@@ -175,8 +205,10 @@ class Warehouse:
         folder: Path | None = None,
         unsealer: Unsealer | None = None,
     ) -> T:
+        query = _Query()
+
         def read() -> T:
-            with self._open(self.path, read_only=True, patience=patience) as duck:
+            with self._open(self.path, read_only=True, patience=patience) as duck, query.using(duck):
                 if unsealer:
                     unsealer.install(duck)
                 else:
@@ -186,7 +218,7 @@ class Warehouse:
                 duck.execute("SET enable_external_access = false; SET lock_configuration = true")
                 return work(duck)
 
-        return await _in_turn(read)
+        return await query.run(read)
 
     def _copy(self, page: list[Row], after: int | None, reaches: int, patience: float) -> int | None:
         """Add a page that follows `after`, or start afresh with it. Returns where the file now stands."""

@@ -4,6 +4,7 @@ They have no indexes, which keeps the file quick to open.
 """
 
 import functools
+import glob
 import hashlib
 from collections import defaultdict
 from pathlib import Path
@@ -96,10 +97,11 @@ def _insert(kind: type[Record], file: Path, longest: int) -> str:
     # With `ignore_errors`, a number too large for its column is NULL, and holds up no later record.
     read_as = _columns(kind) | {"recorded_at": "BIGINT"}
     columns = ", ".join(f"'{name}': '{column}'" for name, column in read_as.items())
+    pattern = literal(glob.escape(str(file)))
     return (
         f"INSERT INTO {duckdb_table(kind.table)} BY NAME"
         " SELECT * REPLACE (make_timestamp(recorded_at) AS recorded_at)"
-        f" FROM read_json({literal(file)}, format = 'newline_delimited', columns = {{{columns}}},"
+        f" FROM read_json({pattern}, format = 'newline_delimited', columns = {{{columns}}},"
         f" hive_partitioning = false, ignore_errors = true, maximum_object_size = {max(2 * longest, 2**20)})"
     )
 

@@ -349,3 +349,31 @@ async def test_the_manuals_queries_run(store):
     found = [await store.warehouse.rows(sql) for sql in re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)]
 
     assert found == [[{"route": ["billing"], "runs": 1, "cost_usd": 1}], [{"call_id": "a", "said": "Hello?"}]]
+
+
+@pytest.mark.parametrize("name", ["prod[1]", "prod*"])
+async def test_a_folder_whose_name_looks_like_a_pattern_loads_only_its_own_records(tmp_path, name):
+    (tmp_path / "prod1").mkdir()
+    (tmp_path / "prod1" / "sluiceway.page").write_text('{"call_id": "theirs"}\n')
+    async with open_store(tmp_path / name) as store:
+        await record(store, call("ours"))
+
+        assert await call_ids(store) == ["ours"]
+
+
+@on_sqlite
+async def test_a_cancelled_query_stops_and_holds_up_no_other(store):
+    await record(store, call("a"))
+    began = threading.Event()
+
+    def for_minutes(duck):
+        began.set()
+        duck.execute("SELECT max(hash(i)) FROM range(50_000_000_000) AS numbers(i)").fetchall()
+
+    query = asyncio.create_task(store.warehouse.query(for_minutes))
+    await asyncio.to_thread(began.wait, 20)
+    query.cancel()
+
+    assert await asyncio.wait_for(call_ids(store), 20) == ["a"]
+    await asyncio.wait([query])
+    assert query.cancelled()
