@@ -30,6 +30,9 @@ BUSY_SECONDS = 15
 PAUSE_MS = 20
 """How long a checkpoint may keep writers waiting for a reader to finish."""
 LONG_WAL_PAGES = 8000
+STARVED_WAL_PAGES = 32_000
+STARVED_PAUSE_MS = 250
+"""Readers that overlap never let the log restart, so writers wait this long for them each time it doubles."""
 KEPT_WAL_BYTES = 64 * 2**20
 CACHED_STATEMENTS = 400
 """Each length of an `IN` list is a statement of its own."""
@@ -80,6 +83,8 @@ class Sqlite:
         self._busy_since: float | None = None
         self._unsynced = False
         self._sync_problem: str | None = None
+        self._starved_at = STARVED_WAL_PAGES
+        self._is_moved = False
         path.touch(mode=0o600)
         with self._available():
             self._writer = self._connect()
@@ -95,6 +100,9 @@ class Sqlite:
             ):
                 self._writer.execute(f"PRAGMA {pragma}").fetchall()
             self._syncer = self._connect()
+            self._syncer.pragma("schema_version")  # a read, which makes the log of a new file
+        self._files = [path.resolve(), Path(f"{path.resolve()}-wal")]
+        self._inodes = self._find_files()
         self._tx = SqliteTx(self._writer)
         self._closing = asyncio.Event()
         self._syncing = asyncio.create_task(self._keep_synced())
@@ -212,6 +220,10 @@ class Sqlite:
 
     def _begin(self) -> bool:
         """Take the write lock, or return False while it is worth waiting for another process."""
+        if self._is_moved:  # SQLite would go on committing to a file that nobody can open again
+            raise StoreUnavailable(
+                f"{self._path} or its log was deleted, moved or replaced while in use. Restart the gateway."
+            )
         try:
             self._writer.execute("BEGIN IMMEDIATE")
         except apsw.BusyError:
@@ -254,11 +266,17 @@ class Sqlite:
 
     def _sync(self) -> None:
         try:
+            self._is_moved = self._find_files() != self._inodes
             is_busy, pages, copied = _checkpoint(self._syncer, "PASSIVE")
             if is_busy or copied < pages:  # a checkpoint that a reader holds back syncs nothing
                 self._sync_log()
             elif pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
                 _checkpoint(self._syncer, "RESTART")
+            if pages > self._starved_at:
+                self._starved_at = 2 * pages
+                _checkpoint(self._syncer, "RESTART", STARVED_PAUSE_MS)
+            elif not is_busy and pages < STARVED_WAL_PAGES:
+                self._starved_at = STARVED_WAL_PAGES
         except (apsw.Error, OSError) as error:
             if self._sync_problem != str(error):
                 log.error("Cannot sync %s: %s", self._path, error)
@@ -266,9 +284,12 @@ class Sqlite:
         else:
             self._sync_problem = None
 
+    def _find_files(self) -> list[int]:
+        return [each.stat().st_ino for each in self._files if each.exists()]
+
     def _sync_log(self) -> None:
         # Closing a file drops this process's locks on it, but SQLite holds none on the log.
-        with Path(f"{self._path.resolve()}-wal").open("rb") as wal:
+        with self._files[1].open("rb") as wal:
             os.fsync(wal.fileno())
 
 
@@ -297,7 +318,7 @@ def _in_snapshot(connection: apsw.Connection, work: Callable[[Tx], T]) -> T:
             connection.execute("ROLLBACK")
 
 
-def _checkpoint(connection: apsw.Connection, mode: str) -> Row:
+def _checkpoint(connection: apsw.Connection, mode: str, pause_ms: int = PAUSE_MS) -> Row:
     """Whether it was held back, the pages in the log, and how many of them are in the database."""
-    connection.set_busy_timeout(PAUSE_MS)
+    connection.set_busy_timeout(pause_ms)
     return connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()[0]

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import os
 import resource
 import subprocess
@@ -7,8 +8,10 @@ import sys
 from pathlib import Path
 
 import duckdb
+import pytest
 
 from sluiceway.store import sqlite
+from sluiceway.store.errors import StoreUnavailable
 from sluiceway.store.store import open_store
 from tests.support.environment import connect_sqlite
 from tests.support.faults import outcomes
@@ -127,3 +130,55 @@ async def test_a_long_reader_does_not_keep_the_log_from_the_disk(tmp_path, monke
             return wal.stat().st_size <= 2**20
 
         await eventually(has_shrunk)
+
+
+async def test_readers_that_overlap_do_not_make_the_log_grow_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "SYNC_SECONDS", 0.02)
+    monkeypatch.setattr(sqlite, "STARVED_WAL_PAGES", 200)
+    monkeypatch.setattr(sqlite, "STARVED_PAUSE_MS", 5000)
+    path = tmp_path / "sluiceway.sqlite"
+
+    def restarts():
+        with Path(f"{path}-wal").open("rb") as wal:
+            return wal.read(16)[12:]
+
+    async with open_store(tmp_path) as store:
+        await store.db.write(lambda tx: tx.run("CREATE TABLE filler (data BLOB)"))
+        with contextlib.ExitStack() as stack:
+            readers = [stack.enter_context(contextlib.closing(connect_sqlite(path))) for _ in range(2)]
+            for reader in readers:
+                reader.execute("BEGIN; SELECT count(*) FROM filler").fetchall()
+
+            async def take_turns():
+                for reader in itertools.cycle(readers):
+                    await asyncio.sleep(0.05)
+                    reader.execute("COMMIT; BEGIN; SELECT count(*) FROM filler").fetchall()
+
+            async def has_restarted():
+                await store.db.write(lambda tx: tx.run("INSERT INTO filler VALUES (zeroblob(100000))"))
+                return restarts() != before
+
+            await store.process.beat()
+            before, reading = restarts(), asyncio.create_task(take_turns())
+            stack.callback(reading.cancel)
+            await eventually(has_restarted, 10)
+
+
+@pytest.mark.parametrize("name", ["sluiceway.sqlite", "sluiceway.sqlite-wal"])
+async def test_nothing_is_committed_to_a_file_that_has_been_taken_away(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sqlite, "SYNC_SECONDS", 0.02)
+    async with open_store(tmp_path) as store:
+
+        async def problem():
+            try:
+                await store.process.beat()
+            except StoreUnavailable as error:
+                return str(error)
+
+        async def is_well():
+            return not await problem()
+
+        (tmp_path / name).rename(tmp_path / "away")
+        assert "deleted, moved or replaced" in await eventually(problem)
+        (tmp_path / "away").rename(tmp_path / name)
+        await eventually(is_well)
