@@ -58,8 +58,11 @@ class FaultSite(Site):
         return reply
 
     @contextlib.asynccontextmanager
-    async def traffic(self, callers=8, pause=0.0):
-        """Plain and streamed calls of both tenants, each with its own text. Yields a count of statuses."""
+    async def traffic(self, callers=8, pause=0.0, tagged=False):
+        """Plain and streamed calls of both tenants, each with its own text. Yields a count of statuses.
+
+        With `tagged`, one in five names a new run and a new user.
+        """
         statuses, is_over = Counter(), False
 
         async def keep_calling():
@@ -67,8 +70,9 @@ class FaultSite(Site):
                 n = next(_numbers)
                 text = f"订单 {n} 在哪里?" if n % 3 else f"Order {n}: write to ann{n}@example.com"
                 key = "acme-key" if n % 4 < 2 else "globex-key"
+                tags = {"run": f"run-{n}", "user": f"user-{n}"} if tagged and n % 5 == 0 else {}
                 try:
-                    status = (await self.ask(text, stream=n % 2 == 1, key=key)).status
+                    status = (await self.ask(text, stream=n % 2 == 1, key=key, **tags)).status
                 except aiohttp.ClientError:
                     status = "broken"
                 statuses[status] += 1

@@ -9,6 +9,17 @@ from tests.support.site import HELLO
 from tests.support.upstream import Raw, Say, chunk, json_reply
 
 MINUTES = 10
+CACHES = (
+    "gateway.llm.slices.REMEMBERED_BYTES",
+    "redaction.masker.SCANS_BYTES",
+    "redaction.masker.OPENINGS_BYTES",
+    "redaction.masker.SENT_BYTES",
+    "redaction.redactor.RECALLED_BYTES",
+    "redaction.vault.MEMORY_BYTES",
+    "redaction.vault.LONE_CALL_BYTES",
+)
+SMALL_CACHES = dict.fromkeys(CACHES, 2**19) | {"redaction.capture.REMEMBERED_MESSAGES": 500}
+"""Soon full, so that growth means a leak."""
 
 
 async def soak(sites, upstream, each_minute=None):
@@ -36,12 +47,10 @@ async def soak(sites, upstream, each_minute=None):
     upstream.answer, is_over, minutes = answer, asyncio.Event(), []
     async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as group:
         for site in sites:
-            site.limits["gateway.llm.slices.REMEMBERED_BYTES"] = (
-                2**20
-            )  # soon full, so that growth means a leak
+            site.limits |= SMALL_CACHES
             site.mask_and_capture()
             await site.spawn()
-            await stack.enter_async_context(site.traffic(callers=8 // len(sites), pause=0.05))
+            await stack.enter_async_context(site.traffic(callers=8 // len(sites), pause=0.05, tagged=True))
             group.create_task(keep_hanging_up(site))
         for minute in range(1, MINUTES + 1):
             if each_minute:
