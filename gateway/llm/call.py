@@ -14,7 +14,7 @@ from sluiceway.gateway.attribution.threads import thread_in
 from sluiceway.gateway.llm import thinking
 from sluiceway.gateway.llm.access import Access, Admitted
 from sluiceway.gateway.llm.balancing import affinity_of
-from sluiceway.gateway.llm.defaults import with_defaults
+from sluiceway.gateway.llm.defaults import defaults_for, with_defaults
 from sluiceway.gateway.llm.destinations import Destination, Directory
 from sluiceway.gateway.llm.estimate import TokenEstimate
 from sluiceway.gateway.llm.output_limits import Corrections
@@ -153,9 +153,10 @@ class ModelCall(BaseModelCall):
     async def _target(self, caller: Caller, to: Destination, is_larger: bool) -> ModelTarget:
         models, request = self._models, self
         if to.settings.defaults and self.takes_defaults:
-            request = ModelCall(models, with_defaults(self.parsed, to.settings.defaults))
+            defaults = defaults_for(self.parsed, to)
+            request = ModelCall(models, with_defaults(self.parsed, defaults))
             request.admitted = self.admitted
-            self._with_defaults.append((request, to.settings.defaults))
+            self._with_defaults.append((request, defaults))
         alias = await models.core.authority.label(caller.tenant, to.alias)
         target = ModelTarget(request, caller, to, alias, models.access, models.metering)
         target.health = (

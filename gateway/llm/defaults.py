@@ -5,8 +5,33 @@ import copy
 import msgspec
 
 from sluiceway.conversation.values import Object
+from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.settings import OUTPUT_LIMITS
+from sluiceway.gateway.llm.translation.base import present
+
+SAMPLING = {"temperature", "top_p", "top_k"}
+
+
+def defaults_for(request: ModelRequest, to: Destination) -> Object:
+    """Without those that Claude refuses beside the caller's own fields. A translation fits its own."""
+    defaults = to.settings.defaults
+    if request.endpoint != "messages" or "claude" not in (to.settings.base_model or to.model):
+        return defaults
+    given = present(request.body)
+    sampling = {name for name in SAMPLING & given.keys() if given[name] != 1}
+    unfit = {"temperature", "top_p"} if given.keys() & {"temperature", "top_p"} else set()
+    thinking = given.get("thinking", defaults.get("thinking"))
+    if isinstance(thinking, dict) and thinking.get("type") != "disabled":
+        choice, budget, limit = (
+            given.get("tool_choice"),
+            thinking.get("budget_tokens"),
+            given.get("max_tokens"),
+        )
+        is_forced = isinstance(choice, dict) and choice.get("type") in ("any", "tool")
+        is_short = isinstance(budget, int) and isinstance(limit, int) and limit <= budget
+        unfit |= {"thinking"} if "thinking" not in given and (sampling or is_forced or is_short) else SAMPLING
+    return {name: value for name, value in defaults.items() if name not in unfit}
 
 
 def with_defaults(request: ModelRequest, defaults: Object) -> ModelRequest:
