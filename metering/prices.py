@@ -101,6 +101,14 @@ class TokenPrice(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     audio_output: Annotated[Decimal | None, _about("Audio that the model speaks. Default: unpriced.")] = None
     image_output: Annotated[Decimal | None, _about("Images that the model draws. Default: unpriced.")] = None
 
+    def __post_init__(self) -> None:
+        """Refuse a price for one token. No model costs that much for one, or that little for a million."""
+        for name in (*TokenPrice.__struct_fields__, "per_million_characters"):
+            least = Decimal("0.001" if name in ("input", "output") else "0.0001")
+            if 0 < (price := getattr(self, name, None) or ZERO) < least:
+                meant = price.scaleb(6).normalize()
+                raise ValueError(f"`{name}` is the price of a million. For {price:f} each, write {meant:f}.")
+
 
 class Tier(TokenPrice, frozen=True, kw_only=True):
     """The prices of all of a call's tokens, once its input passes a size."""
@@ -114,6 +122,7 @@ class TieredPrice(TokenPrice, frozen=True, kw_only=True):
     tiers: Annotated[tuple[Tier, ...], _about("Other prices for long inputs.")] = ()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.output is not None and any(tier.output is None for tier in self.tiers):
             raise ValueError("each of `tiers` needs its own `output`.")
         if len({tier.above for tier in self.tiers}) < len(self.tiers):

@@ -283,7 +283,8 @@ def _struct(
     for name, (key, value) in _entries(node).items():
         if name not in fields:
             shown = _RUN_ON_SECRET.sub(r"\1…", name)
-            raise _mistake(key, path, f"unknown key `{shown}`. {_key_hint(name, fields)}")
+            hint = getattr(wanted.cls, "key_hints", {}).get(name) or _key_hint(name, fields)
+            raise _mistake(key, path, f"unknown key `{shown}`. {hint}")
         field = fields[name]
         heading_alone = _is_null(value) and not field.required and _node_kind(field.type) is not ScalarNode
         if not heading_alone:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from sluiceway.gateway.upstreams.settings import about
+from sluiceway.gateway.upstreams.settings import LITELLM_KEYS, about
 from sluiceway.metering.prices import Price
 from sluiceway.policy.decisions import matches
 from sluiceway.policy.model import Section
@@ -20,6 +20,11 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     An exact name is matched first, and then the longest pattern.
     """
+
+    key_hints: ClassVar = LITELLM_KEYS | dict.fromkeys(
+        ("temperature", "top_p", "seed", "thinking", "reasoning_effort", *OUTPUT_LIMITS),
+        "Put request fields under `defaults`.",
+    )
 
     upstream: Annotated[
         str | tuple[str, ...] | dict[str, float],
@@ -78,6 +83,8 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             raise ValueError(f"`model_at` names `{min(stray)}`, which is not in this model's `upstream`.")
         if fixed := NO_DEFAULTS & self.defaults.keys():
             raise ValueError(f"`defaults` cannot set `{min(fixed)}`, which only the caller gives.")
+        if foreign := min(LITELLM_KEYS.keys() & self.defaults.keys(), default=None):
+            raise ValueError(f"`defaults` would send `{foreign}` in each request. {LITELLM_KEYS[foreign]}")
         for name in COUNTS & self.defaults.keys():
             if type(self.defaults[name]) is not int or self.defaults[name] < 1:
                 raise ValueError(f"`defaults.{name}` must be a whole number above 0.")

@@ -1,6 +1,6 @@
 """An upstream's entry in the config."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 from urllib.parse import urlsplit
 
 from msgspec import Meta
@@ -9,6 +9,24 @@ from sluiceway.metering.providers import ApiName
 from sluiceway.policy.model import Section
 
 OPENAI_URL = "https://api.openai.com/v1"
+LITELLM_KEYS = {
+    "api_base": "Use the upstream's `base_url`.",
+    "api_key": "Set it on the upstream.",
+    "api_version": "Set it on the upstream.",
+    "custom_llm_provider": "Use the upstream's `provider`.",
+    "extra_headers": "Use the upstream's `headers`.",
+    "context_window_fallbacks": "Use the model's `context_fallbacks`.",
+    **dict.fromkeys(("num_retries", "max_retries"), "Use the upstream's `retries`."),
+    **dict.fromkeys(("stream_timeout", "request_timeout"), "Use the model's or the upstream's `timeout`."),
+    **dict.fromkeys(
+        ("weight", "rpm", "tpm"), "Give the model weights, as in `upstream: {east: 3, west: 1}`."
+    ),
+    **dict.fromkeys(
+        ("input_cost_per_token", "output_cost_per_token"), "Use the model's `price`, per million tokens."
+    ),
+    **dict.fromkeys(("drop_params", "allowed_fails", "cooldown_time"), "Leave it out."),
+}
+"""What takes the place of each. The nearest spelling is often another key: `api_key` for `api_base`."""
 
 
 def about(text: str) -> Meta:
@@ -33,6 +51,8 @@ def check_credentials(*values: str | None) -> None:
 
 class UpstreamSettings(Section, frozen=True, kw_only=True):
     """A server that speaks OpenAI's or Anthropic's API."""
+
+    key_hints: ClassVar = LITELLM_KEYS
 
     base_url: Annotated[
         str, about(f"The API's address, such as {OPENAI_URL}. `HTTPS_PROXY` and `NO_PROXY` apply.")

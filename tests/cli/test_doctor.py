@@ -88,6 +88,12 @@ models:
   gpt-4o: {{upstream: a}}
   prefixed: {{upstream: a, model: anthropic/claude-sonnet-4-5}}
   deployed: {{upstream: a, base_model: azure/gpt-4o}}
+  repeated: {{upstream: a, model: gpt-4o-mini, base_model: azure/gpt-4o-mini}}
+  per-token: {{upstream: a, price: {{input: 1.5e-7, output: 6e-7}}}}
+  per-cached-token: {{upstream: a, price: {{input: 3, tiers: [{{above: 9, input: 6, cached_input: 6e-7}}]}}}}
+  addressed: {{upstream: a, api_base: x}}
+  warm: {{upstream: a, temperature: 1}}
+  limited: {{upstream: a, defaults: {{rpm: 100}}}}
   mistyped: {{upstream: a, base_model: gtp-4o}}
 graphs:
   gone: {{python: "no_such_module:graph"}}
@@ -108,12 +114,18 @@ graphs:
             "`e` is not in `upstreams`",
             "`on-c` is not in `models`",
             "graphs.gone",
+            "`input` is the price of a million. For 0.00000015 each, write 0.15.",
+            "`cached_input` is the price of a million. For 0.0000006 each, write 0.6.",
+            "unknown key `api_base`. Use the upstream's `base_url`.",
+            "unknown key `temperature`. Put request fields under `defaults`.",
+            "`defaults` would send `rpm` in each request. Give the model weights",
         ],
         "policies": ["Did you mean `gpt-4o`?", "`claude-*`", "`x`", "`budgit`", "`many`", "`crm`"],
         "prices": [
             "No price is known for `private` at `a`",
             "Leave `anthropic/` out of `model`",
             "Leave `azure/` out of `base_model`",
+            "but one is for `gpt-4o-mini`",
             "is `gtp-4o`, so it cannot be used under a budget. Set another `base_model`",
         ],
     }

@@ -25,6 +25,7 @@ from sluiceway.gateway.llm.pricing import Pricing
 from sluiceway.gateway.llm.settings import fallbacks_in
 from sluiceway.graph.definition.parts import Callee
 from sluiceway.graph.lifecycle.catalog import Catalog
+from sluiceway.metering.prices import listed_tariff
 from sluiceway.metering.providers import provider_at
 from sluiceway.metering.quotes import unpriced
 from sluiceway.policy.decisions import matches
@@ -35,9 +36,9 @@ from sluiceway.policy.tenants import Tenants
 from sluiceway.policy.yaml_files import Document, KeyPath, expand
 from sluiceway.store.errors import SluicewayError
 
-# tiktoken has no way to look into its cache without downloading, and deleting what is damaged.
 BARE_NAMES = "openai", "azure", "anthropic"
 """Providers whose own name is never part of a model's, as it is in LiteLLM's config."""
+# tiktoken has no way to look into its cache without downloading, and deleting what is damaged.
 TOKENIZER_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 TOKENIZER_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
 
@@ -155,7 +156,7 @@ def check_prices(report: Report, models: list[Destination]) -> None:
         elif pricing.tariff(to, None) is None:
             key, priced_as = ("base_model", base) if (base := to.settings.base_model) else ("model", to.model)
             prefix, _, bare = priced_as.partition("/")
-            if bare and pricing.tariff(to, None, bare):
+            if bare and listed_tariff(to.provider, bare, None):
                 advice = f"Leave `{prefix}/` out of `{key}`, or set `price` if the name needs it."
                 report.add(
                     "fault", "prices", f"No price is known for {name}, but one is for `{bare}`. {advice}"
