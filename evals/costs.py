@@ -22,6 +22,7 @@ GROUPS = {
     "agent": "agent",
     "route": "route",
     "model": "model",
+    "alias": "alias",
     "upstream": "upstream",
     "user": "user_id",
     "thread": "thread",
@@ -82,7 +83,7 @@ async def cost_rows(
     whole_hours = not any(
         isinstance(end, datetime) and (end.minute or end.second or end.microsecond) for end in (since, before)
     )
-    hourly = bool(by) and whole_hours and not {"user", "thread", "key", "upstream"} & {*by}
+    hourly = bool(by) and whole_hours and not {"user", "thread", "key", "upstream", "alias"} & {*by}
     columns = [f'{GROUPS[group]} AS "{group}"' for group in by]
     columns += [f"{sql} AS {name}" for name, sql in (HOURLY_TOTALS if hourly else TOTALS).items()]
     columns.append("currency")

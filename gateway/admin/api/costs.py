@@ -57,14 +57,21 @@ async def get_costs(request: AdminRequest) -> None:
 
 
 async def get_bill(request: AdminRequest) -> None:
-    """Gives a month's charges as a CSV to send to the tenant, as `sluiceway bill` does."""
+    """Gives a month's charges as a CSV to send to the tenant, as `sluiceway bill` does.
+
+    The header `x-sluiceway-warning` says if the month has not ended, or if charges are left out.
+    """
     asked: BillQuery = request.query
     with _refusals():
         await request.store.warehouse.load()
         bill = await make_bill(
             request.store, request.tenants, request.tenant, asked.month, groups_in(asked.by), asked.currency
         )
-    await request.http.reply(bill.file, headers={"content-type": "text/csv; charset=utf-8"})
+    headers = {"content-type": "text/csv; charset=utf-8"}
+    unpriced = [f"{bill.unpriced_calls} calls have no known price."] * bool(bill.unpriced_calls)
+    if warnings := bill.warnings + unpriced:
+        headers["x-sluiceway-warning"] = " ".join(warnings)
+    await request.http.reply(bill.file, headers=headers)
 
 
 @contextlib.contextmanager

@@ -90,6 +90,8 @@ def bill(tenant: str, config: Path, month: str, by: str, currency: str | None) -
     made = with_store(config, lambda store: make_bill(store, tenants, tenant, month, groups_in(by), currency))
     click.echo(made.file, nl=False)
     _note_gaps(None if made.calls else made.month, made.unpriced_calls)
+    for warning in made.warnings:
+        click.echo(f"Warning: {warning}", err=True)
 
 
 def _note_gaps(empty_month: str | None, unpriced: int) -> None:

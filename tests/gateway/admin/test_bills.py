@@ -96,6 +96,41 @@ async def test_a_bill_has_one_currency_and_is_at_cost_only_if_asked(site, clock)
     assert "only in JPY and USD" in await last_line("&currency=CNY")
 
 
+async def test_a_bill_says_when_it_is_not_the_whole_month(site, clock, monkeypatch):
+    async def warning(at="2027-01-31T16:00Z"):
+        monkeypatch.setattr("sluiceway.evals.bills.now", lambda: datetime.fromisoformat(at))
+        reply = await admin(site, "GET", "tenants/acme/bill?month=2027-01&currency=CNY")
+        return reply.headers.get("x-sluiceway-warning")
+
+    await serve(site, billing=YUAN)
+    clock("2027-01-31T15:59")
+    await call(site)
+    assert await warning("2027-01-31T15:59Z") == "2027-01 has not ended in Asia/Shanghai."
+    clock("2027-01-31T16:00")
+    assert await warning() is None
+
+    await set_policy(site, billing={"currency": "JPY", "rate": 150})
+    await call(site)  # still January, by UTC
+    assert "charges in JPY are not on this bill" in await warning()
+    printed = await site.cli("bill", "acme", "--month", "2027-01", "--currency", "CNY")
+    assert "charges in JPY are not on this bill" in printed.err
+
+
+async def test_a_bill_names_users_and_models_as_the_tenant_does(site, clock):
+    await serve(site, billing=YUAN)
+    clock("2027-01-10T12:00")
+    for user in "00123", "123", "7245678901234567891", "12e4":
+        await call(site, user=user)
+
+    reply = await admin(site, "GET", "tenants/acme/bill?month=2027-01&by=user,alias")
+
+    *lines, _ = csv.DictReader(io.StringIO(reply.raw.decode("utf-8-sig")))
+    assert [each["user"] for each in lines] == ["'00123", "123", "'12e4", "'7245678901234567891"]
+    assert {each["alias"] for each in lines} == {"fast"}
+    by_alias = await admin(site, "GET", "tenants/acme/bill?month=2027-01&by=alias")
+    assert b"acme,2027-01,fast,4," in by_alias.raw
+
+
 async def test_an_export_does_not_change_with_the_cost_behind_a_charge(site):
     def priced(times):
         price = {"input": 2 * times, "cached_input": times, "output": 4 * times}
