@@ -22,6 +22,13 @@ _OBSERVATION = re.compile(
     r"|Validation feedback:\n|\d+ validation errors?:\n|Analyze the tool result\. If"
     r"|<[a-z_-]{0,24}(reminder|notification|tool_response|tool_result)>)"
 )
+opens_summary = re.compile(
+    r"\s{0,8}(((here|this) is (a|the) )?summary of (the |our )?(earlier |previous )?conversation.{0,80}:"
+    r"|This session is being continued from|Another language model started to solve"  # Claude Code, Codex
+    r"|You are in the middle of a conversation that has been summarized"  # Deep Agents
+    r"|(以下是|这是)?(之前|此前|先前|历史)的?对话的?(摘要|总结)[:：])",
+    re.IGNORECASE,
+).match
 
 
 class Part(NamedTuple):
@@ -120,6 +127,13 @@ def is_observation(parts: Sequence[Part]) -> bool:
     return not texts[0].lstrip().startswith("<") or all(
         _OBSERVATION.match(each) and each.rstrip().endswith(">") for each in texts
     )
+
+
+def is_summary(part: Part) -> bool:
+    """Whether an app or a provider has put it in the place of earlier messages."""
+    if part.kind == "text":
+        return bool(opens_summary(part.value))
+    return part.kind == "other" and part.value.get("type") == "compaction"
 
 
 def content_text(content: Json) -> str:

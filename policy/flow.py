@@ -7,7 +7,7 @@ thread is, and passes the mark on to whatever it writes.
 import functools
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -31,6 +31,8 @@ MOST_SAID = 1_000_000
 LARGEST_ARGUMENTS = 2**20
 MOST_REASONS = 10
 LONGEST_QUOTE = 300
+SUMMARY = "summary of earlier messages"
+"""In place of a tool's name. Nothing shows which results went into a summary."""
 
 _MARK = (
     "INSERT INTO untrusted_marks VALUES (?, ?, ?, ?, ?)"
@@ -136,11 +138,13 @@ class Flow:
         history: Subject | None = None,
         task: Subject | None = None,
         sources: Sequence[Subject] = (),
+        has_summary: Callable[[], bool] = bool,
     ) -> str | None:
         """Note a request, and return the untrusted tool that has reached it. A run's first is its root.
 
-        `said` is read only for a root. `history` is a conversation that the upstream keeps, whose earlier
-        turns name targets too. If `task` is marked, a model wrote this request. `sources` only lend a mark.
+        `said` and `has_summary` are read only for a root. `history` is a conversation that the upstream
+        keeps, whose earlier turns name targets too. If `task` is marked, a model wrote this request.
+        `sources` only lend a mark.
         """
         keys = await self._store.keyring.of(caller.tenant)
         looked_at = [*subjects, *sources, *filter(None, [task])]
@@ -148,7 +152,7 @@ class Flow:
         marked, has_root = await self._store.db.read(
             lambda tx: (read_marks(tx, keys, looked_at), tx.one(find, keys.tenant, _run(caller).digest(keys)))
         )
-        tool = next(iter(marked.values()), None)
+        tool = next(iter(marked.values()), None) or (SUMMARY if not has_root and has_summary() else None)
         unmarked = [each for each in subjects if each not in marked] if tool else []
         texts = [] if has_root or task in marked else list(said)
 

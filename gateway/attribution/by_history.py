@@ -26,6 +26,8 @@ from sluiceway.policy.model import LONGEST_NAME
 
 IDS_READ = 32
 RETURN_SECONDS = 30
+SUMMARY_SECONDS = 600
+"""How long a model may take to summarise a history."""
 
 
 class ByHistory:
@@ -82,15 +84,42 @@ class ByHistory:
         ]
         if signatures := self._signatures():
             candidates = [each for each in candidates if each.signature in signatures]
-        # The same words in another application are not this conversation.
-        candidates = [
-            each for each in candidates if each.is_open and (each.kind == "handoff" or self._is_alike(each))
-        ]
-        if not (candidates and (chosen := self._choose(candidates, is_awaited=True))):
+        return self._answering(candidates)
+
+    def by_call(self) -> Found | None:
+        """Such a history after it was trimmed or summarised, so that only its last call is as it was."""
+        turn = self._turn
+        has_own_id = not all(map(conventions.is_counted, turn.awaited))
+        if (self._search.doubtful and has_own_id) or not (turn.observed or turn.awaited):
             return None
-        self._placement.is_urgent = True
-        issued = {each.key.entry: each for each in candidates if each.call_id == chosen.call_id}
-        return self._continue(issued, list(issued), lambda _: turn.observed.text() if turn.observed else "")
+        signatures = list(self._signatures())[:IDS_READ]
+        pending = self._evidence.pending(self._tx, signatures, of_anyone=False) if signatures else []
+        return self._answering(list(filter(self._search.may_join, pending)))
+
+    def by_summary(self) -> Found | None:
+        """A history of which only a summary is left goes on from the last reply in its conversation."""
+        placement, evidence = self._placement, self._evidence
+        if self._search.named or not self._turn.ends_in_summary:
+            return None
+        rows = evidence.expected(self._tx, SUMMARY_SECONDS)
+        issued = (evidence.opened(row) for each, row in rows if each.session == placement.session)
+        waiting = [
+            each
+            for each in issued
+            if each and each.kind != "answer" and each.thread == placement.thread
+            if self._is_alike(each) or (each.kind == "output" and each.by.fingerprint.tools)
+        ]
+        if not (waiting and (placement.thread or placement.caller.user_id)):
+            # It may be any user's, so it takes a lone run's caps and is no part of it.
+            placement.equal_calls = waiting if len({each.run_id for each in waiting}) == 1 else []
+            return None
+        # The call that asked for the summary may have begun a run of its own, after the one that waits.
+        issue, *earlier = sorted(waiting, key=lambda each: -each.at)
+        if (issue.kind, issue.step) == ("output", 1) and earlier and earlier[0].kind == "tool":
+            issue = earlier[0]
+        evidence.close(issue.key)
+        run = self._search.run_of(issue)
+        return run, self._returning(run)
 
     def by_prompt(self) -> Found | None:
         """A loop that adds each step to its one message."""
@@ -136,6 +165,17 @@ class ByHistory:
             self._search.hop(run, issue, name)
             return run, self._search.enter(issue, name)
         return run, self._returning(run)
+
+    def _answering(self, candidates: list[IssuedToolCall]) -> Found | None:
+        # The same words in another application are not this conversation.
+        candidates = [
+            each for each in candidates if each.is_open and (each.kind == "handoff" or self._is_alike(each))
+        ]
+        if not (candidates and (chosen := self._choose(candidates, is_awaited=True))):
+            return None
+        self._placement.is_urgent, observed = True, self._turn.observed
+        issued = {each.key.entry: each for each in candidates if each.call_id == chosen.call_id}
+        return self._continue(issued, list(issued), lambda _: observed.text() if observed else "")
 
     def _is_anothers(self, call_id: str) -> bool:
         return bool(self._evidence.by_handles(self._tx, [self._evidence.digest("id", call_id)]))

@@ -120,11 +120,11 @@ class Evidence:
         sql = f"{_ISSUES} WHERE asked = ? AND is_open = 1 ORDER BY at DESC LIMIT {MOST_CANDIDATES}"
         return self._issues(tx.all(sql, asked))
 
-    def expected(self, tx: Tx) -> list[tuple[Expectation, Row]]:
+    def expected(self, tx: Tx, overdue: float = 0) -> list[tuple[Expectation, Row]]:
         """The newest calls that may yet cause a request. Only a row that fits is worth `opened`."""
         where = "scope = ? AND is_open = 1 AND expected_until > ?"
         sql = f"{_ISSUES} WHERE {where} ORDER BY expected_until DESC LIMIT {MOST_EXPECTED}"
-        return [(_decode_expectation(row[-1]), row) for row in tx.all(sql, self._scope, self.now)]
+        return [(_decode_expectation(row[-1]), row) for row in tx.all(sql, self._scope, self.now - overdue)]
 
     def pending(self, tx: Tx, signatures: Sequence[str], of_anyone: bool) -> list[IssuedToolCall]:
         """The calls that may be on their way to their tool, newest first."""

@@ -1,9 +1,10 @@
 """Which run a request belongs to and which agent made it. Nothing here waits or writes.
 
 The evidence, strongest first: a header that names the user's request; an id that the gateway saw issued; a
-history that has grown by a step that the gateway saw; a text that exactly one run is expecting; the
-fingerprint of an agent that has been named before. A history that fits several runs goes on with one that no
-other request has taken. A text that fits several is joined to none, but counts toward the caps of one.
+history that has grown by a step that the gateway saw; a text that exactly one run is expecting; what is left
+of a history that was trimmed or summarised; the fingerprint of an agent that has been named before. A
+history that fits several runs goes on with one that no other request has taken. A text that fits several is
+joined to none, but counts toward the caps of one.
 """
 
 from sluiceway.gateway.attribution.by_history import ByHistory
@@ -26,7 +27,7 @@ def place(tx: Tx, placement: Placement) -> None:
         found = history.by_prompt() or tasks.by_task()
     else:
         found = history.by_id() or history.by_step() or history.by_answer() or tasks.by_task()
-    found = found or tasks.by_session()
+    found = found or history.by_call() or history.by_summary() or tasks.by_session()
     placement.is_joined = found is not None
     if found is None:
         run = _own_run(search)

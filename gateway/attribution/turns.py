@@ -8,9 +8,12 @@ from sluiceway.conversation.messages import (
     INSTRUCTING,
     Conversation,
     Message,
+    Part,
     Tool,
     content_text,
     is_observation,
+    is_summary,
+    opens_summary,
     text_of,
 )
 from sluiceway.gateway.attribution.sessions import session_of
@@ -52,6 +55,14 @@ class Turn:
     def asked(self) -> str | None:
         """None where the history was trimmed, or is kept by the provider."""
         return _own_words(self._question) if self._asked is None and self._question else self._asked
+
+    @property
+    def ends_in_summary(self) -> bool:
+        """Nobody has spoken since the history was replaced by its summary."""
+        last = self._question if self.is_fresh else self._latest[0]
+        if last is None or (self.is_fresh and not opens_summary(self.asked or "")):
+            return False
+        return set(map(is_summary, _own_parts(last))) == {True}
 
     def _is_result(self, message: Message) -> bool:
         return message.outline.role != "assistant" and not self._is_relayed(message)
@@ -174,8 +185,12 @@ def _is_relayed(messages: Sequence[Message], message: Message) -> bool:
 
 
 def _own_words(message: Message) -> str:
+    return text_of(_own_parts(message))
+
+
+def _own_parts(message: Message) -> list[Part]:
     """Without the notes that a framework puts beside them."""
     parts = message.parts()
     if len(parts) > 1:
         parts = [each for each in parts if not is_observation([each])] or parts
-    return text_of(parts)
+    return parts

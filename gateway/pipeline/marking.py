@@ -44,6 +44,7 @@ class Marking:
             history=self._history,
             task=task_subject(caller, asked) if asked else None,
             sources=[exchange_subject(caller, *earlier)] if earlier else [],
+            has_summary=lambda: reading.has_summary(messages),
         )
         if self.source is None:
             offered = request.offered_tools()

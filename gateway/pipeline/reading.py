@@ -11,6 +11,7 @@ from sluiceway.conversation.messages import (
     Part,
     arguments_object,
     is_observation,
+    is_summary,
     parts_of,
     role_of,
     text_of,
@@ -33,7 +34,7 @@ def said_in(messages: Sequence[RawMessage], roles: Sequence[str] = ("user", *INS
         if isinstance(each, Message) and (each.outline.role not in roles or each.outline.result_ids):
             continue
         message = msgspec.json.decode(each.raw)
-        texts = [part for part in parts_of(message) if part.kind == "text"]
+        texts = [part for part in parts_of(message) if part.kind == "text" and not is_summary(part)]
         if role_of(message) == "user":
             speakers.append(speaker := string(message, "name"))
             if speaker not in (None, speakers[0]):
@@ -41,6 +42,10 @@ def said_in(messages: Sequence[RawMessage], roles: Sequence[str] = ("user", *INS
             texts = [part for part in texts if not is_observation([part])]
         if role_of(message) in roles:
             yield text_of(texts)
+
+
+def has_summary(messages: Sequence[Message]) -> bool:
+    return any(is_summary(part) for each in messages if not each.outline.result_ids for part in each.parts())
 
 
 def last_asked(messages: Sequence[Message]) -> str:
