@@ -168,6 +168,12 @@ class Tariff:
         tiers = ((above, {kind: rate * share for kind, rate in rates.items()}) for above, rates in self.tiers)
         return replace(self, tiers=tuple(tiers))
 
+    def with_input_fee(self, fee: Decimal) -> "Tariff":
+        def raised(rates: Rates) -> Rates:
+            return {kind: rate + fee * ("input" in kind or "cache" in kind) for kind, rate in rates.items()}
+
+        return replace(self, tiers=tuple((above, raised(rates)) for above, rates in self.tiers))
+
     @functools.cached_property
     def kinds(self) -> frozenset[str]:
         """Those that have a price at every size."""

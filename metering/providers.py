@@ -63,6 +63,8 @@ class Provider:
     """It does not bill a reply that ends in an error."""
     has_deployments: bool = False
     """A request names a deployment, and only the reply says which model that is."""
+    input_fees: Mapping[str, Decimal] = field(default_factory=dict)
+    """By a part of the deployment's name, what a million input tokens cost on top of the model's price."""
     account_tier: str | None = None
     """A dearer service tier that an account can make its default."""
     batch_share: Decimal = Decimal("0.5")
@@ -95,6 +97,7 @@ PROVIDERS = {
         Provider("aws", finishes_streams=True),
         Provider(
             "azure",
+            url=r"https://[\w-]+\.(openai|cognitiveservices)\.azure\.(cn|us)",
             apis=OPENAI,
             follows_openai=True,
             reasoning_field=None,
@@ -102,6 +105,7 @@ PROVIDERS = {
             output_limits=(NEW_LIMIT, OLD_LIMIT),
             bills_filtered_prompts=True,
             has_deployments=True,
+            input_fees={"model-router": Decimal("0.14")},
         ),
         Provider(
             "cerebras",

@@ -91,7 +91,11 @@ class Pricing:
             names: tuple[str, ...] = asked
         else:
             names = (name,) if to.provider.has_deployments and not to.settings.base_model else (name, *asked)
-        return next(filter(None, (listed_tariff(to.provider, each, tier) for each in names)), None)
+        if to.provider.has_deployments:  # Azure dates some models that their maker does not
+            names += tuple(_SNAPSHOT.sub("", each) for each in names)
+        found = next(filter(None, (listed_tariff(to.provider, each, tier) for each in names)), None)
+        fee = next((fee for part, fee in to.provider.input_fees.items() if part in to.model.lower()), None)
+        return found.with_input_fee(fee) if found and fee else found
 
     def surcharge(self, to: Destination, name: str | None = None) -> Decimal | int:
         pattern = None if to.settings.price else to.provider.regional_url

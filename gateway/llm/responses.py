@@ -165,6 +165,10 @@ class ResponsesDecoder(ModelDecoder):
             self._fragments[channel := (kind, *_position(event))].append(text)
             self.has_content = True
             return [Delta(DELTA_KINDS.get(kind[9:-6], "other"), channel, event, "delta")]
+        if kind == "response.failed" and not (
+            self.has_content or field(event, "response", "error") or field(event, "response", "usage")
+        ):
+            return []  # Azure gives the reason in the next event
         if isinstance(event.get("response"), dict):
             self.read_body(event["response"])
         elif isinstance(item := event.get("item"), dict):

@@ -156,6 +156,40 @@ async def test_a_filtered_prompt_does_not_make_a_deployments_name_its_model(site
     assert await rows(site) == [(400, "estimated", None)]
 
 
+@pytest.mark.parametrize("api", APIS)
+async def test_azures_rate_limit_may_follow_a_failure_that_gives_no_reason(site, upstream, api):
+    site.policy("acme", budget={"day": 1})
+    await serve(site, "azure", ["responses"], spare=True)
+    begun = {"id": "resp_0", "status": "in_progress", "error": None, "output": [], "usage": None}
+    error = {"type": "too_many_requests", "code": "rate_limit_exceeded", "message": "Slow down."}
+    events = [
+        {"type": "response.created", "response": begun},
+        {"type": "response.failed", "response": begun | {"status": "failed"}},
+        {"type": "error", "error": error},
+    ]
+    upstream.script(Raw([sse(each, each["type"]) for each in events], headers={"retry-after": "30"}))
+
+    assert (await Client(site, api, "gpt-5").next()).text == "Hello."
+    assert (await rows(site))[0] == (429, "none", 0)
+
+
+@pytest.mark.parametrize(
+    ("deployment", "model", "cost"),
+    [
+        ("support", "gpt-5-chat-2025-08-07", "0.00225"),
+        ("support", "gpt-5-nano-2025-08-07", "0.00009"),
+        ("model-router", "gpt-5-nano-2025-08-07", "0.00023"),
+    ],
+)
+async def test_azures_own_names_and_its_routers_fee_are_priced(site, upstream, deployment, model, cost):
+    await serve(site, "azure", price=None)
+    upstream.script(json_reply({"model": model, "usage": USAGE}))
+
+    await ask(site, "chat", deployment)
+
+    assert await rows(site) == [(200, "reported", Decimal(cost))]
+
+
 # OpenRouter
 
 PROCESSING = b": OPENROUTER PROCESSING\n\n"

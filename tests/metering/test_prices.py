@@ -88,6 +88,7 @@ def test_anthropics_input_includes_its_cache():
         ("https://api.together.ai/v1", "together"),
         ("https://eu.openrouter.ai/api/v1", "openrouter"),
         ("https://eu-west-1.api.x.ai/v1", "x-ai"),
+        ("https://acme.openai.azure.cn/openai/v1", "azure"),
         ("https://ollama.com/v1", "ollama"),
     ],
 )
