@@ -120,10 +120,8 @@ class Postgres:
         try:  # the pool would only report a timeout
             with psycopg.connect(url, **_OPTIONS) as first:
                 is_pooled = first.execute("SELECT pg_backend_pid()").fetchone() != (first.info.backend_pid,)
-        except psycopg.ProgrammingError:
-            raise StoreUnavailable(
-                "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
-            ) from None
+        except psycopg.ProgrammingError as error:
+            raise StoreUnavailable(_url_mistake(url, error)) from None
         except psycopg.Error as error:
             if re.match(r"\w+://[^?]*[@/][^?]*@", url):  # the error would quote a part of the password
                 raise StoreUnavailable("In `database`, write a password's @ as %40 and / as %2F.") from None
@@ -240,6 +238,9 @@ class Postgres:
                 if begin in (BEGIN_WRITE, BEGIN_BATCH):
                     raise Locked from None
                 raise StoreUnavailable("PostgreSQL gave up waiting for a lock.") from None
+            except psycopg.errors.InsufficientPrivilege as error:
+                remedy = "Make the user in `database` the owner of the gateway's schema and tables."
+                raise StoreUnavailable(f"{_unavailable(error)}. {remedy}") from error
             except _AWAY as error:
                 stalled = isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout)
                 if begin == BEGIN_BATCH and begun and (stalled or not is_committing):
@@ -249,6 +250,15 @@ class Postgres:
                 if not (retries_left and (deadlocked or stale)):
                     raise _unavailable(error) from error
         raise AssertionError("the last try returns or raises")
+
+
+def _url_mistake(url: str, error: psycopg.Error) -> str:
+    """In our own words, since libpq's may quote the password."""
+    if not url.startswith(("postgresql://", "postgres://")):
+        return "`database` is not a PostgreSQL URL (postgresql://user@host/name)."
+    if "query parameter" in str(error):
+        return "`database` has a parameter that libpq lacks, such as Prisma's `schema` or `pgbouncer`."
+    return "`database` cannot be read as a URL. Write a password's % as %25, and a space as %20."
 
 
 def _unavailable(error: psycopg.Error) -> StoreUnavailable:
