@@ -1,6 +1,7 @@
 """The stages that hold a call's cost against its budgets, until the upstream has finished with it."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -75,8 +76,9 @@ class Holds:
 
     def _forget(self, sending: asyncio.Task[Failure | None]) -> None:
         self._unattended.discard(sending)
-        if not sending.cancelled():
-            sending.exception()  # the ledger has it, and nobody else is listening
+        # The ledger has the error. Until it is asked for, a cancellation keeps the call's body in a cycle.
+        with contextlib.suppress(asyncio.CancelledError):
+            sending.exception()
 
     async def _open(self, attempt: Attempt) -> None:
         caller, target, entry = attempt.state.caller, attempt.target, attempt.entry

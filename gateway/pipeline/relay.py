@@ -55,7 +55,8 @@ class Sender:
             async with sending as reply:
                 return await relay.receive(reply)
         except (Refusal, StoreUnavailable) as error:
-            return await relay.refuse(as_refusal(error))
+            # Its frames lead to the task that returns it, and that cycle would keep the body.
+            return await relay.refuse(as_refusal(error).with_traceback(None))
 
 
 class _EarlyError(Exception):

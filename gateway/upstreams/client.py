@@ -218,14 +218,15 @@ class Upstreams:
             message = (
                 f"`{name}` could not be reached{' through the proxy' if proxy else ''}: {_cause(error)}."
             )
-            raise UpstreamFailure(502, "upstream_unreachable", message) from error
+            raise UpstreamFailure(502, "upstream_unreachable", message) from _without_frames(error)
         except TimeoutError as error:
             seconds = LONGEST_CALL_SECONDS if reply and reply.is_streaming and deadline.expired() else timeout
             raise UpstreamFailure(
                 504, "upstream_timeout", f"`{name}` did not answer within {seconds:g} s."
-            ) from error
+            ) from _without_frames(error)
         except (aiohttp.ClientError, EventTooLarge) as error:
-            raise UpstreamFailure(502, "upstream_broken", f"`{name}` broke off its reply.") from error
+            message = f"`{name}` broke off its reply."
+            raise UpstreamFailure(502, "upstream_broken", message) from _without_frames(error)
         finally:
             if reply:
                 reply.close()
@@ -243,6 +244,13 @@ async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
     """So that no buffer takes a copy, and the body is freed once it is sent, long before the answer."""
     for start in range(0, len(body), PIECE):
         yield body[start : start + PIECE]
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """aiohttp keeps its errors in cycles, and their frames would keep the call's body there too."""
+    if earlier := error.__cause__ or error.__context__:
+        _without_frames(earlier)
+    return error.with_traceback(None)
 
 
 def _cause(error: OSError) -> str:

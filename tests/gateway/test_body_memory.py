@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import socket
 import sys
 import tracemalloc
 import urllib.error
@@ -10,9 +11,10 @@ import pytest
 
 from sluiceway.gateway.http import memory, wire
 from sluiceway.gateway.http.memory import BodyMemory, Reservation
+from sluiceway.gateway.pipeline.state import CallState
 from sluiceway.store.errors import Refusal
-from tests.support.faults import FaultSite
-from tests.support.site import eventually
+from tests.support.faults import BUDGET, FaultSite
+from tests.support.site import HELLO, eventually
 from tests.support.upstream import DONE, Raw, Say, chunk, json_reply
 
 MB = 2**20
@@ -224,6 +226,38 @@ async def test_a_finished_call_leaves_no_body_behind(small, ending):
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+@pytest.mark.parametrize("ending", ["cut", "left", "unanswered", "unreachable"])
+async def test_a_stream_that_ends_badly_is_freed_without_the_collector(site, upstream, ending):
+    answers = {
+        "cut": Raw([chunk({"content": "Half"})], cut=True),
+        "left": Raw([chunk({"content": "Half"}), asyncio.Future()]),
+    }
+    upstream.answer = lambda _: answers.get(ending, Say("Late.", delay=1))
+    site.policy("acme", budget=BUDGET, pii={"capture": "none"})
+
+    def calls():
+        return sum(type(each) is CallState for each in gc.get_objects())
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        changes = {
+            "unanswered": {"timeout": 0.1},
+            "unreachable": {"base_url": f"http://127.0.0.1:{deaf.getsockname()[1]}"},
+        }
+        site.configure(upstreams={"main": site.config["upstreams"]["main"] | changes.get(ending, {})})
+        await site.start()
+        gc.collect()
+        gc.disable()
+        try:
+            before, body = calls(), {"model": "fast", "messages": HELLO, "stream": True}
+            async with site.http.post(f"{site.url}/v1/chat/completions", json=body, headers=site.headers()):
+                pass
+            await eventually(lambda: site.calls("error"))
+            await eventually(lambda: calls() <= before, 5)
+        finally:
+            gc.enable()
 
 
 def test_by_default_one_tenant_has_room_for_2000_agent_turns():
