@@ -25,7 +25,8 @@ def note_model_call(
     words = [part.value for part in parts if part.kind == "text" and part.value.strip()]
     call.request_digest = _short(message_digest(keys, identity))
     latest = _task_and_results(messages) or identity
-    call.exchange_digest = _short(message_digest(keys, latest + _encode(uses or words or reply)))
+    shown = message_digest(keys, latest)
+    call.exchange_digest = _short(shown[:2] + message_digest(keys, shown + _encode(uses or words or reply)))
     call.hands_off = not words and any(_hands_off(name) for name, _ in uses)
     for each in messages:
         if each.outline.role not in INSTRUCTING:

@@ -54,6 +54,7 @@ class WasteTail:
             return reaches, []
         # Binding parameters would make DuckDB import NumPy.
         sql = f"""SELECT tenant, kind, sum(cost_usd) FROM {whole(duck, "waste_marks")}
-            WHERE seq > {position:d} AND started_at > '{self._earliest:%Y-%m-%d %H:%M:%S}' AND cost_usd > 0
+            WHERE seq > {position:d} AND seq <= {reaches:d} AND cost_usd > 0
+                AND started_at > '{self._earliest:%Y-%m-%d %H:%M:%S}'
             GROUP BY ALL"""
         return reaches, duck.execute(sql).fetchall()

@@ -78,7 +78,7 @@ class Call(Record, kw_only=True):
     request_digest: ShortDigest | None = None
     """The same for a request that is sent again. This and the rest are what waste is found by."""
     exchange_digest: ShortDigest | None = None
-    """Of what was new in the request, and what the reply did about it."""
+    """Of what was new in the request, which alone gives a model call's upper half, and of the reply."""
     opening_digest: ShortDigest | None = None
     """Of the conversation's first message, instructions aside."""
     hands_off: bool = False

@@ -1,6 +1,6 @@
 -- The one definition of waste. A call is marked for what it and the records before it show, and a mark's `seq` is
--- that of the record which showed it. So a mark never changes, and Prometheus can count each once. A call is
--- compared with at least the 65,536 records before it.
+-- that of the record which showed it. So a mark never changes, and Prometheus can count each once. Only a round
+-- that may yet turn out to be a poll has a `seq` still to come. A call is compared with the 65,536 records before it.
 CREATE OR REPLACE MACRO waste_marks_of(low, high) AS TABLE
 WITH seen AS MATERIALIZED (
     SELECT
@@ -34,13 +34,35 @@ WITH seen AS MATERIALIZED (
         ORDER BY seq
     )
     QUALIFY lag(ended) OVER same <= began AND (lag(run) OVER same = run OR began - lag(ended) OVER same < 60)
-), loops AS (
-    SELECT seq AS call FROM (
-        SELECT seq, run, agent, CASE WHEN lag(ended) OVER same <= began THEN lag(seq) OVER same END AS last_time
-        FROM answered WHERE run IN (SELECT run FROM answered GROUP BY run, exchange_digest HAVING count(*) > 2)
-        WINDOW same AS (PARTITION BY run, agent, exchange_digest ORDER BY seq)
+), rounds AS (
+    -- Each call that repeats an exchange, with the agent's next new one. If that brings a new result, it was a poll.
+    SELECT
+        seq AS call, began, lead(if(is_new, seq, NULL) IGNORE NULLS) OVER turns AS next_new,
+        lead(if(is_new, has_new_result, NULL) IGNORE NULLS) OVER turns AS was_poll,
+        max(seq) FILTER (last_time IS NULL) OVER turns < last_time AS is_loop
+    FROM (
+        SELECT
+            seq, run, agent, began, lag(seq) OVER same IS NULL AS is_new,
+            CASE WHEN lag(ended) OVER same <= began THEN lag(seq) OVER same END AS last_time,
+            -- A model is shown a result that it has not seen, or a tool is asked what it was asked before.
+            is_model = (lag(seq) OVER alike IS NULL) AS has_new_result
+        FROM answered WHERE run IN (
+            SELECT run FROM answered GROUP BY run, exchange_digest
+            HAVING count(*) > 2 OR count(*) FILTER (is_paid AND NOT is_model) > 1
+        )
+        WINDOW same AS (PARTITION BY run, agent, exchange_digest ORDER BY seq),
+            alike AS (PARTITION BY run, agent, if(is_model, exchange_digest >> 16, request_digest) ORDER BY seq)
     )
-    QUALIFY max(seq) FILTER (last_time IS NULL) OVER (PARTITION BY run, agent ORDER BY seq) < last_time
+    WINDOW turns AS (PARTITION BY run, agent ORDER BY seq)
+    QUALIFY NOT is_new
+), verdicts AS (
+    -- A run that is cut off never shows how it would have ended, so the wait has a limit.
+    SELECT call, is_loop, least(next_new, call + 32768, if(first_seq > call, first_seq, NULL)) AS shown,
+        coalesce(was_poll AND shown = next_new, false) AS is_poll
+    FROM rounds ASOF LEFT JOIN (
+        SELECT floor(began / 600) * 600 AS since, min(min(seq)) OVER (ORDER BY since DESC) AS first_seq
+        FROM seen GROUP BY since
+    ) ON began + 3600 <= since
 ), cache_misses AS (
     SELECT
         seq AS call,
@@ -70,13 +92,16 @@ WITH seen AS MATERIALIZED (
     -- A call takes its first mark. Only a lost cache hit leaves some of its cost for a later one.
     FROM (
         SELECT call, greatest(call, again) AS shown, 'retry' AS kind, 1 AS rank FROM retries
-        UNION ALL BY NAME SELECT call, call AS shown, 'repeat' AS kind, 3 - 2 * is_model::INT AS rank FROM repeats
-        UNION ALL BY NAME SELECT call, call AS shown, 'loop' AS kind, 2 AS rank FROM loops
+        UNION ALL BY NAME SELECT call, call AS shown, 'repeat' AS kind, 1 AS rank FROM repeats WHERE is_model
+        UNION ALL BY NAME SELECT call, shown, 'loop' AS kind, 2 AS rank FROM verdicts WHERE is_loop AND NOT is_poll
+        UNION ALL BY NAME SELECT call, coalesce(shown, call) AS shown, 'repeat' AS kind, 3 AS rank
+            FROM repeats LEFT JOIN verdicts USING (call) WHERE NOT is_model AND is_poll IS NOT true
         UNION ALL BY NAME SELECT call, call AS shown, 'cache_miss' AS kind, 4 AS rank, lost FROM cache_misses
         UNION ALL BY NAME SELECT call, min(shown) AS shown, 'hand_back' AS kind, 5 AS rank FROM hand_backs GROUP BY call
     )
-    QUALIFY max(shown) OVER (PARTITION BY call) >= low
-        AND coalesce(min(rank) FILTER (rank < 4) OVER (PARTITION BY call), rank) = rank
+    WINDOW same AS (PARTITION BY call)
+    QUALIFY max(shown) OVER same >= low
+        AND if(rank = 4, min(rank) OVER same > 1, rank = arg_min(rank, shown * 8 + rank) FILTER (rank <> 4) OVER same)
 ), priced AS (
     SELECT
         tenant, run_id, call_id, marks.kind, agent, route, model, started_at, shown AS seq,
@@ -91,9 +116,9 @@ SELECT
     tenant, run_id, call_id, kind, agent, route, model, started_at, local_started_at,
     (CASE WHEN kind = 'cache_miss' THEN lost_cost ELSE whole_cost - lost_cost END)::DECIMAL(18, 12) AS cost_usd,
     CASE WHEN kind = 'cache_miss' THEN lost_charge ELSE whole_charge - lost_charge END AS charge, currency, seq
-FROM priced WHERE seq >= low AND (kind <> 'cache_miss' OR share > 0);
+FROM priced WHERE seq >= low AND seq < high AND (kind <> 'cache_miss' OR share > 0);
 CREATE OR REPLACE TABLE waste_marks AS FROM waste_marks_of(0, 0);
 COMMENT ON TABLE waste_marks IS 'internal';
 
 CREATE OR REPLACE VIEW waste AS
-SELECT * EXCLUDE (seq) FROM (FROM waste_marks UNION ALL FROM waste_marks_of((FROM summarised), (SELECT seq + 1 FROM loading)));
+SELECT * EXCLUDE (seq) FROM (FROM waste_marks UNION ALL FROM waste_marks_of((FROM summarised), 1::BIGINT << 62));

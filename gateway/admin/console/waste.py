@@ -31,7 +31,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "loop": Kind(
-        "Loop", "s4", "A third or later round with the same action, the same result and nothing new."
+        "Loop", "s4", "A third or later round with the same action and result, which led to no new result."
     ),
     "repeat": Kind("Repeated call", "s3", "A request that had been answered was sent again, unchanged."),
     "retry": Kind("Retry", "s2", "An attempt failed or was given up, and the request was sent again."),

@@ -2,19 +2,24 @@
 
 import asyncio
 import re
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from playwright.async_api import expect
 
+from sluiceway.store.records.base import now
 from tests.support import frameworks
 from tests.support.browser import follow
 from tests.support.mcp_servers import connect, crm, over_http
 from tests.support.site import ADMIN_TOKEN, EVERYTHING, eventually
+from tests.support.talk import Talk, tool
 from tests.support.upstream import Raw, Say, chunk, json_reply
 from tests.support.wasting import CACHING, CALL, conversation, tool_loop
 
+SKIP = "UPDATE records SET seq = ? WHERE seq = (SELECT max(seq) FROM records)"
 STUCK = [("search", {"q": "订单"}, "Nothing found.")] * 5
+POLL, DONE = [("job", {"id": 1}, "queued")] * 5, ("job", {"id": 1}, "done")
 TEAM = """
 from sluiceway import Agent, Supervisor
 
@@ -45,7 +50,10 @@ async def test_a_loop_is_marked_from_its_third_round_and_progress_never(site):
     loops = {
         "stuck": STUCK,
         "ping-pong": [test, look] * 4,
-        "polls": [("job", {"id": 1}, each) for each in ("queued", "queued", "10%", "60%", "done")],
+        "polls": [*POLL, *[("job", {"id": 1}, "running")] * 5, DONE],
+        "sleeps": [*[POLL[0], ("sleep", {}, "ok")] * 5, DONE],
+        "polls, then sticks": [*POLL, DONE, *STUCK],
+        "tries another way": [*STUCK, ("search", {"q": "order"}, "Found.")],
         "attaches": [("attach", {"file": name}, "true") for name in "abcde"],
         "edits": [step for n in range(4) for step in (("edit", {"n": n}, "ok"), test, look)],
     }
@@ -57,6 +65,8 @@ async def test_a_loop_is_marked_from_its_third_round_and_progress_never(site):
     assert await wasted(site) == {
         ("stuck", "loop"): (2, 2 * CALL),
         ("ping-pong", "loop"): (3, 3 * CALL),
+        ("polls, then sticks", "loop"): (2, 2 * CALL),
+        ("tries another way", "loop"): (2, 2 * CALL),
         (None, "loop"): (2, 2 * CALL),
     }
 
@@ -194,7 +204,23 @@ async def test_tools_over_mcp(site):
     assert await wasted(site) == {("pays twice", "repeat"): (1, Decimal("0.01")), ("stuck", "loop"): (2, 0)}
 
 
-async def test_prometheus_counts_each_dollar_once_through_a_restart(site):
+async def test_a_paid_tool_that_is_polled_over_mcp_wastes_nothing(site):
+    server, states = crm(), ["queued"] * 4 + ["done"]
+    server.tool(name="job")(lambda: states.pop(0))
+    async with over_http(server) as url:
+        site.configure(mcp={"crm": {"url": url}})
+        site.policy("acme", allow=EVERYTHING | {"mcp": ["crm"]}, tools={"job": {"price": 0.01}})
+        await site.start()
+        async with connect(site, tags={"run": "polls"}) as client:
+            for _ in range(4):
+                await client.call_tool("job")
+            assert {kind for _, kind in await wasted(site)} == {"repeat", "loop"}
+            await client.call_tool("job")
+    assert await wasted(site) == {}
+
+
+@pytest.fixture
+def counted(site):
     async def counted():
         await site.sql("SELECT 1")
         await site.request("GET", "/metrics", key=ADMIN_TOKEN)
@@ -202,6 +228,34 @@ async def test_prometheus_counts_each_dollar_once_through_a_restart(site):
         text = (await site.request("GET", "/metrics", key=ADMIN_TOKEN)).raw.decode()
         return {labels: Decimal(usd) for labels, usd in re.findall(r"waste_usd_total\{(.*)\} (\S+)", text)}
 
+    return counted
+
+
+@pytest.mark.parametrize("then", ["its answer changes", "an hour passes", "many records follow"])
+async def test_rounds_that_have_not_ended_are_shown_at_once_and_counted_when_final(
+    site, counted, clock, then
+):
+    await site.start()
+    talk = Talk(site, "Wait for it.", tools=[tool("job")])
+    for _ in range(5):
+        await talk.ask(("job", {}), result="queued")
+    assert (await wasted(site), await counted()) == ({(None, "loop"): (2, 2 * CALL)}, {})
+    if then == "an hour passes":
+        clock(f"{now() + timedelta(minutes=71):%Y-%m-%d %H:%M}")
+        await site.chat()
+    elif then == "many records follow":
+        await site.chat()
+        await site.gateway.redactor.flush()
+        await site.gateway.store.db.write(lambda tx: tx.run(SKIP, 40_000))
+    talk.messages[-1]["content"] = "done"
+    await talk.ask()
+
+    is_poll = then == "its answer changes"
+    assert await wasted(site) == ({} if is_poll else {(None, "loop"): (2, 2 * CALL)})
+    assert await counted() == await counted() == ({} if is_poll else {'kind="loop",tenant="acme"': 2 * CALL})
+
+
+async def test_prometheus_counts_each_dollar_once_through_a_restart(site, counted):
     await site.start()
     await tool_loop(site, STUCK, run="a")
     assert await counted() == await counted() == {'kind="loop",tenant="acme"': 2 * CALL}
@@ -217,22 +271,23 @@ async def test_marks_are_the_same_once_their_part_is_summarised(site):
     await site.start()
     await tool_loop(site, STUCK, agent="stuck", run="a")
     await site.gateway.redactor.flush()
-    skip = "UPDATE records SET seq = ? WHERE seq = (SELECT max(seq) FROM records)"
     for seq in 2**18 - 99, 2**18:  # to near the end of the first part, and then past it
-        await site.gateway.store.db.write(lambda tx: tx.run(skip, seq))  # noqa: B023
+        await site.gateway.store.db.write(lambda tx: tx.run(SKIP, seq))  # noqa: B023
         await site.chat(agent="twice", run="b")
         await site.gateway.redactor.flush()
     assert await wasted(site) == {("stuck", "loop"): (2, 2 * CALL), ("twice", "repeat"): (1, CALL)}
     assert await site.sql("SELECT kind FROM waste_marks") == [{"kind": "loop"}] * 2
 
 
-@pytest.mark.parametrize("kind", ["retry", "hand_back"])
+@pytest.mark.parametrize("kind", ["retry", "hand_back", "loop"])
 async def test_waste_that_only_the_next_part_shows_is_marked_once(site, upstream, kind):
     await site.start()
     if kind == "retry":
         upstream.script(Raw([chunk({"content": "Half an ans"})], cut=True))
         for _ in range(2):
             await site.chat(body={"stream": True})
+    elif kind == "loop":
+        await tool_loop(site, STUCK[:4])
     else:
         upstream.script(
             Say(tools=[("billing", {"task": "?"})]), Say(tools=[("hand_back", {"reason": "No."})])
