@@ -26,7 +26,7 @@ class ToolCall(NamedTuple):
     def canonical(self) -> bytes:
         """The same in a model's reply and over MCP, whichever language the app between them is in."""
         arguments = _one_spelling.decode(msgspec.json.encode(self.arguments))
-        return msgspec.json.encode((_SERVER_PREFIX.sub("", self.tool), arguments), order="sorted")
+        return msgspec.json.encode((without_server(self.tool), arguments), order="sorted")
 
 
 class Reason(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -41,9 +41,13 @@ def what_is_held(name: str, details: Json, reasons: list[Reason], prompt: str | 
     return {"name": name, "details": details, "prompt": prompt, "reasons": [each.text for each in reasons]}
 
 
+def without_server(name: str) -> str:
+    return _SERVER_PREFIX.sub("", name)
+
+
 def rules_for(policy: Policy, *names: str) -> ToolRules:
     """All the entries that cover a tool of these names, as one. None can loosen another."""
-    spellings = dict.fromkeys(each for name in names if name for each in (name, _SERVER_PREFIX.sub("", name)))
+    spellings = dict.fromkeys(each for name in names if name for each in (name, without_server(name)))
     found = [rules for name in spellings for rules in tool_rules(policy, name)]
     listed = [each.targets for each in found if each.targets is not None]
     return ToolRules(

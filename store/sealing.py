@@ -182,12 +182,14 @@ class Keyring:
         keys = self._keys[tenant]
         return await self._db.read(lambda tx: keys.for_user(tx, user_id)) if user_id else keys
 
-    async def unlock(self) -> None:
-        """Load the gateway's own key, if there is one yet, and write nothing. Raises for a wrong secret."""
+    async def unlock(self, tenant: str = GATEWAY) -> TenantKeys | None:
+        """Load a key, if there is one yet, and write nothing. Raises for a wrong secret."""
         sql = "SELECT wrapped FROM tenant_keys WHERE tenant = ?"
-        if row := await self._db.read(lambda tx: tx.one(sql, GATEWAY)):
-            master = _wrapper(self._secret_of(row[0]), self.installation)
-            self._keys[GATEWAY] = TenantKeys(GATEWAY, master.unseal(row[0], GATEWAY))
+        own, row = await self._db.read(lambda tx: (tx.one(sql, GATEWAY), tx.one(sql, tenant)))
+        if own and row:
+            master = _wrapper(self._secret_of(own[0]), self.installation)
+            self._keys[tenant] = TenantKeys(tenant, master.unseal(row[0], tenant))
+        return self._keys.get(tenant)
 
     async def rotate(self, new_secret: str | None = None) -> int:
         """Rewrap every key under `new_secret`, or else under a new secret file. Returns how many."""

@@ -230,6 +230,13 @@ class Evidence:
             return None
 
 
+def issued_tools(tx: Tx, keys: TenantKeys) -> set[str]:
+    """The names of those that models have called, for any of a tenant's keys and end users."""
+    evidence = Evidence(keys, Caller(tenant=keys.tenant, key=None, run_id=""))
+    sql = f"SELECT scope, {_COLUMNS} FROM issued_calls WHERE tenant = ? AND signature <> ''"
+    return {issue.tool for row in tx.all(sql, keys.tenant) if (issue := evidence.opened(row[1:], row[0]))}
+
+
 async def drop_old_evidence(db: Database, most: int = ROWS_PER_TENANT) -> None:
     """Delete what has expired, and the oldest of what a tenant has too much of."""
     for table in ("issued_calls", "run_evidence"):

@@ -22,7 +22,7 @@ from tests.support import mcp_servers
 from tests.support.a2a_agents import Agent
 from tests.support.environment import connect_sqlite, shared_path
 from tests.support.site import ADMIN_TOKEN, UPSTREAM_KEY, key_entry
-from tests.support.upstream import Raw, json_reply
+from tests.support.upstream import Raw, Say, json_reply
 
 WRONG_KEY = "sk-wrong-9f8e7d6c5b4a39281706"
 
@@ -313,6 +313,37 @@ async def test_connecting_finds_guards_that_match_no_tool(site):
         "`find_*` has no argument `custmer`. Did you mean `customer`?",
     ]
     assert [sum(each in line for line in warnings) for each in expected] == [1] * len(warnings)
+
+
+@pytest.mark.parametrize("capture", ["masked", "none"])
+async def test_it_finds_guards_that_match_no_tool_that_was_called(either_site, capture):
+    site = either_site
+    misspelt = {"send_mial": "send_mail", "退款单": "退款", "delte_*": "delete_user", "wipeDisk": "wipe_disk"}
+    right = "read_mail", "read_mails_of", "never_called"
+    guarded = {"tools": {name: {"approval": True} for name in (*misspelt, "counts", "pay_bil")}}
+    guarded["tools"] |= {name: {"untrusted": True} for name in right}
+    async with mcp_servers.over_http(mcp_servers.crm()) as url:
+        site.configure(mcp={"crm": {"url": url}})
+        for tenant in "acme", "globex":
+            site.policy(tenant, allow={"models": ["*"], "mcp": ["*"]}, pii={"capture": capture}, **guarded)
+        await site.start()
+        names = "send_mail", "退款", "delete_user", "mcp__disks__wipe_disk", "read_mail"
+        site.upstream.script(*[Say(tools=[(each, {})]) for each in (*names, "pay_bill")])
+        for _ in names:
+            await site.chat(user="ann")
+        await site.chat(agent="payer", headers={"traceparent": f"00-{'1' * 32}-{'1' * 16}-01"})
+        async with mcp_servers.connect(site) as client:
+            await client.call_tool("count", {"to": 1})
+    await site.gateway.redactor.flush()
+    await site.stop()
+    before = contents(site.folder)
+
+    warnings = (await examine(site))["warning"]["policies"]
+
+    expected = misspelt | {"counts": "count"} | ({"pay_bil": "pay_bill"} if capture == "masked" else {})
+    found = re.findall(r"acme.yaml.*no recent call has used `(.*)`. Did you mean `(.*)`", warnings)
+    assert dict(found) == expected and "globex" not in warnings
+    assert contents(site.folder) == before
 
 
 async def test_a_server_of_only_responses_is_told_its_api(site):

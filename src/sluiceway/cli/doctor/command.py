@@ -56,17 +56,18 @@ async def _examine(report: Report, path: Path, seconds: float | None) -> None:
     if ("policies",) not in broken and (folder.folder.exists() or not starts_empty(config, path)):
         with report.checking("policies", "Make the folder, or set `policies` in the config."):
             folder.load()
-    tenants = None
+    stored = None
     if broken.isdisjoint({("data",), ("database",)}):
-        tenants = await storage.check(report, config, folder)
+        stored = await storage.check(report, config, folder)
     else:
         report.add("warning", "database", "It and the secret are checked once the config names them rightly.")
-    tenants = tenants or Tenants(folder)
+    tenants, called = stored or (Tenants(folder), {})
     if ("policies",) not in broken:
         files.check_policies(report, config, document, tenants)
     models = files.destinations(config, tenants)
     files.check_prices(report, models)
     files.check_tokenizer(report, config)
+    listed = {}
     if seconds:
-        tools = await probes.try_all(report, config, broken, models, tenants.policies.tenants(), seconds)
-        guards.check(report, tenants, tools)
+        listed = await probes.try_all(report, config, broken, models, tenants.policies.tenants(), seconds)
+    guards.check(report, tenants, listed, called)

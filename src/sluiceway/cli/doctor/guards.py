@@ -1,4 +1,4 @@
-"""Checks of each policy's `tools` against what its MCP servers list. A misspelt entry guards nothing."""
+"""Checks of each policy's `tools` against those listed and those called. A misspelt entry guards nothing."""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -8,38 +8,51 @@ from sluiceway.graph.calls import ToolDefinition
 from sluiceway.policy.decisions import matches
 from sluiceway.policy.model import Policy
 from sluiceway.policy.tenants import Tenants
+from sluiceway.policy.tool_calls import without_server
 from sluiceway.policy.yaml_files import KeyPath, suggestion
 from sluiceway.store.records.base import Json
 
 LIKENESS = 0.75
 
+Listed = Mapping[str, list[ToolDefinition]]
 
-def check(report: Report, tenants: Tenants, listed: Mapping[str, list[ToolDefinition]]) -> None:
-    """These are only warnings, since the app may have tools of its own."""
+
+def check(report: Report, tenants: Tenants, listed: Listed, called: Mapping[str, set[str]]) -> None:
+    """These are only warnings, since the app may have a tool that it has yet to call."""
     for tenant, loaded in tenants.policies.by_tenant.items():
-        for at, doubt in _doubts(loaded.policy, listed):
+        for at, doubt in _doubts(loaded.policy, listed, called.get(tenant, set())):
             report.add("warning", "policies", tenants.document(tenant).mistake(at, doubt))
 
 
-def _doubts(policy: Policy, listed: Mapping[str, list[ToolDefinition]]) -> Iterator[tuple[KeyPath, str]]:
+def _doubts(policy: Policy, listed: Listed, called: set[str]) -> Iterator[tuple[KeyPath, str]]:
     servers = [each for each in listed if matches(policy.allow.mcp or (), each)]
     tools = [(server, tool) for server in servers for tool in listed[server]]
-    others = {tool.name.lower(): tool.name for _, tool in tools if tool.name not in policy.tools}
+    seen = called | set(map(without_server, called))
+    others = sorted({*seen, *(tool.name for _, tool in tools)} - policy.tools.keys())
     for name, rules in policy.tools.items():
         covered = [
             tool
             for server, tool in tools
             if matches((name,), tool.name) or matches((name,), f"mcp__{server}__{tool.name}")
         ]
-        if not covered:
+        if not (covered or any(matches((name,), each) for each in seen)):
             bare = next((name.removeprefix(each) for each in servers if name.startswith(each)), name)
-            for close in difflib.get_close_matches(bare.lower(), others, 1, LIKENESS):
-                yield ("tools", name), f"no MCP server lists `{name}`. Did you mean `{others[close]}`?"
+            if close := _closest(bare, others):
+                doubt = "no recent call has used" if close in seen else "no MCP server lists"
+                yield ("tools", name), f"{doubt} `{name}`. Did you mean `{close}`?"
         known = {each.lower() for tool in covered for each in _argument_names(tool.schema)}
         for target in (rules.targets or ()) if known else ():
             if not known.issuperset(target.lower().split(".")):
                 doubt = f"`{name}` has no argument `{target}`. {suggestion(target, known)}"
                 yield ("tools", name, "targets"), doubt
+
+
+def _closest(name: str, tools: list[str]) -> str | None:
+    """A pattern such as `send_*` is compared with how each name begins."""
+    end = len(name) - 1 if name.endswith("*") else None
+    spellings = {each[:end].lower(): each for each in tools}
+    found = difflib.get_close_matches(name[:end].lower(), spellings, 1, LIKENESS)
+    return spellings[found[0]] if found else None
 
 
 def _argument_names(schema: Json) -> Iterator[str]:

@@ -3,7 +3,9 @@
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
+from sluiceway.cli.doctor.called_tools import tools_called
 from sluiceway.cli.doctor.report import Logged, Report
 from sluiceway.gateway.app import replicas
 from sluiceway.gateway.app.config import Config
@@ -23,8 +25,13 @@ _MAY_WRITE = (
 )
 
 
-async def check(report: Report, config: Config, policies: PolicyFolder) -> Tenants | None:
-    """Returns the tenants with the admin API's among them, if those can be read."""
+class Stored(NamedTuple):
+    tenants: Tenants
+    """With the admin API's among them."""
+    called: dict[str, set[str]]
+
+
+async def check(report: Report, config: Config, policies: PolicyFolder) -> Stored | None:
     folder, db = Path(config.data), None
     with report.checking("data folder"):
         _check_folder(report, folder)
@@ -97,7 +104,7 @@ def _check_agent_keys(report: Report, folder: PolicyFolder) -> None:
 
 async def _check_secret(
     report: Report, config: Config, db: Database | None, policies: PolicyFolder
-) -> Tenants | None:
+) -> Stored | None:
     folder, warnings = Path(config.data), Logged.from_here()
     is_sealed = db is not None and await replicas.has_keys(db)
     with report.checking("secret"):
@@ -112,5 +119,5 @@ async def _check_secret(
         report.passed("secret", "It opens this database.")
         if await has_table(db, TABLE):
             await (tenants := Tenants(policies, db, keyring)).catch_up()
-            return tenants
+            return Stored(tenants, await tools_called(db, keyring, tenants))
     return None
