@@ -3,14 +3,14 @@
 import functools
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterator
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from sluiceway.redaction.blobs import SHORTEST_BLOB, is_blob
 from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.known import Known
-from sluiceway.redaction.leaves import Leaves, rewritten
+from sluiceway.redaction.leaves import Leaves, replaced
 from sluiceway.redaction.spans import BREAK, MAYBE_PERSON, Span, merged
 from sluiceway.redaction.telling_keys import key_type, names_a_thing, told_type
 from sluiceway.redaction.view import View
@@ -21,7 +21,6 @@ Spell = Callable[[str, str], str]
 Find = Callable[[str], list[Span]]
 NEIGHBOURS = 12
 
-_LETTERS = re.compile(r"[^\W\d_]{2,}")
 _NUL = re.compile(r"\0|\\{1,8}u0000")
 
 
@@ -87,32 +86,18 @@ class Document:
     def recurring(self, known: Known) -> list[Span]:
         return self._found_by(lambda text: self._detector.maskable(text, known.find(text)))
 
-    def may_hold(self, names: Iterable[str]) -> list[str]:
-        """Those that `recurring` could find, whole or in part."""
-        lower = View(BREAK.join(self._texts)).text.lower().replace(BREAK, "")
-        return [name for name in names if any(part in lower for part in _words_of(name))]
-
     def masked(self, spans: list[Span], spell: Spell) -> Json:
         if not spans:
             return self.value
-        index = position = 0
         self._views = None  # each may be a copy of a long text
-
-        def mask(text: str, key: str, parent: str) -> str:
-            nonlocal index, position
-            index += 1
-            if position == len(spans) or spans[position].start >= (limit := self._starts[index]):
-                return text
-            parts: list[str] = []
-            offset, done = self._starts[index - 1], 0
-            while position < len(spans) and spans[position].start < limit:
-                start, end, kind = spans[position]
+        starts, changed = self._starts, {}
+        for at, within in groupby(spans, lambda span: bisect_right(starts, span.start) - 1):
+            text, offset, parts, done = self._texts[at], starts[at], list[str](), 0
+            for start, end, kind in within:
                 parts += text[done : start - offset], spell(kind, text[start - offset : end - offset])
                 done = end - offset
-                position += 1
-            return "".join([*parts, text[done:]])
-
-        return rewritten(self.value, mask)
+            changed[at] = "".join([*parts, text[done:]])
+        return replaced(self.value, changed)
 
     def _text(self, start: int, end: int) -> str:
         """No span crosses from one text to the next."""
@@ -164,10 +149,6 @@ class Document:
         for start, text in zip(self._starts, self._texts, strict=False):
             if _NUL.search(text):  # a view drops a zero-width space
                 yield start, View(_NUL.sub(lambda nul: "\u200b" * len(nul[0]), text))
-
-
-def _words_of(name: str) -> list[str]:
-    return _LETTERS.findall(View(name).text.lower()) or [""]
 
 
 def _told(leaves: Leaves) -> list[tuple[int, str]]:

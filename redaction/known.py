@@ -1,9 +1,10 @@
 """The values that a run has shown to be PII, and where they recur without the cue that gave them away."""
 
+import functools
 import hashlib
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sluiceway.redaction.names.finder import lexicon
@@ -17,6 +18,7 @@ from sluiceway.store.sealing import TenantKeys
 FEW = 200
 """Up to this many values, one search for each beats one walk over the words of the text."""
 LATEST_GUESSES = 64
+CACHED_GUESSES = 4096
 AT_ONCE = 1 << 18
 """Characters that are put in lower case in one call, during which no other thread runs."""
 CONTEXT = 1024
@@ -40,6 +42,10 @@ class _Form(NamedTuple):
     """A name such as Will is also a word, which has a capital where it opens a sentence or names a class."""
 
 
+Forms = dict[str, _Form]
+"""The ways in which a value comes back, in lower case."""
+
+
 class Known:
     """It only grows."""
 
@@ -54,7 +60,7 @@ class Known:
         self.identity = object()
         """While it stays the same, what this was taught need not be taught again."""
         self.weight = 0
-        self._forms: dict[str, _Form] = {}
+        self._forms: Forms = {}
         self._mark = b""
         self._longest_phrase = 0
         self._lengths: dict[str, tuple[int, ...]] = {}
@@ -89,16 +95,13 @@ class Known:
         pace()
         with self._lock:
             self.weight += 400 + 2 * len(value)
-            for form in _forms(View(value).text.strip(), kind):
-                lower = form.lower()
+            for lower, form in _forms(value, kind).items():
                 if lower not in self._forms:
-                    plain = kind == "PERSON" and form.isalpha() and lexicon().is_common(form)
-                    capitalised = plain or (kind == "PERSON" and form.isalpha() and form[0].isupper())
-                    self._forms[lower] = _Form(kind, capitalised, plain)
+                    self._forms[lower] = form
                     first = _TOKEN.findall(lower[:64])[0]
                     if len(lower) not in (lengths := self._lengths.get(first, ())):
                         self._lengths[first] = (*lengths, len(lower))
-                    step = f"{kind} {capitalised} {lower}".encode(errors="surrogatepass")
+                    step = f"{kind} {form.capitalised} {lower}".encode(errors="surrogatepass")
                     self._mark = hashlib.blake2b(self._mark + step, digest_size=16).digest()
             if value.count(" ") > 1 or not value.isascii():
                 self._longest_phrase = max(self._longest_phrase, len(value))
@@ -109,6 +112,11 @@ class Known:
         for each in (self, *self.bases) if names else ():
             latest = dict.fromkeys([*reversed(names), *each.guesses])
             each.guesses = tuple(latest)[:LATEST_GUESSES]
+
+    def look_for(self, guesses: Iterable[Forms]) -> None:
+        """Quicker than learning them, for one that serves only to `find` guesses."""
+        for forms in guesses:
+            self._forms |= forms
 
     def spelt(self, keys: TenantKeys, letters: str) -> tuple[str, str] | None:
         """The type and the value whose upstream placeholder has these letters."""
@@ -143,9 +151,8 @@ class Known:
 
     def _find(self, text: str, lower: str) -> list[Span]:
         spans = []
-        for start, form in (
-            _search(lower, list(self._forms)) if len(self._forms) <= FEW else self._walk(lower)
-        ):
+        is_many = len(self._forms) > FEW and self._lengths
+        for start, form in self._walk(lower) if is_many else _search(lower, list(self._forms)):
             end = start + len(form)
             kind, capitalised, plain = self._forms[form]
             inside_word = _is_inside_a_word(lower, start, end)
@@ -164,7 +171,7 @@ class Known:
 
 
 def _search(lower: str, forms: Sequence[str]) -> Iterator[tuple[int, str]]:
-    for form in forms:
+    for form in filter(lower.__contains__, forms):
         start = lower.find(form)
         while start >= 0:
             yield start, form
@@ -187,8 +194,23 @@ def _joined(lower: str, at: int) -> bool:
     return len(pair) == 2 and pair.isascii() and (pair.isalpha() or pair.isdigit())
 
 
-def _forms(value: str, kind: str) -> list[str]:
-    """The ways in which a value comes back. Very short ones would hide every count and initial."""
+def _forms(value: str, kind: str) -> Forms:
+    forms: Forms = {}
+    for each in _spellings(View(value).text.strip(), kind):
+        is_lone_name = kind == "PERSON" and each.isalpha()
+        plain = is_lone_name and lexicon().is_common(each)
+        forms.setdefault(each.lower(), _Form(kind, plain or (is_lone_name and each[0].isupper()), plain))
+    return forms
+
+
+@functools.lru_cache(maxsize=CACHED_GUESSES)
+def guessed_forms(name: str) -> Forms:
+    pace()
+    return _forms(name, "PERSON")
+
+
+def _spellings(value: str, kind: str) -> list[str]:
+    """Very short ones would hide every count and initial."""
     shortest = 2 if kind == DECLARED or not value.isascii() else 5 if value.isdigit() else 3
     if len(value) < shortest:
         return []

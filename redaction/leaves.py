@@ -2,21 +2,24 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import msgspec
 
 from sluiceway.store.records.base import Json
 
-Visit = Callable[[str, str, str], str]
-"""Takes a text, the key that it sits under and that key's parent, and returns the text to keep."""
-
 LONG_TEXT = 64
+AT_ONCE = 1 << 16
 
-_TOKEN = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*+:)?|-?\d[\d.eE+-]*+|[{}\[\]]')
+_STRING, _NUMBER = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"', r"-?\d[\d.eE+-]*+"
+_TOKEN = re.compile(rf"({_STRING})(\s*+:)?|({_NUMBER}|[{{}}\[\]])")
+_LEAF = re.compile(f"{_STRING}|{_NUMBER}")
+_COLON = re.compile(r"\s*+:")
 _CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\?.")
 _OPENS = re.compile(r'\s*+(?:\{\s*+"|\[|")')
 _MAY_OPEN = '{[" \n\r\t'
+_MAY_HOLD_MORE = "{[ \\"
+"""What a string that holds JSON begins with, as it is written inside JSON."""
 _NO_KEYS = "", ""
 _unquote = json.JSONDecoder().raw_decode
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
@@ -34,7 +37,7 @@ def is_json(text: str) -> bool:
 
 
 class Leaves:
-    """The texts that `rewritten` visits, in its order, without the cost of a copy."""
+    """The texts in the order in which they are written."""
 
     __slots__ = ("edges", "keys", "texts")
 
@@ -73,8 +76,9 @@ class Leaves:
             add_keys(keys)
             return
         enclosing: list[tuple[str, str]] = []
-        for token in _TOKEN.finditer(text):
-            literal, colon = token.groups()
+        # A list of tokens is quicker, but a long one would be built with no other thread running.
+        tokens = _TOKEN.findall(text) if len(text) < AT_ONCE else map(re.Match.groups, _TOKEN.finditer(text))
+        for literal, colon, written in tokens:
             if literal:
                 inner = _unquote(literal)[0] if "\\" in literal else literal[1:-1]
                 if colon:
@@ -84,7 +88,7 @@ class Leaves:
                     continue
                 add_text(inner)
                 add_keys(_NO_KEYS if colon else keys)
-            elif (written := token[0]) in "{[":
+            elif written in "{[":
                 enclosing.append(keys)
             elif written in "}]":
                 keys = enclosing.pop()
@@ -93,41 +97,40 @@ class Leaves:
                 add_keys(keys)
 
 
-def rewritten(value: Json, visit: Visit, key: str = "", parent: str = "") -> Json:
-    """A copy in which each text has been through `visit`, in order. A changed number becomes a string."""
-    if isinstance(value, str):
-        return _rewritten_source(value, visit, key, parent) if is_json(value) else visit(value, key, parent)
-    if isinstance(value, dict):
-        return {visit(name, "", ""): rewritten(item, visit, name, key) for name, item in value.items()}
-    if isinstance(value, list):
-        return [rewritten(item, visit, key, parent) for item in value]
-    if value is None or isinstance(value, bool):
-        return value
-    text = str(value)
-    kept = visit(text, key, parent)
-    return value if kept == text else kept
+def replaced(value: Json, texts: Mapping[int, str]) -> Json:
+    """With other `texts` at these positions of its `Leaves`. A changed number becomes a string."""
+    at, last = -1, max(texts, default=-1)
 
+    def leaf(old: Json) -> Json:
+        nonlocal at
+        return texts.get(at := at + 1, old)
 
-def _rewritten_source(source: str, visit: Visit, key: str, parent: str) -> str:
-    """Edits tokens in place, so that spacing, repeated keys and the digits of other numbers survive."""
-    enclosing: list[tuple[str, str]] = []
+    def edited(value: Json) -> Json:
+        if at >= last or value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, dict):
+            return {leaf(name): edited(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [edited(item) for item in value]
+        return edited_source(value) if isinstance(value, str) and is_json(value) else leaf(value)
 
-    def token(match: re.Match[str]) -> str:
-        nonlocal key, parent
-        written, literal, colon = match[0], match[1], match[2]
-        if written in "{[":
-            enclosing.append((key, parent))
-            return written
-        if written in "}]":
-            key, parent = enclosing.pop()
-            return written
-        text = written if not literal else _unquote(literal)[0] if "\\" in literal else literal[1:-1]
-        if colon:
-            key, parent = text, enclosing[-1][0]
-        kept = visit(text, "", "") if colon else rewritten(text, visit, key, parent)
-        return written if kept == text else json.dumps(kept, ensure_ascii=False) + (colon or "")
+    def edited_source(source: str) -> str:
+        """Edits tokens in place, so that spacing, repeated keys and the digits of other numbers survive."""
+        nonlocal at
+        pieces, done = list[str](), 0
+        for match in _LEAF.finditer(source):
+            if at + 1 not in texts and match[0][1:2] not in _MAY_HOLD_MORE:
+                at += 1
+                continue
+            old = _unquote(match[0])[0] if match[0][0] == '"' else match[0]
+            if (new := leaf(old) if _COLON.match(source, match.end()) else edited(old)) != old:
+                pieces += source[done : match.start()], json.dumps(new, ensure_ascii=False)
+                done = match.end()
+            if at >= last:
+                break
+        return "".join([*pieces, source[done:]])
 
-    return _TOKEN.sub(token, source)
+    return edited(value)
 
 
 def positions(source: str) -> list[int]:

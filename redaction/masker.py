@@ -15,7 +15,7 @@ from sluiceway.redaction.detector import Detector
 from sluiceway.redaction.document import Document, Findings
 from sluiceway.redaction.errors import MOST_VALUES, TooManyValues
 from sluiceway.redaction.history import History
-from sluiceway.redaction.known import Known
+from sluiceway.redaction.known import Forms, Known, guessed_forms
 from sluiceway.redaction.leaves import LONG_TEXT
 from sluiceway.redaction.names.finder import forget_words
 from sluiceway.redaction.parts import Part, decode, encode
@@ -74,13 +74,14 @@ class _Scan:
     digest: bytes
     findings: Findings
     lessons: tuple[tuple[str, str], ...]
-    guesses: tuple[str, ...]
+    guesses: tuple[Forms, ...]
     taught: object = None
     searched: tuple[bytes, list[Span]] | None = None
     """The mark of the known values that it was last searched for, and all its spans then."""
 
     def weight(self) -> int:
-        return 450 + 300 * len(self.findings.detected) + sum([len(value) for value, _ in self.lessons])
+        values = len(self.findings.detected) + len(self.guesses)
+        return 450 + 300 * values + sum([len(value) for value, _ in self.lessons])
 
 
 @dataclass(slots=True)
@@ -119,6 +120,7 @@ class Masker:
         for cache in (self._scans, self._openings, self._sent, self._texts):
             cache.clear()
         forget_words()
+        guessed_forms.cache_clear()
         self.tag.cache_clear()
 
     def _tag(self, keys: TenantKeys, settings: PiiSettings, text: str) -> Masked:
@@ -217,7 +219,9 @@ class Masker:
         for document in documents:
             document.teach(known)
             known.guess(document.guesses())
-        kept = [_kept(scope, known, document) for document in documents]
+        guessed, names = Known(), {name for each in (known, *known.bases) for name in each.guesses}
+        guessed.look_for(map(guessed_forms, sorted(names, reverse=True)))
+        kept = [_kept(scope, known, guessed, document) for document in documents]
         if scope.settings.upstream == "allow":  # what goes upstream masked has been counted there
             for document in documents:
                 self._count(scope, document)
@@ -231,7 +235,8 @@ class Masker:
             document = documents[at] = self._document(scope, values)
             self._count(scope, document)
             findings = Findings(document.sure, document.detected)
-            scan = _Scan(digest, findings, tuple(document.lessons()), tuple(document.guesses()))
+            guesses = tuple(map(guessed_forms, dict.fromkeys(document.guesses())))
+            scan = _Scan(digest, findings, tuple(document.lessons()), guesses)
         self._keep(cache, request.keys[at], scan)
         request.scans[at] = scan
         return scan
@@ -271,23 +276,15 @@ def _echoes(
     history: History, scans: Sequence[_Scan], document: Callable[[int], Document]
 ) -> dict[int, list[Span]]:
     """Where a guessed name recurs in the model's replies, into which restoring has put it."""
-    guessed, done, found = set[str](), 0, dict[int, list[Span]]()
+    guessed, done, found = Known(), 0, dict[int, list[Span]]()
     for reply in history.replies:
         if reply.start >= history.settled:
-            guessed.update(*[scan.guesses for scan in scans[done : reply.start]])
+            guessed.look_for([each for scan in scans[done : reply.start] for each in scan.guesses])
             done = reply.start
-            for at in reply if guessed else ():
-                if spans := _repeated(document(at), guessed):
+            for at in reply if guessed.count else ():
+                if spans := document(at).recurring(guessed):
                     found[at] = spans
     return found
-
-
-def _repeated(document: Document, names: set[str]) -> list[Span]:
-    """Most texts repeat none, and learning a name costs more than looking for it."""
-    known = Known()
-    for name in sorted(document.may_hold(names)):
-        known.learn(name, "PERSON")
-    return document.recurring(known) if known.count else []
 
 
 def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Sent:
@@ -301,11 +298,11 @@ def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Se
     return Sent(spans, part.form.write(part.raw, document.masked(spans, spell)), supplied)
 
 
-def _kept(scope: Scope, known: Known, document: Document) -> Kept:
+def _kept(scope: Scope, known: Known, guessed: Known, document: Document) -> Kept:
     spell = functools.partial(stored_placeholder, scope.keys)
     spans = document.spans(known)
-    if guessed := {name for each in (known, *known.bases) for name in each.guesses}:
-        spans = merged([*spans, *_repeated(document, guessed)])
+    if guessed.count:
+        spans = merged([*spans, *document.recurring(guessed)])
     body = encode(document.masked(spans, spell)).decode()
     body = rekeyed(scope.keys, body, functools.partial(known.spelt, scope.keys))
     return Kept(Masked(body), dict(document.lessons()))

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import regex  # type: ignore[import-untyped]
 
-from sluiceway.redaction.leaves import rewritten
+from sluiceway.redaction.leaves import Leaves, replaced
 from sluiceway.redaction.placeholders import (
     UNDERSCORE,
     UPSTREAM_LETTERS,
@@ -54,7 +54,8 @@ class Restorer:
         return self._restored(s, json_source=True)
 
     def value(self, v: Json) -> Json:
-        return rewritten(v, lambda text, key, parent: self.text(text))
+        texts = enumerate(Leaves(v).texts)
+        return replaced(v, {at: new for at, text in texts if (new := self.text(text)) != text})
 
     def stream(self, json_source: bool = False) -> "StreamRestorer":
         return StreamRestorer(self, json_source)
