@@ -37,8 +37,8 @@ WITH seen AS MATERIALIZED (
 ), rounds AS (
     -- Each call that repeats an exchange, with the agent's next new one. If that brings a new result, it was a poll.
     SELECT
-        seq AS call, began, lead(if(is_new, seq, NULL) IGNORE NULLS) OVER turns AS next_new,
-        lead(if(is_new, has_new_result, NULL) IGNORE NULLS) OVER turns AS was_poll,
+        seq AS call, began, lead(CASE WHEN is_new THEN seq END IGNORE NULLS) OVER turns AS next_new,
+        lead(CASE WHEN is_new THEN has_new_result END IGNORE NULLS) OVER turns AS was_poll,
         max(seq) FILTER (last_time IS NULL) OVER turns < last_time AS is_loop
     FROM (
         SELECT
@@ -50,14 +50,15 @@ WITH seen AS MATERIALIZED (
             SELECT run FROM answered GROUP BY run, exchange_digest
             HAVING count(*) > 2 OR count(*) FILTER (is_paid AND NOT is_model) > 1
         )
-        WINDOW same AS (PARTITION BY run, agent, exchange_digest ORDER BY seq),
-            alike AS (PARTITION BY run, agent, if(is_model, exchange_digest >> 16, request_digest) ORDER BY seq)
+        WINDOW same AS (PARTITION BY run, agent, exchange_digest ORDER BY seq), alike AS (
+            PARTITION BY run, agent, CASE WHEN is_model THEN exchange_digest >> 16 ELSE request_digest END ORDER BY seq
+        )
     )
     WINDOW turns AS (PARTITION BY run, agent ORDER BY seq)
     QUALIFY NOT is_new
 ), verdicts AS (
     -- A run that is cut off never shows how it would have ended, so the wait has a limit.
-    SELECT call, is_loop, least(next_new, call + 32768, if(first_seq > call, first_seq, NULL)) AS shown,
+    SELECT call, is_loop, least(next_new, call + 32768, CASE WHEN first_seq > call THEN first_seq END) AS shown,
         coalesce(was_poll AND shown = next_new, false) AS is_poll
     FROM rounds ASOF LEFT JOIN (
         SELECT floor(began / 600) * 600 AS since, min(min(seq)) OVER (ORDER BY since DESC) AS first_seq
@@ -101,7 +102,10 @@ WITH seen AS MATERIALIZED (
     )
     WINDOW same AS (PARTITION BY call)
     QUALIFY max(shown) OVER same >= low
-        AND if(rank = 4, min(rank) OVER same > 1, rank = arg_min(rank, shown * 8 + rank) FILTER (rank <> 4) OVER same)
+        AND CASE
+            WHEN kind = 'cache_miss' THEN min(rank) OVER same > 1
+            ELSE rank = arg_min(rank, shown * 8 + rank) FILTER (kind <> 'cache_miss') OVER same
+        END
 ), priced AS (
     SELECT
         tenant, run_id, call_id, marks.kind, agent, route, model, started_at, shown AS seq,

@@ -131,8 +131,8 @@ async def test_an_approval_says_whom_it_is_for_and_offers_real_values_only_if_so
 
 async def test_a_repeated_tool_call_is_told_once_and_its_waste_names_the_request(desk):
     talk = Talk(desk, "Where is B2009?", run="looping")
-    for result in *["in transit"] * 5, "delivered":
-        await talk.ask(("track", {"order": "B2009"}), result=result)
+    for name, result in *[("track", "in transit")] * 5, ("ask_courier", "delivered"):
+        await talk.ask((name, {"order": "B2009"}), result=result)
     await talk.ask()
     await desk.gateway.redactor.flush()
     text = (await desk.admin.get("/console/run?tenant=acme&id=looping")).text.partition("Timeline")[0]
