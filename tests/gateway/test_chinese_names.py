@@ -5,7 +5,9 @@ from urllib.parse import quote
 import httpx
 import pytest
 
-from tests.support.site import ADMIN_TOKEN
+from tests.support.a2a_agents import Agent
+from tests.support.mcp_servers import connect, crm, over_http
+from tests.support.site import ADMIN_TOKEN, EVERYTHING
 from tests.support.upstream import Raw, json_reply
 
 
@@ -62,3 +64,25 @@ async def test_a_link_that_signs_in_leads_to_its_page(site):
     link = f"{site.url}/console/login?token={ADMIN_TOKEN}&next={quote('/console/runs?agent=客服')}"
     async with site.http.get(link, allow_redirects=False) as reply:
         assert reply.headers["location"] == f"/console/runs?agent={quote('客服')}"
+
+
+async def test_servers_agents_graphs_versions_threads_and_state_have_chinese_names(site):
+    supervisor = {"model": "fast", "members": {"退款": {"model": "fast", "description": "退款"}}}
+    async with over_http(crm()) as url, Agent().serving() as agent:
+        site.configure(
+            mcp={"客户 系统": {"url": url}},
+            agents={"物流（华东）": {"url": agent.url}},
+            graphs={"售后": {"versions": {"第二版": {"supervisor": supervisor}}}},
+        )
+        site.policy("acme", allow=EVERYTHING | {"mcp": ["*"]})
+        await site.start()
+        async with connect(site, quote("客户 系统")) as client:
+            assert not (await client.call_tool("find_invoice", {"customer": "王"})).is_error
+        card = await site.request("GET", "/a2a/物流（华东）/.well-known/agent-card.json")
+        assert f"/a2a/{quote('物流（华东）')}" in card.raw.decode()
+    tags = {"version": quote("第二版"), "thread": quote("订单 1")}
+    assert (await site.chat(body={"model": "graph/售后"}, **tags)).status == 200
+    assert len((await site.request("GET", "/v1/threads/订单 1")).json["turns"]) == 1
+    assert {"graph": "售后", "version": "第二版"} in await site.sql("SELECT graph, version FROM runs")
+    await site.request("PUT", "/v1/state/记忆/张三/地址", "上海")
+    assert (await site.request("GET", "/v1/state/记忆/张三/地址")).json == "上海"
