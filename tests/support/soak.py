@@ -14,6 +14,7 @@ CACHES = (
     "redaction.masker.SCANS_BYTES",
     "redaction.masker.OPENINGS_BYTES",
     "redaction.masker.SENT_BYTES",
+    "redaction.masker.TEXTS_BYTES",
     "redaction.redactor.RECALLED_BYTES",
     "redaction.vault.MEMORY_BYTES",
     "redaction.vault.LONE_CALL_BYTES",
