@@ -140,7 +140,8 @@ class ModelRequest(ABC):
         return history and history / sum([len(each.raw) for each in self.slices])
 
     def tier(self) -> str | None:
-        return string(self.body, "service_tier")
+        tier = string(self.body, "service_tier")
+        return tier and tier[:LONGEST_NAME]  # prices are cached under it
 
     def permissions(self) -> Iterator[tuple[Kind, str]]:
         for tool in self.tools:

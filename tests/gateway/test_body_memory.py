@@ -228,6 +228,17 @@ async def test_a_finished_call_leaves_no_body_behind(small, ending):
         gc.enable()
 
 
+async def test_no_cache_of_prices_keeps_a_long_service_tier(small):
+    await small.chat(body={"service_tier": "x"})  # loading what it needs is slow while tracing
+    tracemalloc.start()
+    try:
+        await small.chat(body={"service_tier": "x" * (MB + 1)})
+        small.gateway.forget()
+        await eventually(lambda: not large_copies(), 5)
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("ending", ["cut", "left", "unanswered", "unreachable"])
 async def test_a_stream_that_ends_badly_is_freed_without_the_collector(site, upstream, ending):
     answers = {
