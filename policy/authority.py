@@ -46,6 +46,8 @@ class Authority:
         """Brings `policies` up to date with the admin API's changes, wherever they were made."""
         self.take_shared: Callable[[str, str, int, int, int], Awaitable[float]] | None = None
         """Set among workers and replicas, so that `count` counts for them all."""
+        self.tool_prefixes: tuple[str, ...] = ()
+        """Those of the config's MCP servers."""
         self._store = store
         self._redactor = redactor
         self.denials = DenialLog(store)

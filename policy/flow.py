@@ -15,6 +15,7 @@ import msgspec
 from sluiceway.conversation.messages import UNREADABLE
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller
+from sluiceway.policy.model import ToolRules
 from sluiceway.policy.targets import Said, unnamed
 from sluiceway.policy.tool_calls import Reason, ToolCall, has_flow_rules, rules_for
 from sluiceway.store.database import Tx, marks
@@ -81,9 +82,9 @@ def history_subject(name: str) -> Subject:
     return Subject(("history", name), RUN_SECONDS)
 
 
-def checked_subject(caller: Caller, call: ToolCall) -> Subject:
-    """Its mark says only that this call has passed in a reply, and need not be held for want of a run."""
-    return Subject(("checked", caller.key, call.canonical().decode()), CHECKED_SECONDS)
+def checked_subjects(caller: Caller, call: ToolCall) -> list[Subject]:
+    """A mark on one says only that the call passed in a reply, and need not be held for want of a run."""
+    return [Subject(("checked", caller.key, each.decode()), CHECKED_SECONDS) for each in call.canonical()]
 
 
 def is_in_a_run(caller: Caller) -> bool:
@@ -128,6 +129,10 @@ class Flow:
     def __init__(self, store: Store, authority: Authority) -> None:
         self._store = store
         self._authority = authority
+
+    def rules(self, caller: Caller, *names: str, server: str = "") -> ToolRules:
+        policy, prefixes = self._authority.policy(caller.tenant), self._authority.tool_prefixes
+        return rules_for(policy, *names, server=server, prefixes=prefixes)
 
     async def enter(
         self,
@@ -193,7 +198,7 @@ class Flow:
     async def reasons(self, caller: Caller, subjects: Sequence[Subject], call: ToolCall) -> list[Reason]:
         """Why a person has to approve this call. With none, it may go ahead."""
         policy = self._authority.policy(caller.tenant)
-        rules = rules_for(policy, call.tool, call.kind)
+        rules = self.rules(caller, call.tool, call.kind, server=call.server)
         asked = [Reason("approval", "The policy asks for approval of each call.")] * rules.approval
         if rules.targets is None or not has_flow_rules(policy):
             return asked

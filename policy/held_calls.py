@@ -286,7 +286,7 @@ class HeldCalls:
             details, moment = Details(caller, call.tool, call.arguments, reasons), time.time()
             row = (
                 *(caller.tenant, approval, caller.user_id or "", int(caller.user_in_body), caller.run_id),
-                *(held_rows.action_digest(keys, caller, call), asked, "pending", moment),
+                *(held_rows.action_digests(keys, caller, call)[0], asked, "pending", moment),
                 *(moment + self._authority.policy(caller.tenant).approval_timeout, moment),
                 held_rows.seal(keys.for_user(tx, caller.user_id), approval, details),
             )

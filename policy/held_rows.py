@@ -94,10 +94,11 @@ def verdict_on(tx: Tx, tenant: str, ids: Sequence[str], usable: Sequence[Status]
 def matching(tx: Tx, keys: TenantKeys, caller: Caller, call: ToolCall, asked: str) -> list[HeldCall]:
     """The approvals that cover a call, those that would let it go first. `asked` is empty at the tool."""
     order = ["approved", "pending", "rejected"] if asked else ["released", "approved", "pending", "rejected"]
-    where = f"tenant = ? AND action = ? AND status IN ({marks(order)}) AND expires_at > ?"
+    actions = action_digests(keys, caller, call)
+    where = f"tenant = ? AND action IN ({marks(actions)}) AND status IN ({marks(order)}) AND expires_at > ?"
     found = [
         row
-        for row in select(tx, where, caller.tenant, action_digest(keys, caller, call), *order, time.time())
+        for row in select(tx, where, caller.tenant, *actions, *order, time.time())
         if not asked or row.asked in ("", asked)
         # A tool's protocol has no field for the end user that the model's request named.
         if row.user_id == (caller.user_id or "")
@@ -106,8 +107,8 @@ def matching(tx: Tx, keys: TenantKeys, caller: Caller, call: ToolCall, asked: st
     return sorted(found, key=lambda row: (order.index(row.status), row.at))
 
 
-def action_digest(keys: TenantKeys, caller: Caller, call: ToolCall) -> str:
-    return keys.digest("action", msgspec.json.encode(caller.key) + call.canonical())
+def action_digests(keys: TenantKeys, caller: Caller, call: ToolCall) -> list[str]:
+    return [keys.digest("action", msgspec.json.encode(caller.key) + each) for each in call.canonical()]
 
 
 def request_digest(keys: TenantKeys, caller: Caller, request: bytes) -> str:

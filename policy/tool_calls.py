@@ -14,6 +14,8 @@ from sluiceway.store.records.base import Json
 
 _SERVER_PREFIX = re.compile(r"^mcp__.+?__(?=.)")
 """How coding agents show an MCP server's tool to their model."""
+_PREFIXES = ("mcp__{}__", "mcp_{}__", "mcp_{}_", "{}__", "{}_", "{}-")
+"""What clients put before a tool's name to tell one server's tools from another's."""
 _one_spelling = msgspec.json.Decoder(float_hook=lambda text: int(n) if (n := float(text)) % 1 == 0 else n)
 
 
@@ -22,11 +24,16 @@ class ToolCall(NamedTuple):
     arguments: Object
     kind: str = ""
     """A built-in tool's type, by which a policy knows it."""
+    server: str = ""
+    """The MCP server that it is on its way to."""
 
-    def canonical(self) -> bytes:
-        """The same in a model's reply and over MCP, whichever language the app between them is in."""
-        arguments = _one_spelling.decode(msgspec.json.encode(self.arguments))
-        return msgspec.json.encode((without_server(self.tool), arguments), order="sorted")
+    def canonical(self) -> list[bytes]:
+        """How it is known, and then how it may have been in a model's reply, in any language of app."""
+        arguments = msgspec.json.encode(
+            _one_spelling.decode(msgspec.json.encode(self.arguments)), order="sorted"
+        )
+        names = dict.fromkeys(map(without_server, spellings(self.tool, self.server)))
+        return [msgspec.json.encode((name, msgspec.Raw(arguments))) for name in names]
 
 
 class Reason(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,10 +52,30 @@ def without_server(name: str) -> str:
     return _SERVER_PREFIX.sub("", name)
 
 
-def rules_for(policy: Policy, *names: str) -> ToolRules:
-    """All the entries that cover a tool of these names, as one. None can loosen another."""
-    spellings = dict.fromkeys(each for name in names if name for each in (name, without_server(name)))
-    found = [rules for name in spellings for rules in tool_rules(policy, name)]
+def prefixes_of(*servers: str) -> tuple[str, ...]:
+    return tuple(each.format(server) for server in servers for each in _PREFIXES)
+
+
+def spellings(tool: str, server: str) -> tuple[str, ...]:
+    """A tool's own name, and then those under which a client of its server may offer it to a model."""
+    return tool, *(each + tool for each in (prefixes_of(server) if server else ()))
+
+
+def bare_names(name: str, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+    """What its server may call a tool that a model knows by this name."""
+    fitting = filter(name.startswith, prefixes) if name.startswith(prefixes) else ()
+    return without_server(name), *map(name.removeprefix, fitting)
+
+
+def rules_for(policy: Policy, *names: str, server: str = "", prefixes: tuple[str, ...] = ()) -> ToolRules:
+    """All the entries that cover a tool of these names, as one. None can loosen another.
+
+    `server` is the tool's own, where that is known. `prefixes` are those of any server that it may be from.
+    """
+    known = (
+        each for name in names if name for each in (*spellings(name, server), *bare_names(name, prefixes))
+    )
+    found = [rules for name in dict.fromkeys(known) for rules in tool_rules(policy, name)]
     listed = [each.targets for each in found if each.targets is not None]
     return ToolRules(
         approval=any(each.approval for each in found),

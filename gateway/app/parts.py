@@ -34,6 +34,7 @@ from sluiceway.policy.authority import Authority
 from sluiceway.policy.ownership import Ownership
 from sluiceway.policy.registry import Policies
 from sluiceway.policy.state import State
+from sluiceway.policy.tool_calls import prefixes_of
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.store import locks
 from sluiceway.store.broadcasts import Broadcasts
@@ -132,6 +133,7 @@ class Parts:
         )
         server.max_upload, server.metrics_token = config.max_upload, config.metrics_token
         server.memory.limit = max(config.max_in_flight, 6 * config.max_body)  # so that the largest fits
+        self.authority.tool_prefixes = prefixes_of(*config.mcp)
         self.sign_on.configure(config.oidc)
         for each in self._adapters:
             each.configure(config)

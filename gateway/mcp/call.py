@@ -64,8 +64,7 @@ class McpCall(ParsedRequest):
         if message.method == CALL:
             arguments = message.params.get("arguments") or {}
             name, server = message.name or "", exchange.server
-            prefixed = f"mcp__{server}__{name}", f"{server}__{name}", f"{server}_{name}"
-            self.tool_use = ToolUse(name, arguments, starts=self.starts_work, other_names=prefixed)
+            self.tool_use = ToolUse(name, arguments, starts=self.starts_work, server=server)
 
     def permissions(self) -> Iterable[tuple[Kind, str]]:
         yield "mcp", self.exchange.server
@@ -143,7 +142,7 @@ class McpCall(ParsedRequest):
             return caller
         if tool := tasks[ids[0]].tool:
             await self.authority.require(caller, "tools", tool)
-            self.tool_use = ToolUse(tool, {}, starts=False)
+            self.tool_use = ToolUse(tool, {}, starts=False, server=self.exchange.server)
         return _in_run(caller, tasks[ids[0]].run_id)
 
 

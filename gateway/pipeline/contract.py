@@ -79,8 +79,8 @@ class ToolUse:
     """False where it only fetches the result of an earlier request."""
     continues: bool = False
     """It answers a question that an earlier round of the same call asked."""
-    other_names: tuple[str, ...] = ()
-    """What clients call it when they offer it to a model."""
+    server: str = ""
+    """Clients may put it before the name when they offer the tool to a model."""
 
 
 class Decoder(ABC):

@@ -15,14 +15,14 @@ from sluiceway.gateway.pipeline.withholding import Withholding
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.flow import (
     Flow,
-    checked_subject,
+    checked_subjects,
     is_in_a_run,
     subjects_of,
 )
 from sluiceway.policy.held_calls import HeldCalls, Wanted
 from sluiceway.policy.held_rows import HeldReply
 from sluiceway.policy.identity import Caller, current_caller
-from sluiceway.policy.tool_calls import ToolCall, guards_tools, has_flow_rules, may_hold, rules_for
+from sluiceway.policy.tool_calls import ToolCall, guards_tools, has_flow_rules, may_hold
 from sluiceway.redaction.replies import ReplyMasker
 from sluiceway.store.errors import Refusal, StoreUnavailable
 from sluiceway.store.records.base import Json
@@ -76,13 +76,14 @@ class Guards:
     async def guard_use(self, state: CallState, proceed: NextCallStage) -> None:
         """It comes after masking, which gives a tool's arguments their real values."""
         caller, use = state.caller, state.request.tool_use
-        if use is None or not guards_tools(policy := self._authority.policy(caller.tenant)):
+        if use is None or not guards_tools(self._authority.policy(caller.tenant)):
             return await proceed(state)
-        rules, call = rules_for(policy, use.name), ToolCall(use.name, use.arguments)
+        rules = self._flow.rules(caller, use.name, server=use.server)
+        call = ToolCall(use.name, use.arguments, server=use.server)
         subjects, approval = subjects_of(caller, is_in_a_run(caller)), None
         if use.starts and may_hold(rules) and not caller.checks_calls:
             # An inferred run may be another's that waits for an equal call.
-            checked = [] if is_in_a_run(caller) and not caller.inferred else [checked_subject(caller, call)]
+            checked = [] if is_in_a_run(caller) and not caller.inferred else checked_subjects(caller, call)
             was_checked = await self._flow.source(caller, checked)
             if reasons := await self._flow.reasons(caller, [] if was_checked else subjects, call):
                 await self.held.use(caller, approval := await self.held.hold(caller, Wanted(call, reasons)))
@@ -114,7 +115,7 @@ class Guards:
         policy = self._authority.policy(caller.tenant)
         checks_targets = is_marked and policy.flow == "enforce" and has_flow_rules(policy)
         for tool in tools:
-            rules = rules_for(policy, tool.name, tool.kind)
+            rules = self._flow.rules(caller, tool.name, tool.kind)
             if rules.approval or (checks_targets and rules.targets is not None):
                 label = await self._authority.label(caller.tenant, tool.kind)
                 refusal = Refusal(403, "permission_denied", why.format(label), rule=f"tools.{label}")

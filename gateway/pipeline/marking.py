@@ -7,7 +7,7 @@ from sluiceway.gateway.pipeline.state import CallState
 from sluiceway.policy.flow import (
     Flow,
     Subject,
-    checked_subject,
+    checked_subjects,
     exchange_subject,
     history_subject,
     is_in_a_run,
@@ -15,7 +15,7 @@ from sluiceway.policy.flow import (
     task_subject,
 )
 from sluiceway.policy.model import Policy
-from sluiceway.policy.tool_calls import ToolCall, has_flow_rules, rules_for
+from sluiceway.policy.tool_calls import ToolCall, has_flow_rules
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
 
@@ -65,12 +65,14 @@ class Marking:
         # The app may hand a result to any agent in any form, so the run is marked before it has one.
         await self._note_use((each.tool, each.kind) for each in calls)
         if passed and policy.allow.mcp and has_flow_rules(policy):
-            acting = [each for each in calls if rules_for(policy, each.tool).targets is not None]
-            await self._flow.mark(caller, [checked_subject(caller, each) for each in acting], "-")
+            acting = [each for each in calls if self._flow.rules(caller, each.tool).targets is not None]
+            await self._flow.mark(caller, [checked_subjects(caller, each)[0] for each in acting], "-")
 
     async def _note_use(self, tools: Iterable[tuple[str, ...]]) -> None:
         """Each tool comes with all of its names."""
-        untrusted = (names[0] for names in dict.fromkeys(tools) if rules_for(self._policy, *names).untrusted)
+        untrusted = (
+            names[0] for names in dict.fromkeys(tools) if self._flow.rules(self._caller, *names).untrusted
+        )
         if self.source is None and (source := next(untrusted, None)):
             await self._flow.mark(self._caller, self.subjects, source)
             self.source = source

@@ -20,6 +20,7 @@ from sluiceway.gateway.upstreams.client import Upstreams
 from sluiceway.metering.ledger import Ledger
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.identity import Caller, current_caller
+from sluiceway.policy.tool_calls import spellings
 from sluiceway.redaction.redactor import Redactor
 from sluiceway.store.errors import Refusal
 from sluiceway.store.store import Store
@@ -91,7 +92,7 @@ class Pipeline:
             placed = await self._attributor.place(state.caller, conversation, state.request.headers)
             state.caller, state.on_reply, on_failure = placed
         elif (use := state.request.tool_use) and use.starts:
-            names = use.name, *use.other_names
+            names = spellings(use.name, use.server)
             state.caller = await self._attributor.place_tool_call(state.caller, names, use.arguments)
         current_caller.set(state.caller)
         try:

@@ -71,7 +71,7 @@ class _McpTool(Tool[..., Any]):
         approval = matches(server._approval, name)
         super().__init__(call, name="mcp", side_effect=not definition.is_read_only, approval=approval)
         self.name, self.description = name, definition.description  # MCP allows longer names than we do
-        self._run_parameters = [_RUN]
+        self._server, self._run_parameters = origin, [_RUN]
         self._parameters = _AnyParameters(definition.schema)
 
 

@@ -51,6 +51,7 @@ class Tool(Part, Generic[P, R]):
     """Still callable as the plain function, so it can be tested alone."""
 
     _kind = "tool"
+    _server = ""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
@@ -110,7 +111,7 @@ class Tool(Part, Generic[P, R]):
         if recorded := journal.find(key):
             return dict(codec.load(recorded.value))
         parsed = self._parse(arguments)
-        if not (self._approval or guarding.is_guarded(frame, self.name)):
+        if not (self._approval or guarding.is_guarded(frame, self.name, self._server)):
             return parsed
         # A field that has lost its name would be ignored, and the tool would get its default.
         shown = frame.run.shown_at(frame.key)
@@ -173,9 +174,11 @@ class Tool(Part, Generic[P, R]):
         try:
             if fresh:
                 await run.services.authority.require(frame.caller, "tools", self.name)
-            is_guarded = guarding.is_guarded(frame, self.name)
+            is_guarded = guarding.is_guarded(frame, self.name, self._server)
             reasons = (
-                await guarding.reasons_to_hold(frame, ToolCall(self.name, arguments)) if is_guarded else []
+                await guarding.reasons_to_hold(frame, ToolCall(self.name, arguments, server=self._server))
+                if is_guarded
+                else []
             )
             # A person who has been asked has the last word, whatever has changed since.
             was_asked = run.shown_at(frame.key) if is_guarded else run.journal.answers_at(frame.key)

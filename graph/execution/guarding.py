@@ -36,9 +36,12 @@ async def note_answer(services: Services, run: Caller, by: Caller, answer: Json)
         await flow.add_said(run, "\n".join(texts_in(answer)))
 
 
-def is_guarded(frame: Frame, tool: str) -> bool:
-    policy = frame.run.services.authority.policy(frame.caller.tenant)
-    return bool(policy.tools) and may_hold(rules_for(policy, tool))
+def is_guarded(frame: Frame, tool: str, server: str) -> bool:
+    authority = frame.run.services.authority
+    policy = authority.policy(frame.caller.tenant)
+    return bool(policy.tools) and may_hold(
+        rules_for(policy, tool, server=server, prefixes=authority.tool_prefixes)
+    )
 
 
 async def reasons_to_hold(frame: Frame, call: ToolCall) -> list[Reason]:
@@ -55,9 +58,7 @@ async def reasons_to_hold(frame: Frame, call: ToolCall) -> list[Reason]:
 async def note_use(frame: Frame, tool: str) -> None:
     """Before the tool runs, as its errors carry text too."""
     services, caller = frame.run.services, frame.caller
-    if (flow := _flow(services, caller)) and rules_for(
-        services.authority.policy(caller.tenant), tool
-    ).untrusted:
+    if (flow := _flow(services, caller)) and flow.rules(caller, tool).untrusted:
         await flow.mark(caller, subjects_of(caller), tool)
 
 

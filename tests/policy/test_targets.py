@@ -143,8 +143,8 @@ def test_no_entry_loosens_another():
 def test_a_call_is_the_same_however_it_is_spelt():
     same = ToolCall("mcp__crm__refund", {"b": 1.0, "a": "一"}), ToolCall("refund", {"a": "一", "b": 1})
     others = [ToolCall("refund", {"a": "一", "b": each}) for each in (1.5, "1", True, [1])]
-    assert len({each.canonical() for each in same}) == 1
-    assert len({each.canonical() for each in (same[0], *others)}) == 5
+    assert len({each.canonical()[0] for each in same}) == 1
+    assert len({each.canonical()[0] for each in (same[0], *others)}) == 5
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ async def test_a_call_that_asks_for_input_is_approved_once(site, seen, mode):
     assert await site.table("SELECT status FROM held_calls") == [("used",)]
 
 
-@pytest.mark.parametrize(("name", "body"), [("refund", {}), ("mcp__crm__refund", {"user": "ann"})])
+@pytest.mark.parametrize(
+    ("name", "body"), [("refund", {}), ("mcp__crm__refund", {"user": "ann"}), ("crm_refund", {"user": "ann"})]
+)
 async def test_an_action_in_a_reply_and_over_mcp_is_asked_about_once(site, seen, upstream, name, body):
     await site.start()
     upstream.script(Say(tools=[(name, SEVEN[1])]))
@@ -100,7 +102,9 @@ async def test_calls_in_no_known_run_count_as_one_run(site, seen, upstream):
         assert not (await client.call_tool(*SEVEN)).is_error
 
 
-async def test_a_graphs_call_over_mcp_is_asked_about_once(site, seen, upstream):
+@pytest.mark.parametrize("entry", ["refund", "mcp__crm__refund"])
+async def test_a_graphs_call_over_mcp_is_asked_about_once(site, seen, upstream, entry):
+    site.guard(tools={entry: {"approval": True}})
     members = {"billing": {"model": "fast", "mcp": ["crm"]}}
     site.configure(graphs={"desk": {"supervisor": {"model": "fast", "members": members}}})
     await site.start()
@@ -138,3 +142,35 @@ async def test_a_new_trace_for_each_call_does_not_shed_the_mark(site, seen):
     async with connect(site, headers=first) as reader, connect(site, headers=second) as actor:
         await reader.call_tool("find_invoice", {"customer": "Ann"})
         assert held_id(await actor.call_tool("refund", {"invoice": 2}))
+
+
+@pytest.mark.parametrize("prefix", ["crm_", "crm-", "crm__", "mcp_crm_", "mcp_crm__"])
+async def test_rules_cover_a_tool_that_a_client_offers_under_its_servers_name(site, seen, prefix):
+    site.guard(tools=FLOW)
+    await site.start()
+    tools = [tool(prefix + name) for name in FLOW]
+    named, other = (Talk(site, text, tools=tools) for text in ("Refund 7", "Look"))
+    for talk in (named, other):
+        await talk.ask((f"{prefix}find_invoice", {}))
+        await talk.ask((f"{prefix}refund", SEVEN[1]))
+    assert (named.reply.status, other.reply.status) == (200, 403)
+    async with connect(site) as client:
+        assert not (await client.call_tool(*SEVEN)).is_error
+
+
+async def test_a_name_that_only_ends_like_a_guarded_one_is_not_held(site, seen, upstream):
+    await site.start()
+    upstream.script(Say(tools=[("check_refund", {})]))
+    assert (await site.chat()).status == 200
+
+
+@pytest.mark.parametrize("entry", ["mcp__crm__refund", "crm_refund", "mcp__crm__*"])
+async def test_an_entry_that_names_the_server_holds_a_call_to_that_server_alone(site, entry):
+    async with over_http(crm(calls := [])) as url:
+        site.configure(mcp={"crm": {"url": url}, "shop": {"url": url}})
+        site.guard(tools={entry: {"approval": True}})
+        await site.start()
+        async with connect(site) as client, connect(site, "shop") as other:
+            assert held_id(await client.call_tool(*SEVEN))
+            await other.call_tool("refund", {"invoice": 8})
+    assert calls == [("refund", 8)]

@@ -8,7 +8,7 @@ from sluiceway.graph.calls import ToolDefinition
 from sluiceway.policy.decisions import matches
 from sluiceway.policy.model import Policy
 from sluiceway.policy.tenants import Tenants
-from sluiceway.policy.tool_calls import without_server
+from sluiceway.policy.tool_calls import bare_names, prefixes_of, spellings
 from sluiceway.policy.yaml_files import KeyPath, suggestion
 from sluiceway.store.records.base import Json
 
@@ -27,13 +27,13 @@ def check(report: Report, tenants: Tenants, listed: Listed, called: Mapping[str,
 def _doubts(policy: Policy, listed: Listed, called: set[str]) -> Iterator[tuple[KeyPath, str]]:
     servers = [each for each in listed if matches(policy.allow.mcp or (), each)]
     tools = [(server, tool) for server in servers for tool in listed[server]]
-    seen = called | set(map(without_server, called))
+    seen = called | {bare for each in called for bare in bare_names(each, prefixes_of(*listed))}
     others = sorted({*seen, *(tool.name for _, tool in tools)} - policy.tools.keys())
     for name, rules in policy.tools.items():
         covered = [
             tool
             for server, tool in tools
-            if matches((name,), tool.name) or matches((name,), f"mcp__{server}__{tool.name}")
+            if any(matches((name,), each) for each in spellings(tool.name, server))
         ]
         if not (covered or any(matches((name,), each) for each in seen)):
             bare = next((name.removeprefix(each) for each in servers if name.startswith(each)), name)
@@ -50,9 +50,9 @@ def _doubts(policy: Policy, listed: Listed, called: set[str]) -> Iterator[tuple[
 def _closest(name: str, tools: list[str]) -> str | None:
     """A pattern such as `send_*` is compared with how each name begins."""
     end = len(name) - 1 if name.endswith("*") else None
-    spellings = {each[:end].lower(): each for each in tools}
-    found = difflib.get_close_matches(name[:end].lower(), spellings, 1, LIKENESS)
-    return spellings[found[0]] if found else None
+    known = {each[:end].lower(): each for each in tools}
+    found = difflib.get_close_matches(name[:end].lower(), known, 1, LIKENESS)
+    return known[found[0]] if found else None
 
 
 def _argument_names(schema: Json) -> Iterator[str]:
