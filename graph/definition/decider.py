@@ -99,7 +99,8 @@ class Decider:
                 break
             turn = frame.child("ask")
             span.conclude(turn, guess.by if guess else "rule", guess.confidence if guess else None)
-            latest = as_text(wait_for(turn, "question", self._name, self._question_for(frame, among)).value)
+            question = self._question_for(frame, among)
+            latest = as_text(wait_for(turn, "question", self._name, question, any_wording=True).value)
             text = f"{text}\n{latest}"
             if on_answer:
                 on_answer(text)

@@ -19,7 +19,7 @@ from sluiceway.graph.errors import (
 from sluiceway.graph.execution.frame import Frame
 from sluiceway.graph.identity import is_within, without_defaults
 from sluiceway.graph.storage.approvals import Answer, Pause, Request
-from sluiceway.graph.storage.journal import JournalEntry
+from sluiceway.graph.storage.journal import JournalEntry, place_of_pause
 from sluiceway.graph.views import PauseKind
 from sluiceway.policy.tool_calls import Reason
 from sluiceway.store.errors import StoreUnavailable
@@ -76,10 +76,12 @@ def wait_for(
     check_correction: Callable[[dict[str, Json]], object] | None = None,
     stated: Json = None,
     reasons: list[Reason] | None = None,
+    any_wording: bool = False,
 ) -> Answer:
     """What a person decided about exactly these details. Until one has, the run pauses.
 
     `stated` is `details` without the defaults that were filled in, where their types do not show that.
+    With `any_wording`, what was asked here before stands, though an upgrade or a deploy has reworded it.
     """
     if not isinstance(prompt, str):
         raise GraphError(f"`{node}` must ask in text. Pass anything else as the details.")
@@ -87,6 +89,8 @@ def wait_for(
         raise GraphError(f"In `{node}`, `seconds` must be a number above 0, and at most ten years.")
     details = _as_shown(frame, details, stated) if kind == "approval" else plain(details)
     key = pause_key(frame.key, None if kind == "unknown_outcome" else (prompt, details))
+    if any_wording:
+        key = _asked_at(frame) or key
     if recorded := frame.run.journal.find(key):
         return accepted(recorded, node)
     if kind == "approval" and (awaited := frame.run.past.awaited) and fingerprint((node, details)) in awaited:
@@ -122,6 +126,13 @@ def accepted(recorded: JournalEntry, node: str) -> Answer:
         because = f" They said: {answer.value}" if answer.value else ""
         raise Rejected(f"A person rejected `{node}`.{because}")
     return answer
+
+
+def _asked_at(frame: Frame) -> str | None:
+    """The key of the latest pause at this place, whether it is answered or still open."""
+    if answers := frame.run.journal.answers_at(frame.key):
+        return answers[-1].key
+    return next((key for key in frame.run.pending if place_of_pause(key) == frame.key), None)
 
 
 def _as_shown(frame: Frame, details: object, stated: Json) -> Json:

@@ -57,6 +57,37 @@ def deploys(app, site):
     return Deploys(site)
 
 
+UNSURE = """
+from sluiceway import Route, Router, Text, parallel
+
+@node
+async def review(ctx: Context):
+    await ctx.approve("Go on?")
+
+@node(writes="output")
+def sell(input: str):
+    return input
+
+graph = Graph(Text, parallel(review, Router({"sales": Route(sell, "Prices")}, rule=lambda input: None)))
+"""
+
+
+@pytest.mark.parametrize("order", [("question", "approval"), ("approval", "question")])
+async def test_a_routers_question_keeps_its_answer_when_its_wording_changes(app, deploys, order):
+    deploys.deploy(UNSURE)
+    run = await app.run("g", "hm")
+    pauses = {each.kind: each.id for each in run.approvals}
+    deploys.deploy(UNSURE.replace("Prices", "What things cost"))
+
+    for kind in order:
+        if kind == "question":
+            run = await app.answer(run, "sales", approval=pauses[kind])
+        else:
+            run = await app.approve(run, approval=pauses[kind])
+
+    assert (run.status, run.output) == ("done", "hm\nsales")
+
+
 @pytest.mark.parametrize("edit", EDITS_THAT_DO_NOT_FIT)
 async def test_an_approval_stays_open_until_a_version_that_fits_is_back(app, deploys, edit):
     deploys.deploy(CHECKOUT)
