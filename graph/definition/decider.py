@@ -1,5 +1,7 @@
 """How a supervisor or a router chooses: it guesses, and while it is unsure it asks the user."""
 
+import functools
+import logging
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +19,8 @@ from sluiceway.graph.language import say
 from sluiceway.graph.learned.router import EarlierTurn, LearnedRouter
 from sluiceway.graph.storage.journal import JournalEntry
 from sluiceway.store.records.base import Json
+
+log = logging.getLogger(__name__)
 
 
 class Guess(NamedTuple):
@@ -69,6 +73,8 @@ class Decider:
         router = LearnedRouter.load(config_folder / self._folder)
         if not any(route[0] in self.choices for route in router.routes):
             raise GraphError(f"The router in {self._folder} knows none of: {', '.join(self.choices)}.")
+        if router.is_outdated:
+            _warn_of_old_router(config_folder / self._folder)
         self.router = router
 
     async def decide(
@@ -157,6 +163,15 @@ class Decider:
             guess = guess._replace(sure=guess.sure and self._can_run(guess))
         journal.note(JournalEntry(key, "branch", msgspec.Raw(encode(guess))))
         return guess
+
+
+@functools.cache  # several graphs and versions may share one
+def _warn_of_old_router(folder: Path) -> None:
+    log.warning(
+        "The router in %s was fitted by an earlier release, and is unsure of every message with a negation,"
+        " even one that it used to route. Fit it again with `sluiceway router fit`.",
+        folder,
+    )
 
 
 def _guess(router: LearnedRouter, text: str, earlier: Sequence[EarlierTurn]) -> Guess:

@@ -38,6 +38,7 @@ class LearnedRouter:
     def __init__(self, model: "Model") -> None:
         self._model = model
         self.routes = model.settings.routes
+        self.is_outdated = model.negations is None
 
     @classmethod
     def load(cls, folder: Path) -> Self:

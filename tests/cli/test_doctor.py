@@ -169,6 +169,13 @@ async def test_a_folder_of_the_first_release_is_read_and_not_upgraded(site, tmp_
     assert contents(site.folder) == before
 
 
+async def test_it_names_a_router_that_the_first_release_fitted_once(site):
+    shutil.copytree(Path(__file__).parents[1] / "graph/learned/format-1", site.folder / "old")
+    graph = {"supervisor": {"model": "fast", "router": "old", "members": {"refunds": {"model": "fast"}}}}
+    site.configure(graphs={"one": graph, "two": graph})
+    assert (await examine(site))["warning"]["config"].count("old was fitted by an earlier release") == 1
+
+
 async def test_a_database_out_of_reach_a_file_for_a_folder_and_a_damaged_tokenizer(site, closed_port):
     cache = site.folder / "cache"
     cache.mkdir()

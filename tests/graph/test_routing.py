@@ -73,6 +73,11 @@ async def test_low_confidence_asks_the_user_and_the_chain_sees_the_answer(serve,
     assert (await decisions(site), len(upstream.requests)) == ([(None, "model"), ("sales", "model")], 2)
 
 
+async def test_a_newly_fitted_router_loads_with_no_warning(serve, learned, caplog):
+    await serve(routed(learned=learned))
+    assert "Fit it again" not in caplog.text
+
+
 async def test_naming_a_route_settles_it(serve, site, upstream):
     app = await serve(routed(model="fast"))
     assert (await app.answer(await app.run("g", "hm"), "Repairs.")).route == ["repairs"]
