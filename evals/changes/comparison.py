@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 SIGNIFICANCE = 0.05
 FEWEST_CLUSTERS = 6
 """With fewer, the test is not significant even if every one of them breaks."""
+LARGE_FALL = 0.1
+"""A fall in accuracy of more than this fails the gate, even where too few broke for the test to tell."""
 
 
 class Side(msgspec.Struct, frozen=True, kw_only=True):

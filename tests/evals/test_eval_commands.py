@@ -4,7 +4,7 @@ import json
 import pytest
 
 from sluiceway.evals.scoring.routes import score_routes
-from tests.evals.desk import CALL_COST, ROWS, ask, by_keyword, command, supervisor, write_rows
+from tests.evals.desk import CALL_COST, ask, by_keyword, command, supervisor, write_rows
 from tests.evals.recording import labels
 from tests.support.environment import shared_path
 from tests.support.stored_text import places_showing
@@ -74,13 +74,22 @@ async def test_a_planted_regression_fails_the_gate_and_the_comparison(site):
     assert "refunds question 7" in compared.out
 
 
-@pytest.mark.parametrize(("threads", "code"), [(5, 1), (6, 0)])
-async def test_a_set_too_small_to_test_fails_the_comparison_when_accuracy_falls(site, threads, code):
+@pytest.mark.parametrize(
+    ("threads", "broken", "cause"),
+    [(5, 1, "too small to tell"), (6, 1, None), (10, 3, None), (6, 2, "by 11.1 points"), (6, 5, "by 27.8")],
+)
+async def test_a_fall_that_is_not_significant_fails_if_it_is_large_or_the_set_is_small(
+    site, threads, broken, cause
+):
     site.configure(
         graphs={"support": {"versions": {"v1": supervisor(), "v2": supervisor(instruction="careless")}}}
     )
-    rows = [row | {"thread": f"c{n // 3}", "reply": "Done."} for n, row in enumerate(ROWS[:16])]
-    file = write_rows(site, rows[: threads * 3])
+    topics = ["refunds"] * broken + ["shipping"] * (threads * 3 - broken)
+    rows = [
+        {"input": f"{topic} question {n}", "expected": [topic], "thread": f"c{n % threads}", "reply": "Done."}
+        for n, topic in enumerate(topics)
+    ]
+    file = write_rows(site, rows)
     for version in "v1", "v2":
         await command(site, "eval", "run", file, "--tenant", "acme", "--version", version, "--router-only")
     options = "--labels", file, "--fail-if-worse"
@@ -88,16 +97,25 @@ async def test_a_set_too_small_to_test_fails_the_comparison_when_accuracy_falls(
     fell = await command(site, "eval", "compare", "v1", "v2", *options)
     rose = await command(site, "eval", "compare", "v2", "v1", *options)
 
-    assert (fell.code, "too small to tell" in fell.err) == (code, bool(code))
-    assert "0 fixed, 5 broken" in fell.out
+    assert (fell.code, cause in fell.err) == (1, True) if cause else fell.code == 0
+    assert f"0 fixed, {broken} broken" in fell.out
     assert "does not show that it is as good" in fell.out
     assert (rose.code, "does not show" in rose.out) == (0, False)
 
 
-async def test_a_refused_batch_name_says_which_letters_are_allowed(site):
-    refused = await command(site, "eval", "run", write_rows(site), "--batch", "新版")
+@pytest.mark.parametrize("depth", [(), ("--depth", "1")])
+async def test_a_router_only_batch_says_when_its_labels_go_further_than_it_can(site, depth):
+    file = write_rows(site, [{"input": "refunds question", "expected": ["refunds", "shipping"]}])
 
-    assert (refused.code, "A-Z, a-z, 0-9" in refused.err) == (2, True)
+    ran = await command(site, "eval", "run", file, "--tenant", "acme", "--router-only", *depth)
+
+    assert ("Add --depth 1" in ran.out) == (not depth)
+
+
+async def test_a_refused_batch_name_says_which_letters_are_allowed(site):
+    refused = await command(site, "eval", "run", write_rows(site), "--batch", "新版.2")
+
+    assert (refused.code, "letters of any language" in refused.err) == (2, True)
 
 
 async def test_runs_that_fail_say_why_and_are_never_right(site, upstream):

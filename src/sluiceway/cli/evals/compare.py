@@ -35,7 +35,7 @@ from sluiceway.evals.selection import Selection
 @click.option(
     "--fail-if-worse",
     is_flag=True,
-    help="Exit 1 if AFTER is significantly less accurate, or less accurate on a set too small to test.",
+    help="Exit 1 if accuracy falls significantly, by over 10 points, or at all on a set too small to test.",
 )
 @shared.selecting("tenant", "graph", "since", "until")
 @shared.rules_options
@@ -89,7 +89,13 @@ def compare(
         raise GateFailed(
             f"It broke {count(result.broken, 'route')} and fixed {result.fixed:,} (p = {result.p_value:.2g})."
         )
-    if fail_if_worse and result.clusters < comparison.FEWEST_CLUSTERS and round(result.change or 0, 9) < 0:
+    fall = -round(result.change or 0, 9)
+    if fail_if_worse and fall > comparison.LARGE_FALL:
+        raise GateFailed(
+            f"Accuracy fell by {fall * 100:.1f} points. The test cannot rule out chance, but no fall of over"
+            f" {comparison.LARGE_FALL * 100:.0f} passes. `eval run --repeat` shows which inputs are unstable."
+        )
+    if fail_if_worse and result.clusters < comparison.FEWEST_CLUSTERS and fall > 0:
         raise GateFailed(
             f"Accuracy fell, and the set is too small to tell whether by chance. The test needs at least"
             f" {comparison.FEWEST_CLUSTERS} conversations or lone inputs, and has {result.clusters}."

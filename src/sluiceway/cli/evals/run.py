@@ -20,6 +20,7 @@ from sluiceway.cli.options import config_option, json_option
 from sluiceway.cli.output import print_json, printable
 from sluiceway.evals.labels.files import LabelRow, conversations, read_labels, with_answers
 from sluiceway.evals.scoring.outcomes import Rules
+from sluiceway.evals.scoring.report import RouteReport
 from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.evals.scoring.wording import count, counted, for_cost
 from sluiceway.store.errors import SluicewayError
@@ -146,6 +147,8 @@ def run(
         # The lines above have counted these, and say that a run which paused is no fault.
         failed = max(report.failed - batch.failed - batch.paused, 0)
         print_report(msgspec.structs.replace(report, failed=failed))
+        if router_only and not rules.depth and _may_be_cut_short(rows, report):
+            say("\nLabels have several steps, but --router-only stops at the first member. Add --depth 1.")
     write_page(html, report, min_accuracy)
     if batch.stopped:
         again = f"Carry on with --batch {batch.name} --resume."
@@ -208,6 +211,10 @@ def _read(file: Path, json_inputs: bool) -> tuple[list[list["Line"]], list[Label
     if not rows:
         raise SluicewayError(f"{file} has no rows.")
     return [[lines[row.line] for row in each] for each in conversations(rows)], rows
+
+
+def _may_be_cut_short(rows: list[LabelRow], report: RouteReport) -> bool:
+    return report.exact.right < report.first_hop.right and any(row.expected[1:] for row in rows)
 
 
 def _print_batch(batch: "Batch", answers: int) -> None:
