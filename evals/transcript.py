@@ -16,7 +16,9 @@ from sluiceway.evals.trajectory import Hop, Trajectory
 from sluiceway.evals.turns import to_be_answered
 from sluiceway.store.records.base import Json
 
-Kind = Literal["request", "said", "answer", "handoff", "handback", "tool", "held", "refused", "failed"]
+Kind = Literal[
+    "request", "said", "answer", "handoff", "handback", "tool", "held", "observed", "refused", "failed"
+]
 VERDICTS = ("approved", "rejected", "answered", "expired", "approval_withdrawn")
 
 
@@ -232,6 +234,8 @@ class _Writer:
         action, subject, rule = row["action"].removeprefix("shared_"), row["subject"], row["rule"]
         if action == "denied":
             self.entries.append(Entry("refused", row["agent"], subject, rule=rule))
+        elif action == "would_hold":
+            self.entries.append(Entry("observed", row["agent"], subject.removeprefix("tools:"), rule=rule))
         elif action == "approval_requested":
             held = row["held"] or {}
             entry = Entry(

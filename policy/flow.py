@@ -195,11 +195,18 @@ class Flow:
         keys = await self._store.keyring.of(caller.tenant)
         return await self._store.db.read(lambda tx: _source(tx, keys, subjects)) if subjects else None
 
-    async def reasons(self, caller: Caller, subjects: Sequence[Subject], call: ToolCall) -> list[Reason]:
-        """Why a person has to approve this call. With none, it may go ahead."""
+    async def reasons(
+        self, caller: Caller, subjects: Sequence[Subject], call: ToolCall, *, was_seen: bool = False
+    ) -> list[Reason]:
+        """Why a person has to approve this call. With none, it may go ahead.
+
+        What rules only observe is audited, unless the call `was_seen` in a model's reply.
+        """
         policy = self._authority.policy(caller.tenant)
         rules = self.rules(caller, call.tool, call.kind, server=call.server)
-        asked = [Reason("approval", "The policy asks for approval of each call.")] * rules.approval
+        asked = [Reason("approval", "The policy asks for approval of each call.")] * (rules.approval is True)
+        if rules.approval == "observe" and not was_seen:
+            await self._audit(caller, call)
         if rules.targets is None or not has_flow_rules(policy):
             return asked
         keys = await self._store.keyring.of(caller.tenant)
@@ -211,7 +218,8 @@ class Flow:
         source, said = await self._store.db.read(read)
         found = _problems(call, rules.targets, Said(said)) if source else []
         if found and policy.flow == "observe":
-            await self._audit(caller, call, found)
+            if not was_seen:
+                await self._audit(caller, call, found)
             return asked
         after = f"The run has read the untrusted `{source}`, and"
         return asked + [Reason("flow", f"{after} {each.explanation}.") for each in found]
@@ -220,14 +228,16 @@ class Flow:
         await delete_rows(self._store.db, "untrusted_marks", "expires_at < ?", time.time())
         await delete_rows(self._store.db, "root_requests", "at < ?", time.time() - SAID_SECONDS)
 
-    async def _audit(self, caller: Caller, call: ToolCall, problems: Sequence["_Problem"]) -> None:
+    async def _audit(self, caller: Caller, call: ToolCall, problems: Sequence["_Problem"] = ()) -> None:
+        """With no problems, it is the tool's `approval` that would hold the call."""
         label = functools.partial(self._authority.label, caller.tenant)
         kinds = [
             f"{kind} in {await label(argument)}" if argument else kind
             for kind, argument in dict.fromkeys((each.kind, each.argument) for each in problems)
         ]
-        subject = f"tools:{await label(call.tool)} ({', '.join(kinds)})"
-        await self._authority.denials.write(self._authority.entry(caller, "would_hold", subject, "flow"))
+        subject = f"tools:{await label(call.tool)}" + f" ({', '.join(kinds)})" * bool(kinds)
+        rule = "flow" if kinds else "approval"
+        await self._authority.denials.write(self._authority.entry(caller, "would_hold", subject, rule))
 
 
 class _Problem(NamedTuple):

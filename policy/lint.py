@@ -48,6 +48,11 @@ def doubts(
     for name, tool in policy.tools.items():
         if tool.targets is not None and not has_flow_rules(policy):
             yield ("tools", name), f"no tool is `untrusted`, so the `targets` of `{name}` are never checked."
+        if tool.approval is True and policy.mode == "observe":
+            yield (
+                ("tools", name),
+                f"`{name}` is still held. To only record its calls, set `approval: observe`.",
+            )
     if policy.mode == "observe" and policy.flow == "enforce" and has_flow_rules(policy):
         yield ("mode",), "flow rules still hold calls. To only record those too, set `flow: observe`."
     if (terms := policy.billing) and terms.rate and terms.rate < 1 and terms.currency not in DEAR_CURRENCIES:

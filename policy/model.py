@@ -248,7 +248,10 @@ class AgentRules(Section, frozen=True, kw_only=True):
 class ToolRules(Section, frozen=True, kw_only=True):
     """Rules for the tools of one name or pattern, in which `*` stands for any text."""
 
-    approval: Annotated[bool, Meta(description="A person approves each call's arguments.")] = False
+    approval: Annotated[
+        bool | Literal["observe"],
+        Meta(description="A person approves each call's arguments. `observe` only records the calls."),
+    ] = False
     untrusted: Annotated[bool, Meta(description="Outsiders can write its result.")] = False
     targets: Annotated[
         Names | None,

@@ -77,15 +77,16 @@ def rules_for(policy: Policy, *names: str, server: str = "", prefixes: tuple[str
     )
     found = [rules for name in dict.fromkeys(known) for rules in tool_rules(policy, name)]
     listed = [each.targets for each in found if each.targets is not None]
+    approvals = {each.approval for each in found}
     return ToolRules(
-        approval=any(each.approval for each in found),
+        approval=True in approvals or ("observe" if "observe" in approvals else False),
         untrusted=any(each.untrusted for each in found),
         targets=tuple(name for each in listed for name in each) if listed else None,
     )
 
 
 def may_hold(rules: ToolRules) -> bool:
-    return rules.approval or rules.targets is not None
+    return bool(rules.approval) or rules.targets is not None
 
 
 def has_flow_rules(policy: Policy) -> bool:

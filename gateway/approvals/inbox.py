@@ -12,6 +12,7 @@ from sluiceway.graph.storage import runs
 from sluiceway.graph.storage.runs import moment
 from sluiceway.graph.views import InboxItem, PauseKind, RunView, Said
 from sluiceway.policy.authority import Authority
+from sluiceway.policy.end_users import user_names
 from sluiceway.policy.held_calls import HeldCalls
 from sluiceway.policy.held_rows import Details, HeldCall, Status, by_ids
 from sluiceway.policy.identity import Caller
@@ -84,6 +85,10 @@ class Inbox:
             for run in views
             for each in run.approvals
         ]
+        calls = await self._held.pending(caller.tenant, limit, caller)
+        # An MCP call takes only the id of its run's end user.
+        ids = {row.user_id for row, details in calls if row.user_id and not details.caller.user}
+        names = await user_names(self._store, caller.tenant, *ids) if ids else {}
         held = [
             Waiting(
                 id=row.id,
@@ -93,12 +98,12 @@ class Inbox:
                 prompt=f"Run `{details.tool}`?",
                 reasons=details.reasons,
                 agent=details.caller.agent,
-                user=details.caller.user,
+                user=details.caller.user or names.get(row.user_id),
                 thread=details.caller.thread,
                 asked_at=moment(row.at),
                 expires_at=moment(row.expires_at),
             )
-            for row, details in await self._held.pending(caller.tenant, limit, caller)
+            for row, details in calls
         ]
         return sorted([*paused, *held], key=lambda each: each.asked_at)[:limit]
 

@@ -82,10 +82,12 @@ class Guards:
         call = ToolCall(use.name, use.arguments, server=use.server)
         subjects, approval = subjects_of(caller, is_in_a_run(caller)), None
         if use.starts and may_hold(rules) and not caller.checks_calls:
+            was_seen = bool(await self._flow.source(caller, checked_subjects(caller, call)))
             # An inferred run may be another's that waits for an equal call.
-            checked = [] if is_in_a_run(caller) and not caller.inferred else checked_subjects(caller, call)
-            was_checked = await self._flow.source(caller, checked)
-            if reasons := await self._flow.reasons(caller, [] if was_checked else subjects, call):
+            has_passed = was_seen and (caller.inferred or not is_in_a_run(caller))
+            if reasons := await self._flow.reasons(
+                caller, [] if has_passed else subjects, call, was_seen=was_seen
+            ):
                 await self.held.use(caller, approval := await self.held.hold(caller, Wanted(call, reasons)))
         if rules.untrusted:  # before it is sent, as progress and errors carry text too
             await self._flow.mark(caller, subjects, use.name)
@@ -116,7 +118,7 @@ class Guards:
         checks_targets = is_marked and policy.flow == "enforce" and has_flow_rules(policy)
         for tool in tools:
             rules = self._flow.rules(caller, tool.name, tool.kind)
-            if rules.approval or (checks_targets and rules.targets is not None):
+            if rules.approval is True or (checks_targets and rules.targets is not None):
                 label = await self._authority.label(caller.tenant, tool.kind)
                 refusal = Refusal(403, "permission_denied", why.format(label), rule=f"tools.{label}")
                 await self._authority.refuse(caller, refusal, f"tools:{label}", observable=False)

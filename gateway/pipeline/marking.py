@@ -15,7 +15,7 @@ from sluiceway.policy.flow import (
     task_subject,
 )
 from sluiceway.policy.model import Policy
-from sluiceway.policy.tool_calls import ToolCall, has_flow_rules
+from sluiceway.policy.tool_calls import ToolCall, has_flow_rules, may_hold
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
 
@@ -64,8 +64,8 @@ class Marking:
             await self._flow.mark(caller, reached, self.source)
         # The app may hand a result to any agent in any form, so the run is marked before it has one.
         await self._note_use((each.tool, each.kind) for each in calls)
-        if passed and policy.allow.mcp and has_flow_rules(policy):
-            acting = [each for each in calls if self._flow.rules(caller, each.tool).targets is not None]
+        if passed and policy.allow.mcp:
+            acting = [each for each in calls if may_hold(self._flow.rules(caller, each.tool))]
             await self._flow.mark(caller, [checked_subjects(caller, each)[0] for each in acting], "-")
 
     async def _note_use(self, tools: Iterable[tuple[str, ...]]) -> None:

@@ -1,4 +1,4 @@
-"""What policies refused, or in observe mode would have."""
+"""What policies refused, and what they would have refused or held but only observed."""
 
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PAGE_ROWS = 50
 RULES = 12
 _RULE = f"coalesce(rule, '{UNTAGGED}')"
-_IS_DENIAL = "action IN ('denied', 'would_deny')"
+_IS_DENIAL = "action IN ('denied', 'would_deny', 'would_hold')"
 _AGENT_RULE = re.compile(r"agents\.(?P<agent>.+)\.(?P<rest>(allow|state|budget|limits)\.\w+)")
 REASONS = {
     "allow": "The policy's list does not name it. To permit it, add it to that list.",
@@ -33,6 +33,8 @@ REASONS = {
     "budget": "Too little of this budget was left for the call. Raise it, or wait for its next period.",
     "limits": "The call went past this limit. The caller can slow down, or the policy can raise it.",
     "tools": "The policy's rules for this tool do not let the call through.",
+    "approval": "The tool has `approval: observe`. With `approval: true`, this call would wait for a person.",
+    "flow": "The run had read an untrusted result. With `flow: enforce`, this call would wait for a person.",
     "pii": "The policy's rules for personal data do not let this request through.",
     "keys": "The key lacks this right. Set it on the key's entry in the policy.",
     "people": "The person lacks this right. Set it on their entry in the policy.",
@@ -69,7 +71,14 @@ async def show_denial(visit: NamedDependency[Visit]) -> Response[str]:
         visit,
         "denial.html",
         entry=entry,
-        attempt=next(((use, name) for each, use in USES.items() if each == kind), None),
+        attempt=next(
+            (
+                (use, name.partition(" (")[0] if rule == "flow" else name)
+                for each, use in USES.items()
+                if each == kind
+            ),
+            None,
+        ),
         reason=REASONS.get(rule) or REASONS.get(section),
         has_changed=loaded and loaded.version != entry["policy_version"],
         # A list can hold addresses with secrets in them, so it is shown only to those who can read the file.

@@ -40,6 +40,10 @@ log = logging.getLogger(__name__)
 ATTEMPT_SECONDS = 600
 LARGEST_COOKIE = 4000
 CALLBACK = link("/sso/callback")
+NO_RIGHTS = (
+    "That is neither the admin token nor a key with console rights."
+    " An approver's key also needs `console: true` on its line in the policy."
+)
 
 
 @get("/login")
@@ -67,7 +71,7 @@ async def sign_in(request: AnyRequest) -> Response[str]:
     viewer = await holder_of(gateway, key_digest(credential))
     if viewer is None:
         await gateway.sign_on.guesses.count(request.scope)
-        return sign_in_page(request, page, "That is neither the admin token nor a key with console rights.")
+        return sign_in_page(request, page, NO_RIGHTS)
     if viewer.tenant is None:
         await gateway.sign_on.guesses.screen(request.scope, credential, gateway.server.admin_token)
     return await _admit(request, new_session(key_digest(credential)), page)

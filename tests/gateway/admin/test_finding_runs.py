@@ -127,6 +127,23 @@ async def test_an_approval_says_whom_it_is_for_and_offers_real_values_only_if_so
     plain, _, masked = text.partition("For customer-8")
     assert "For customer-7" in plain
     assert ("real values" in plain, "real values" in masked) == (False, True)
+    assert "Only the tenant's own approvers can see" in (await desk.admin.get("/console/approvals")).text
+
+
+async def test_what_would_be_held_is_listed_explained_and_shown_in_its_run(desk):
+    tools = {"read": {"untrusted": True}, "pay": {"approval": "observe", "targets": ["to"]}}
+    desk.console_policy("acme", tools=tools, flow="observe")
+    await eventually(lambda: desk.gateway.authority.policy("acme").tools)
+    talk = Talk(desk, "Look", run="watched")
+    await talk.ask(("read", {}))
+    await talk.ask(("pay", {"to": "eve"}))
+    await desk.gateway.redactor.flush()
+    listing = await desk.admin.get("/console/denials?action=would_hold")
+    flow, approval = [(await desk.admin.get(each)).text for each in listing.links("/console/denial?")]
+    assert "pay . The rule flow would have held it" in flow
+    assert "With `approval: true`" in approval
+    run = (await desk.admin.get("/console/run?tenant=acme&id=watched")).text
+    assert "pay (unnamed target in to) would have been held by the rule flow" in run
 
 
 async def test_a_repeated_tool_call_is_told_once_and_its_waste_names_the_request(desk):

@@ -174,3 +174,34 @@ async def test_an_entry_that_names_the_server_holds_a_call_to_that_server_alone(
             assert held_id(await client.call_tool(*SEVEN))
             await other.call_tool("refund", {"invoice": 8})
     assert calls == [("refund", 8)]
+
+
+@pytest.mark.parametrize("tags", [{}, {"run": "r1"}])
+async def test_an_observed_approval_lets_each_call_pass_and_is_audited_once(site, seen, upstream, tags):
+    site.guard(tools={"refund": {"approval": "observe"}})
+    await site.start()
+    upstream.script(Say(tools=[SEVEN]))
+    assert (await site.chat(**tags)).status == 200
+    async with connect(site, tags=tags) as client:
+        await client.call_tool(*SEVEN)
+        await client.call_tool("refund", {"invoice": 8})
+    assert (seen, await site.waiting()) == ([("refund", 7), ("refund", 8)], [])
+    rows = await site.sql("SELECT subject, rule FROM audit WHERE action = 'would_hold'")
+    assert rows == [{"subject": "tools:refund", "rule": "approval"}] * 2
+
+
+async def test_an_entry_that_observes_does_not_loosen_one_that_holds(site, seen):
+    site.guard(tools={"refund": {"approval": "observe"}, "ref*": {"approval": True}})
+    await site.start()
+    async with connect(site) as client:
+        assert held_id(await client.call_tool(*SEVEN))
+
+
+async def test_a_held_call_names_the_end_user_of_its_run(site, seen, upstream):
+    site.guard(tools={"crm_refund": {"approval": True}})
+    await site.start()
+    upstream.script(Say(tools=[SEVEN]))
+    await site.chat(body={"user": "王芳"})
+    async with connect(site) as client:
+        assert held_id(await client.call_tool(*SEVEN))
+    assert [each["user"] for each in await site.waiting()] == ["王芳"]

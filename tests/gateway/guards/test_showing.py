@@ -103,3 +103,10 @@ async def test_a_policy_warns_that_its_mode_does_not_cover_flow_rules(site):
         site.guard(mode="observe", flow=flow)
         checked = await site.cli("policy", "check")
         assert ("set `flow: observe`" in checked.out + checked.err) == is_warned
+
+
+async def test_a_policy_warns_that_its_mode_does_not_cover_approvals(site):
+    for approval, is_warned in (True, True), ("observe", False):
+        site.guard(mode="observe", tools={"refund": {"approval": approval}})
+        checked = await site.cli("policy", "check")
+        assert ("set `approval: observe`" in checked.out + checked.err) == is_warned
