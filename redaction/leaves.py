@@ -99,38 +99,42 @@ class Leaves:
 
 def replaced(value: Json, texts: Mapping[int, str]) -> Json:
     """With other `texts` at these positions of its `Leaves`. A changed number becomes a string."""
-    at, last = -1, max(texts, default=-1)
+    return _Editor(texts).edited(value)
 
-    def leaf(old: Json) -> Json:
-        nonlocal at
-        return texts.get(at := at + 1, old)
 
-    def edited(value: Json) -> Json:
-        if at >= last or value is None or isinstance(value, bool):
+class _Editor:
+    """Closures that called each other would be a cycle, and keep the texts until the collector came."""
+
+    def __init__(self, texts: Mapping[int, str]) -> None:
+        self._texts, self._at, self._last = texts, -1, max(texts, default=-1)
+
+    def edited(self, value: Json) -> Json:
+        if self._at >= self._last or value is None or isinstance(value, bool):
             return value
         if isinstance(value, dict):
-            return {leaf(name): edited(item) for name, item in value.items()}
+            return {self._leaf(name): self.edited(item) for name, item in value.items()}
         if isinstance(value, list):
-            return [edited(item) for item in value]
-        return edited_source(value) if isinstance(value, str) and is_json(value) else leaf(value)
+            return [self.edited(item) for item in value]
+        return self._edited_source(value) if isinstance(value, str) and is_json(value) else self._leaf(value)
 
-    def edited_source(source: str) -> str:
+    def _leaf(self, old: Json) -> Json:
+        self._at += 1
+        return self._texts.get(self._at, old)
+
+    def _edited_source(self, source: str) -> str:
         """Edits tokens in place, so that spacing, repeated keys and the digits of other numbers survive."""
-        nonlocal at
         pieces, done = list[str](), 0
         for match in _LEAF.finditer(source):
-            if at + 1 not in texts and match[0][1:2] not in _MAY_HOLD_MORE:
-                at += 1
+            if self._at + 1 not in self._texts and match[0][1:2] not in _MAY_HOLD_MORE:
+                self._at += 1
                 continue
             old = _unquote(match[0])[0] if match[0][0] == '"' else match[0]
-            if (new := leaf(old) if _COLON.match(source, match.end()) else edited(old)) != old:
+            if (new := self._leaf(old) if _COLON.match(source, match.end()) else self.edited(old)) != old:
                 pieces += source[done : match.start()], json.dumps(new, ensure_ascii=False)
                 done = match.end()
-            if at >= last:
+            if self._at >= self._last:
                 break
         return "".join([*pieces, source[done:]])
-
-    return edited(value)
 
 
 def positions(source: str) -> list[int]:

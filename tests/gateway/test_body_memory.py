@@ -6,12 +6,15 @@ import sys
 import tracemalloc
 import urllib.error
 import urllib.request
+import weakref
+from collections import UserDict
 
 import pytest
 
 from sluiceway.gateway.http import memory, wire
 from sluiceway.gateway.http.memory import BodyMemory, Reservation
 from sluiceway.gateway.pipeline.state import CallState
+from sluiceway.redaction.leaves import replaced
 from sluiceway.store.errors import Refusal
 from tests.support.faults import BUDGET, FaultSite
 from tests.support.site import HELLO, eventually
@@ -225,6 +228,18 @@ async def test_a_finished_call_leaves_no_body_behind(small, ending):
         await eventually(lambda: not large_copies())
     finally:
         tracemalloc.stop()
+        gc.enable()
+
+
+def test_masking_leaves_nothing_for_the_collector():
+    texts = UserDict({2: "X"})
+    kept = weakref.ref(texts)
+    gc.disable()
+    try:
+        assert replaced({"arguments": '{"to": "Ann"}'}, texts) == {"arguments": '{"to": "X"}'}
+        del texts
+        assert kept() is None
+    finally:
         gc.enable()
 
 
