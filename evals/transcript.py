@@ -16,6 +16,20 @@ from sluiceway.evals.trajectory import Hop, Trajectory
 from sluiceway.evals.turns import to_be_answered
 from sluiceway.store.records.base import Json
 
+_BOOKKEEPING = (
+    "role",
+    "type",
+    "id",
+    "index",
+    "status",
+    "kind",
+    "tool_call_id",
+    "call_id",
+    "messageId",
+    "contextId",
+)
+_WRAPPERS = {"content", "text", "parts", "tool_calls", "function", "output"}
+
 Kind = Literal[
     "request", "said", "answer", "handoff", "handback", "tool", "held", "observed", "refused", "failed"
 ]
@@ -66,6 +80,29 @@ def unpacked(value: Json) -> Json:
         with contextlib.suppress(ValueError, RecursionError):
             return msgspec.json.decode(value)
     return value
+
+
+def gist(message: Json) -> Json:
+    """What a message of any protocol says, without the wrappers that hold only one thing."""
+    if isinstance(message, list):
+        parts = [gist(each) for each in message]
+        return "\n".join(parts) if all(isinstance(each, str) for each in parts) else parts
+    if not isinstance(message, dict):
+        # Python's `json.dumps` escapes all that is not ASCII.
+        return _as_text(unpacked(message)) if isinstance(message, str) and "\\u" in message else message
+    rest = {key: value for key, value in message.items() if value and key not in _BOOKKEEPING}
+    if rest.keys() == {"name", "arguments"}:
+        arguments = rest["arguments"]
+        return f"{rest['name']}({gist(arguments) if isinstance(arguments, str) else _as_text(arguments)})"
+    if rest and rest.keys() <= _WRAPPERS:
+        return gist(list(rest.values()))
+    if rest.keys() - _WRAPPERS == {"name"} and (said := [rest[key] for key in rest if key != "name"]):
+        return f"{rest['name']}: {_as_text(gist(said))}"
+    return rest
+
+
+def _as_text(value: Json) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _flattened(hops: list[Hop]) -> Iterator[Hop]:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from sluiceway.evals.scoring import wording
+from sluiceway.evals.transcript import gist
 from sluiceway.redaction.placeholders import PLACEHOLDER
 from sluiceway.store.records.base import Json, now
 
@@ -17,7 +18,6 @@ LONGEST_TEXT = 6000
 _PLACEHOLDER = re.compile(f"({PLACEHOLDER.pattern})")
 _MISLEADING = re.compile("[\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
 """These reorder the text around them or hide letters, so a person would approve what they did not read."""
-_BOOKKEEPING = ("role", "type", "id", "status", "kind", "tool_call_id", "call_id", "messageId", "contextId")
 
 
 def money(amount: Decimal | int | None, currency: str | None = "USD") -> str:
@@ -86,20 +86,6 @@ def around_placeholders(text: str) -> list[str]:
 def speaker(message: Json) -> str:
     role = isinstance(message, dict) and (message.get("role") or message.get("type"))
     return role.removeprefix("ROLE_").lower().replace("_", " ")[:40] if isinstance(role, str) else "message"
-
-
-def gist(message: Json) -> Json:
-    """What a message of any protocol says, without the wrappers that hold only one thing."""
-    if isinstance(message, list):
-        parts = [gist(each) for each in message]
-        return "\n".join(parts) if all(isinstance(each, str) for each in parts) else parts
-    if not isinstance(message, dict):
-        return message
-    rest = {key: value for key, value in message.items() if value and key not in _BOOKKEEPING}
-    if rest.keys() == {"name", "arguments"}:
-        return f"{rest['name']}({rest['arguments']})"
-    wrappers = {"content", "text", "parts", "tool_calls", "function", "output"}
-    return gist(list(rest.values())) if rest and rest.keys() <= wrappers else rest
 
 
 FILTERS: dict[str, Callable[..., object]] = {

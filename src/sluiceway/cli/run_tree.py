@@ -9,6 +9,7 @@ from rich.tree import Tree
 
 from sluiceway.cli.output import cell, console, printable
 from sluiceway.evals.trajectory import Hop, Trajectory
+from sluiceway.evals.transcript import gist
 from sluiceway.store.records.base import Json
 
 EXCERPT = 160
@@ -74,7 +75,7 @@ def _add(parent: Tree, hop: Hop, full: bool, messages: bool) -> None:
             label.append(f"\n({hop.resent} sent again from earlier hops)", "dim")
         for message in (*hop.content["request"], *hop.content["reply"]):
             role = (message.get("role") or message.get("type")) if isinstance(message, dict) else None
-            label.append("\n").append(_said(str(role or "message"), _gist(message), full))
+            label.append("\n").append(_said(str(role or "message"), gist(message), full))
     elif not is_call and hop.content:
         label.append("\n").append(_said("snapshot", hop.content, full))
     branch = parent.add(label)
@@ -94,21 +95,6 @@ def _audited(entry: dict[str, Any], full: bool) -> Text:
         for reason in held.get("reasons") or ():
             label.append("\n").append(_said("reason", reason, full))
     return label
-
-
-def _gist(message: Json) -> Json:
-    """A message or a part of one, without the wrapping that has only one thing in it."""
-    if isinstance(message, list) and len(message) == 1:
-        return _gist(message[0])
-    if not isinstance(message, dict):
-        return message
-    rest = {
-        key: value for key, value in message.items() if value and key not in ("role", "type", "id", "status")
-    }
-    if len(rest) != 1:
-        return rest
-    [(key, value)] = rest.items()
-    return _gist(value) if key == "content" else value
 
 
 def _said(who: str, value: Json, full: bool) -> Text:

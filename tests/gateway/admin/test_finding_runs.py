@@ -141,7 +141,7 @@ async def test_what_would_be_held_is_listed_explained_and_shown_in_its_run(desk)
     listing = await desk.admin.get("/console/denials?action=would_hold")
     flow, approval = [(await desk.admin.get(each)).text for each in listing.links("/console/denial?")]
     assert "pay . The rule flow would have held it" in flow
-    assert "With `approval: true`" in approval
+    assert "With approval: true" in approval
     run = (await desk.admin.get("/console/run?tenant=acme&id=watched")).text
     assert "pay (unnamed target in to) would have been held by the rule flow" in run
 

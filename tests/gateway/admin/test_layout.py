@@ -92,6 +92,16 @@ def test_steps_and_stages_add_up_what_ran_inside_them():
             "f({})",
         ),
         ({"type": "tool_use", "name": "f", "input": {"a": 0}}, {"name": "f", "input": {"a": 0}}),
+        ({"role": "tool", "tool_call_id": "1", "content": r'{"\u72b6\u6001": 1}'}, '{"状态":1}'),
+        ({"role": "user", "content": r"C:\users"}, r"C:\users"),
+        ({"role": "user", "content": {"name": "f", "arguments": {"a": None}}}, 'f({"a":null})'),
+        (
+            {
+                "name": "billing",
+                "tool_calls": [{"index": 1, "function": {"name": "f", "arguments": r'["\u72b6"]'}}],
+            },
+            'billing: f(["状"])',
+        ),
     ],
 )
 def test_a_message_reads_as_what_it_says(message, shown):
