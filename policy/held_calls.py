@@ -142,9 +142,11 @@ class HeldCalls:
                 await self._authority.refuse(caller, refusal, observable=False)
             raise
 
-    async def use(self, caller: Caller, approval: str) -> None:
+    async def use(
+        self, caller: Caller, approval: str, pulse: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         """Wait for a call's approval and spend it, or raise."""
-        await self._wait(caller, [approval], ("approved", "released"), None)
+        await self._wait(caller, [approval], ("approved", "released"), pulse)
         await self._spend(caller, [approval], ("approved", "released"), "used", None)
 
     async def use_released(self, caller: Caller, call: ToolCall) -> bool:

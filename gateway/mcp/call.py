@@ -23,6 +23,7 @@ from sluiceway.metering.budgets import Hold, Quote, Terms, picodollars
 from sluiceway.policy.authority import Authority
 from sluiceway.policy.decisions import Kind, tool_rules
 from sluiceway.policy.identity import Caller
+from sluiceway.policy.tool_calls import guards_tools
 from sluiceway.redaction.messages import RawMessage, raw_message
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.calls import Call
@@ -75,6 +76,11 @@ class McpCall(ParsedRequest):
         exchange, label = self.exchange, self.authority.label
         if self.tool_use and self.starts_work and exchange.settings.pin:
             await self._check_pin(caller, self.tool_use.name)
+        may_be_held = self.message.method == messages.CANCELLED and guards_tools(
+            self.authority.policy(caller.tenant)
+        )
+        if may_be_held and exchange.session:
+            await exchange.owned.cancel(exchange.session, self.message.params.get("requestId"))
         if "requestState" in self.message.params:
             caller = self._continue(caller)
         if self.message.method in (*TASK_METHODS, LISTEN):
@@ -101,6 +107,11 @@ class McpCall(ParsedRequest):
         messages.mirror(self.exchange.headers, self._unmasked, self.message.params)
         if self.tool_use:
             self.tool_use.arguments = self.message.params.get("arguments") or {}
+
+    async def check_wanted(self) -> None:
+        exchange = self.exchange
+        if exchange.session and await exchange.owned.is_cancelled(exchange.session, self.message.id):
+            raise messages.cancelled()
 
     def error_event(self, refusal: Refusal) -> bytes:
         return event_of(messages.worded(refusal, self.message)).raw if self.message.is_request else b""

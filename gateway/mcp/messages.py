@@ -17,6 +17,7 @@ LIST = "tools/list"
 DISCOVER = "server/discover"
 INITIALIZE = "initialize"
 INITIALIZED = "notifications/initialized"
+CANCELLED = "notifications/cancelled"
 LISTEN = "subscriptions/listen"
 TASK_METHODS = ("tasks/get", "tasks/result", "tasks/update", "tasks/cancel")
 
@@ -172,6 +173,10 @@ def _changes(before: Json, after: Json) -> Iterator[tuple[str, str]]:
             yield from _changes(before[key], after[key])
     elif before != after and isinstance(before, (str, int)):
         yield str(before), str(after)
+
+
+def cancelled() -> Refusal:
+    return Refusal(499, "cancelled", "The client cancelled the request.")
 
 
 def invalid_params(message: str) -> Refusal:

@@ -63,6 +63,14 @@ class Owned:
             await self._ownership.claim(self.caller, space, list(found), None)
         return list(filter(None, found.values()))
 
+    async def cancel(self, session: Session, request_id: Json) -> None:
+        """For a call that is held, perhaps by another worker, and that its server has yet to hear of."""
+        await self._ownership.claim(self.caller, f"mcp cancelled {session.id}", [str(request_id)])
+
+    async def is_cancelled(self, session: Session, request_id: Json) -> bool:
+        found = await self._ownership.look_up(self.caller, f"mcp cancelled {session.id}", [str(request_id)])
+        return bool(found.own)
+
     async def claim_task(self, id_: str, task: Task) -> None:
         await self._ownership.claim(self.caller, self._tasks, [id_], task)
 

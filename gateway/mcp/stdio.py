@@ -32,7 +32,6 @@ from sluiceway.gateway.upstreams.client import UpstreamFailure
 from sluiceway.store.errors import Refusal
 from sluiceway.store.records.base import Json
 
-CANCELLED = "notifications/cancelled"
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 STOPPED = "The gateway's process that ran this server shut down before the server had answered."
 MOST_UNREAD = 1000
@@ -134,9 +133,12 @@ class _Connection:
             if not message.method and str(message.id) in waiter.questions:
                 self._process.write(message.body | {"id": waiter.questions.pop(str(message.id))})
                 return True
-            if message.method == CANCELLED and message.params.get("requestId") == waiter.exchange.message.id:
+            if (
+                message.method == messages.CANCELLED
+                and message.params.get("requestId") == waiter.exchange.message.id
+            ):
                 self._abandon(id_, self._waiters.pop(id_))
-                waiter.inbox.put_nowait(Refusal(499, "cancelled", "The client cancelled the request."))
+                waiter.inbox.put_nowait(messages.cancelled())
                 return True
         return False
 
@@ -205,7 +207,7 @@ class _Connection:
 
     def _abandon(self, id_: int, waiter: _Waiter) -> None:
         if not self.failure:
-            self._process.write(messages.notification(CANCELLED, requestId=id_).body)
+            self._process.write(messages.notification(messages.CANCELLED, requestId=id_).body)
             for asked in waiter.questions.values():
                 self._process.write(messages.error(asked, -32603, "The client has left."))
 
@@ -285,7 +287,9 @@ class _Connection:
             if waiter := self._waiter(values.field(params, "progressToken")):
                 token = waiter.exchange.message.meta.get("progressToken")
                 waiter.notify(message | {"params": message["params"] | {"progressToken": token}})
-        elif method == CANCELLED:  # which ends a subscription, or else names a request of the server's own
+        elif (
+            method == messages.CANCELLED
+        ):  # which ends a subscription, or else names a request of the server's own
             waiter = self._waiter(id_ := values.field(params, "requestId"))
             if waiter and waiter.exchange.message.method == messages.LISTEN:
                 ended = {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: id_}}

@@ -1,6 +1,7 @@
 """The stages that hold a tool call for a person: in a model's reply, or on its way to its tool."""
 
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -32,6 +33,14 @@ RUN_BY_THE_PROVIDER = "The provider runs `{}` itself, so its calls cannot be hel
 IN_A_BATCH = "A batch cannot offer `{}`, whose calls may be held for approval."
 BROKEN_OFF = "The reply broke off at a tool call that has to be approved."
 DENIED = "The model called a tool that the policy denies."
+
+
+@runtime_checkable
+class Cancellable(Protocol):
+    """A request that its caller can cancel without disconnecting."""
+
+    async def check_wanted(self) -> None:
+        """Raise if it has been cancelled."""
 
 
 class Guards:
@@ -88,7 +97,9 @@ class Guards:
             if reasons := await self._flow.reasons(
                 caller, [] if has_passed else subjects, call, was_seen=was_seen
             ):
-                await self.held.use(caller, approval := await self.held.hold(caller, Wanted(call, reasons)))
+                approval = await self.held.hold(caller, Wanted(call, reasons))
+                pulse = state.request.check_wanted if isinstance(state.request, Cancellable) else None
+                await self.held.use(caller, approval, pulse)
         if rules.untrusted:  # before it is sent, as progress and errors carry text too
             await self._flow.mark(caller, subjects, use.name)
         if approval is None:

@@ -7,6 +7,7 @@ import pytest
 from mcp import types
 
 from tests.support.mcp_servers import connect, crm, over_http
+from tests.support.site import eventually
 from tests.support.talk import Talk, tool
 from tests.support.upstream import Say
 
@@ -205,3 +206,26 @@ async def test_a_held_call_names_the_end_user_of_its_run(site, seen, upstream):
     async with connect(site) as client:
         assert held_id(await client.call_tool(*SEVEN))
     assert [each["user"] for each in await site.waiting()] == ["王芳"]
+
+
+@pytest.mark.parametrize("version", ["2025-03-26", "2025-11-25"])
+async def test_a_call_that_is_cancelled_while_held_is_not_made_until_it_is_sent_again(site, seen, version):
+    site.guard(approval_wait=60)
+    await site.start()
+    headers = {"accept": "application/json, text/event-stream"}
+
+    def send(method, params, **more):
+        body = {"jsonrpc": "2.0", "method": method, "params": params} | more
+        return site.request("POST", "/mcp/crm", body, headers=headers)
+
+    hello = {"protocolVersion": version, "capabilities": {}, "clientInfo": {"name": "app", "version": "1"}}
+    headers["mcp-session-id"] = (await send("initialize", hello, id=0)).headers["mcp-session-id"]
+    await send("notifications/initialized", {})
+    call = {"name": "refund", "arguments": SEVEN[1]}
+    held = asyncio.ensure_future(send("tools/call", call, id=1))
+    await eventually(site.waiting)
+    await send("notifications/cancelled", {"requestId": 1})
+    await site.approve_next()
+    assert (b"cancelled" in (await held).raw, seen) == (True, [])
+    await send("tools/call", call, id=2)
+    assert seen == [("refund", 7)]
