@@ -105,6 +105,7 @@ class Warehouse:
         self._installation = keyring.installation
         self._loading = asyncio.Lock()
         self._loaded: int | None = None
+        self._engine: DuckDBPyConnection | None = None
 
     async def query(
         self, work: Callable[["DuckDBPyConnection"], T], *, text: bool = False, folder: Path | None = None
@@ -278,10 +279,14 @@ class Warehouse:
     def _open(self, path: Path, *, read_only: bool, patience: float) -> Iterator["DuckDBPyConnection"]:
         import duckdb
 
-        deadline = time.monotonic() + patience
+        deadline, stack = time.monotonic() + patience, contextlib.ExitStack()
         while True:
             try:
-                duck = duckdb.connect(path, read_only=True, config=_SETTINGS) if read_only else _attach(path)
+                duck = stack.enter_context(
+                    duckdb.connect(path, read_only=True, config=_SETTINGS)
+                    if read_only
+                    else self._attach(path)
+                )
                 break
             except duckdb.Error as error:
                 if "Could not set lock" not in str(error):
@@ -289,7 +294,7 @@ class Warehouse:
                 if time.monotonic() > deadline:
                     raise WarehouseBusy(f"Another program has {self.path} open. Close it.") from error
                 time.sleep(0.03)
-        with duck:
+        with stack:
             duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             try:
                 yield duck
@@ -299,6 +304,27 @@ class Warehouse:
                 if read_only:
                     raise
                 raise self._failure(error) from error
+
+    @contextlib.contextmanager
+    def _attach(self, path: Path) -> Iterator["DuckDBPyConnection"]:
+        """For writing. Starting DuckDB costs as much as a small load, so it is kept until one fails."""
+        import duckdb
+
+        settings: dict[str, Any] = _SETTINGS | {"threads": 1, "temp_directory": str(self._spill)}
+        engine, self._engine = self._engine or duckdb.connect(config=settings), None
+        try:
+            with engine.cursor() as duck:
+                size = f"ROW_GROUP_SIZE {ROW_GROUP_ROWS}"
+                duck.execute(f"ATTACH {tables.literal(path)} AS file ({size}); USE file")
+                yield duck
+        except BaseException:
+            engine.close()
+            raise
+        try:
+            engine.execute("DETACH file")
+            self._engine = engine
+        except duckdb.Error:  # its checkpoint failed, and the rows wait in the file's log
+            engine.close()
 
     def _failure(self, error: Exception) -> SluicewayError:
         cause = str(error).splitlines()[0]
@@ -312,19 +338,6 @@ def remove_files(path: Path) -> None:
     for each in (path, path.with_suffix(".fresh"), path.with_suffix(".page")):
         _unlink_with_log(each)
     shutil.rmtree(f"{path}.tmp", ignore_errors=True)
-
-
-def _attach(path: Path) -> "DuckDBPyConnection":
-    """For writing. Only ATTACH takes the size of row groups."""
-    import duckdb
-
-    duck = duckdb.connect(config=_SETTINGS | {"threads": 1, "temp_directory": f"{path}.tmp"})
-    try:
-        duck.execute(f"ATTACH {tables.literal(path)} AS file (ROW_GROUP_SIZE {ROW_GROUP_ROWS}); USE file")
-    except BaseException:
-        duck.close()
-        raise
-    return duck
 
 
 def _takes(lock: IO[str]) -> bool:
