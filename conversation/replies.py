@@ -38,6 +38,13 @@ class Delta(msgspec.Struct, gc=False):
         return str(self.holder[self.key])
 
 
+class PlainText(msgspec.Struct, gc=False):
+    """Where the text went of an event that said nothing else."""
+
+    key: str
+    fragments: list[str]
+
+
 def finish_reason(stated: str, has_calls: bool) -> FinishReason:
     """Some servers say `stop` after a tool call. Gemini adds a cause, as in `content_filter: OTHER`."""
     return _FINISH_REASONS.get(stated.partition(":")[0].lower()) or ("tool_call" if has_calls else "stop")

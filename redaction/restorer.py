@@ -43,8 +43,8 @@ class Restorer:
         return holds_upstream_letters(s)
 
     def may_hold(self, fragment: str) -> bool:
-        """False where no placeholder could begin in a fragment of a stream."""
-        return bool(self._patterns[0].search(fragment))
+        """Whether a fragment of a stream ends with what could be the start of a placeholder."""
+        return bool(self._patterns[0].search(fragment)) and self.unfinished(fragment) < len(fragment)
 
     def text(self, s: str) -> str:
         return self._restored(s, json_source=False)

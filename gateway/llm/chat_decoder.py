@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
+from sluiceway.conversation.replies import Delta, DeltaKind, PlainText, finish_reason
 from sluiceway.conversation.values import Object, field, objects, string
 from sluiceway.gateway.http.sse import json_event
 from sluiceway.gateway.llm.decoding import ModelDecoder, index_of
@@ -42,7 +42,7 @@ class ChatDecoder(ModelDecoder):
         """The latest event that names the reply. Those of Azure's content filter do not."""
         self._misnumbered: list[tuple[Object, int]] = []
         self._fragments = _Text()
-        self._plain: Delta | None = None
+        self._repeatable: Delta | None = None
         """The latest event's fragment, if the event did nothing but add that to `_fragments`."""
 
     def read_body(self, body: Object) -> None:
@@ -62,7 +62,7 @@ class ChatDecoder(ModelDecoder):
             self._read_ending(body, choice, message)
 
     def read_event(self, event: Object) -> list[Delta] | None:
-        if self._plain and (more := self._more_of(self._plain, event)):
+        if self._repeatable and (more := self._more_of(self._repeatable, event)):
             return [more]
         self._latest, self._misnumbered = event, []
         self._head = event if event.get("id") or not self._head else self._head
@@ -83,7 +83,11 @@ class ChatDecoder(ModelDecoder):
         if not choices:
             self._read_bare_error(event)
         is_ordinary = len(choices) == len(deltas) == 1 and not (self._misnumbered or self.finish_reason)
-        self._plain = deltas[0] if is_ordinary and _is_all_of(choices[0].get("delta"), deltas[0]) else None
+        self._repeatable = (
+            deltas[0] if is_ordinary and _is_all_of(choices[0].get("delta"), deltas[0]) else None
+        )
+        is_text_alone = self._repeatable and not event.get("usage") and _OUTCOMES.isdisjoint(event)
+        self.plain = PlainText(deltas[0].key, self._fragments) if is_text_alone else None
         is_usage_alone = self._hides_usage and event.get("usage") and not event.get("choices")
         return None if is_usage_alone and not self.error else deltas
 
@@ -221,7 +225,7 @@ class ChatDecoder(ModelDecoder):
 
     def _set(self, into: Object, key: str, value: str, within: Json) -> None:
         if key == "name" and within in ("function", "custom", "function_call"):
-            is_split = into.get("name") not in (None, value) and not into.get("arguments")
+            is_split = string(into, "name") not in (None, value) and not into.get("arguments")
             value = into["name"] + value if is_split else value
             self._call_tool(value)
         elif key == "id" and within == "audio":

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from sluiceway.conversation.messages import is_signed
-from sluiceway.conversation.replies import Delta, DeltaKind, finish_reason
+from sluiceway.conversation.replies import Delta, DeltaKind, PlainText, finish_reason
 from sluiceway.conversation.values import Object, count, field, objects, string
 from sluiceway.gateway.http.json import decode_object
 from sluiceway.gateway.http.sse import json_event
@@ -279,6 +279,7 @@ class MessagesDecoder(ModelDecoder):
         kind, self.has_content = string(delta, "type") or "", True
         if (key := DELTA_FIELDS.get(kind)) and (fragment := string(delta, key)):
             self._fragments[index][key].append(fragment)
+            self.plain = PlainText(key, self._fragments[index][key]) if kind in DELTA_KINDS else None
             return [Delta(DELTA_KINDS[kind], (index, kind), delta, key)] if kind in DELTA_KINDS else []
         if kind == "citations_delta" and (block := self._blocks.get(index)):
             block["citations"] = [*objects(block.get("citations")), delta.get("citation")]

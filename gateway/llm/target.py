@@ -146,9 +146,9 @@ class ModelTarget(ProviderTarget):
             factors.long_cache_write = asked.long_cache_write
             self._take_factors(factors)
 
-    def probe(self, is_capped: bool) -> Target | None:
+    def probe(self) -> Target | None:
         """Only a reply says which model a deployment is, and so what to hold for it."""
-        if not (is_capped and self._factors and self._pricing.is_unknown(self.to)):
+        if not (self._factors and self._pricing.is_unknown(self.to)):
             return None
         probe = ModelTarget(
             self.request.as_probe(), self.caller, self.to, self.alias, self._access, self._metering

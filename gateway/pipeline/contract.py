@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from multidict import MultiMapping
 
 from sluiceway.conversation.messages import Conversation
-from sluiceway.conversation.replies import Delta, FinishReason
+from sluiceway.conversation.replies import Delta, FinishReason, PlainText
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.pipeline.slots import Slot
 from sluiceway.gateway.upstreams.client import Outgoing, Upstreams
@@ -103,6 +103,8 @@ class Decoder(ABC):
     """It has read tools or ids that its target has yet to see."""
     has_calls = False
     """It has read the beginning of a tool call."""
+    plain: PlainText | None = None
+    """Set by an event that, sent again with other text, would only add that text. The relay clears it."""
 
     @property
     def asks_for_input(self) -> bool:
@@ -246,8 +248,8 @@ class Target(ABC):
     is_larger = False
     """It is tried only if the request is too long for the others."""
 
-    def probe(self, is_capped: bool) -> "Target | None":
-        """A request that has to be answered before this one can be held."""
+    def probe(self) -> "Target | None":
+        """A request that has to be answered before a budget can hold this one."""
         return None
 
     def estimate(self, entry: OpenCall) -> None:

@@ -11,6 +11,7 @@ from sluiceway.conversation.values import Object
 from sluiceway.gateway.http.errors import as_refusal
 from sluiceway.gateway.http.sse import STREAM_HEADERS, Event, EventParser
 from sluiceway.gateway.pipeline.contract import Incoming, UpstreamReply
+from sluiceway.gateway.pipeline.repeats import Repeats
 from sluiceway.gateway.pipeline.restoring import EventRestorer, read_ahead, restore
 from sluiceway.gateway.pipeline.settling import Settler
 from sluiceway.gateway.pipeline.state import Attempt, Failure, milliseconds_since
@@ -160,10 +161,14 @@ class Relay:
         parser, decoder, restorer = EventParser(), self._decoder, self._attempt.state.restorer
         if restorer:
             self._events = EventRestorer(restorer, decoder, self._target.request.wants_json)
+        self._repeats = Repeats(self._events.may_act_on if self._events else None)
         try:
             await self._open(reply, parser)
             while not decoder.has_ended and (chunk := await reply.read()):
-                await self._forward(parser.feed(chunk))
+                if len(events := parser.feed(chunk)) == 1 and self._repeats.take(events[0].raw):
+                    await self._attempt.sink.send(self._target.scrubber.reply(events[0].raw))
+                else:
+                    await self._forward(events)
         except aiohttp.ClientError:
             if not decoder.is_whole():
                 raise
@@ -224,7 +229,15 @@ class Relay:
             await self._attempt.sink.send(self._scrubbed(data))
 
     def _pass(self, event: Event) -> bytes:
+        if self._repeats.take(event.raw):
+            return event.raw
+        data, decoder = self._read(event), self._decoder
+        self._repeats.expect(data, decoder.plain if data is event.raw and not decoder.has_ended else None)
+        return data
+
+    def _read(self, event: Event) -> bytes:
         decoder = self._decoder
+        decoder.plain = None
         if event.data is None:
             if event.field(b"error") is not None:  # llama.cpp's; SDKs would skip it
                 raise UpstreamFailure(

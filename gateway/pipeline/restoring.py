@@ -47,7 +47,7 @@ class EventRestorer:
             for annotations, cited in self._decoder.citations(value):
                 _move_citations(annotations, cited, self._restorer)
             event = Event(event.with_data(data := msgspec.json.encode(value)), data)
-        if not (may_change or self._channels or any(self._restorer.may_hold(each.text) for each in deltas)):
+        if not (may_change or self._channels or any(self.may_act_on(each.text) for each in deltas)):
             return event.raw
         texts = [self._channel(each).feed(each.text) for each in deltas]
         before = b""
@@ -65,6 +65,10 @@ class EventRestorer:
             each.holder[each.key] = _Restored(text) if may_change else text
         data = msgspec.json.encode(restore(value, self._restorer, self._wants_json) if may_change else value)
         return before + (event.raw if data == original else event.with_data(data))
+
+    def may_act_on(self, fragment: str) -> bool:
+        restorer = self._restorer
+        return bool(self._channels) or restorer.may_hold(fragment) or restorer.may_change(fragment)
 
     def flush(self) -> bytes:
         """Whatever is still held back when the stream ends."""

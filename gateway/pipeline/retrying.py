@@ -151,7 +151,7 @@ class Retrying:
 
     async def _try(self, state: CallState, target: Target, proceed: NextAttemptStage) -> Failure | None:
         is_fallback = target.alias != state.targets[0].alias
-        if probe := target.probe(self._holds.is_capped(state.caller)):
+        if (probe := target.probe()) and self._holds.is_capped(state.caller):
             # The gateway's own call, which learns the model's price. The ledger numbers it 0.
             own = CallState(state.caller, probe.request, Discard(), state.began)
             state.attempts.append(Attempt(own, probe, 0, is_fallback))

@@ -41,7 +41,7 @@ class Scrubber:
 
     def reply(self, data: bytes) -> bytes:
         """Takes out only what cannot be there by chance."""
-        if any(map(data.__contains__, self._signs)):
+        if max(map(data.find, self._signs), default=-1) >= 0:  # for bytes, `in` takes twice as long
             for secret in self._secrets:
                 data = secret.removed_from(data) if secret.is_unmistakable else data
         return data
