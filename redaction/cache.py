@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from itertools import compress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,16 +19,17 @@ class Cache(Generic[T]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
-        return self.get_all((key,))[0]
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+        return entry[0] if entry else None
 
     def get_all(self, keys: Sequence[Hashable]) -> list[T | None]:
-        found, entries = list[T | None](), self._entries
         with self._lock:
-            for key in keys:
-                if entry := entries.get(key):
-                    entries.move_to_end(key)
-                found.append(entry[0] if entry else None)
-        return found
+            entries = list(map(self._entries.get, keys))
+            for key in compress(keys, entries):
+                self._entries.move_to_end(key)
+        return [entry[0] if entry else None for entry in entries]
 
     def put(self, key: Hashable, value: T, weight: int) -> None:
         with self._lock:

@@ -13,10 +13,8 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 
-from cachetools import LRUCache
-
 from sluiceway.redaction import unmasked, vault
-from sluiceway.redaction.capture_batch import Batch, Stored
+from sluiceway.redaction.capture_batch import WAITING, Batch, Stored
 from sluiceway.redaction.masker import Masker
 from sluiceway.redaction.messages import RawMessage
 from sluiceway.redaction.parts import encode
@@ -83,9 +81,10 @@ class CaptureQueue:
     ) -> Callable[[Tx], None] | None:
         if scope.settings.capture == "none":
             return None
-        stored, user_id = self._stored, scope.user_id
+        messages, user_id = (*request, *reply), scope.user_id
+        stored = self._stored.get_all([(user_id, each.digest) for each in messages])
         unknown = {
-            each.digest: each.raw for each in (*request, *reply) if (user_id, each.digest) not in stored
+            each.digest: each.raw for each, found in zip(messages, stored, strict=True) if found is None
         }
         item = unmasked.item_of(scope, unknown)
         item.call_id = call_id
@@ -115,7 +114,7 @@ class CaptureQueue:
 
     def forget(self) -> None:
         # A new cache, since a batch that is under way would refill the old one with what has just gone.
-        self._stored: Stored = LRUCache(REMEMBERED_MESSAGES, _weight)
+        self._stored = Stored(REMEMBERED_MESSAGES)
 
     async def flush(self, tenant: str | None = None) -> None:
         """Mask what has been captured so far. What arrives meanwhile does not keep the caller waiting."""
@@ -149,7 +148,8 @@ class CaptureQueue:
             self.queued_bytes += row.size
             if row.content and row.content[1].is_worth_remembering:
                 for digest in row.content[1].new:
-                    self._stored.setdefault((row.content[0].user_id, digest), None)
+                    if self._stored.get(key := (row.content[0].user_id, digest)) is None:
+                        self._stored.put(key, WAITING, 1)
             if self.queued_bytes > MEMORY_BYTES:
                 row.content = None
             self._waiting.set()
@@ -222,7 +222,3 @@ class CaptureQueue:
             self._taken.update(batch.set_aside)
             if batch.set_aside:
                 self.failed[tenant] += len(batch.set_aside)
-
-
-def _weight(found: dict[str, str] | None) -> int:
-    return min(1 + len(found or ()), REMEMBERED_MESSAGES // 4)

@@ -5,12 +5,13 @@ import functools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from sluiceway.redaction import unmasked, vault
+from sluiceway.redaction.cache import Cache
 from sluiceway.redaction.known import Known
 from sluiceway.redaction.masker import Kept, Masker
 from sluiceway.redaction.scope import Scope
@@ -35,8 +36,11 @@ from sluiceway.store.store import Store
 SHORTEST_SLICE, LONGEST_SLICE = 0.0002, 0.002
 
 Found = dict[str, str]
-Stored = MutableMapping[tuple[str | None, bytes | str], Found | None]
-"""By end user and digest, the values found in each stored message. None while it waits to be masked."""
+Stored = Cache[Found]
+"""By end user and digest, the values found in each stored message."""
+WAITING: Found = {}
+"""This very object stands for a message that has yet to be masked."""
+HEAVIEST = 12_500
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +76,7 @@ class Batch:
         self._entries: dict[int, _Entry] = {}
         self._found: dict[tuple[str | None, bytes], Found] = {}
         """As `Stored`, for the messages that this batch names."""
-        self._learnt: Stored = {}
+        self._learnt: dict[tuple[str | None, bytes | str], Found] = {}
         """What `Stored` gains when this batch commits."""
         self._missing: set[tuple[str | None, bytes]] = set()
         self._past: dict[tuple[str, str | None], tuple[vault.RunMemory, list[vault.News]]] = {}
@@ -97,10 +101,11 @@ class Batch:
             if time.monotonic() > pause_at:
                 pause_at = await _give_way()
         if await db.write(lambda tx: self._write(tx, seqs)):
-            self._stored.update(self._learnt)
+            for name, found in self._learnt.items():
+                self._stored.put(name, found, min(1 + len(found), HEAVIEST))
             self._missing -= self._learnt.keys()
         for key in self._missing:  # it has expired, so the next call that sends it stores it again
-            self._stored.pop(key, None)
+            self._stored.pop(key)
 
     def _recognise(self) -> dict[str | None, list[str]]:
         """Returns, by end user, the digests that only the database can know."""
@@ -110,10 +115,10 @@ class Batch:
             for digest in (*entry.item.request, *entry.item.reply)
         }
         unknown = defaultdict(list)
-        for key in named:
-            if (found := self._stored.get(key)) is None:
+        for key, found in zip(named, self._stored.get_all(list(named)), strict=True):
+            if found is None or found is WAITING:
                 unknown[key[0]].append(key[1].hex())
-                if key in self._stored:
+                if found is WAITING:
                     self._missing.add(key)
             else:
                 self._found[key] = found

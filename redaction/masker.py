@@ -17,6 +17,7 @@ from sluiceway.redaction.errors import MOST_VALUES, TooManyValues
 from sluiceway.redaction.history import History
 from sluiceway.redaction.known import Forms, Known, guessed_forms
 from sluiceway.redaction.leaves import LONG_TEXT
+from sluiceway.redaction.messages import message_digest
 from sluiceway.redaction.names.finder import forget_words
 from sluiceway.redaction.parts import Part, decode, encode
 from sluiceway.redaction.placeholders import (
@@ -45,7 +46,7 @@ class Sent(msgspec.Struct, frozen=True):
     """A part as the provider may see it."""
 
     spans: list[Span]
-    raw: bytes
+    part: Part
     supplied: dict[str, str]
     """The values that were taken out, by placeholder."""
 
@@ -197,7 +198,7 @@ class Masker:
                 result.followed[at] = spans
             if (sent := self._sent.get(request.keys[at])) is None or sent.spans != spans:
                 sent = _sent(scope, request.parts[at], document(at), spans)
-                self._sent.put(request.keys[at], sent, 400 + len(sent.raw) + 300 * len(spans))
+                self._sent.put(request.keys[at], sent, 400 + len(sent.part.raw) + 300 * len(spans))
             result.sent[at] = sent
         return result
 
@@ -295,7 +296,8 @@ def _sent(scope: Scope, part: Part, document: Document, spans: list[Span]) -> Se
         supplied[placeholder] = value
         return placeholder
 
-    return Sent(spans, part.form.write(part.raw, document.masked(spans, spell)), supplied)
+    raw = part.form.write(part.raw, document.masked(spans, spell))
+    return Sent(spans, Part(raw, message_digest(scope.keys, raw), part.form), supplied)
 
 
 def _kept(scope: Scope, known: Known, guessed: Known, document: Document) -> Kept:

@@ -1,6 +1,7 @@
 """A message as bytes with a digest, by which whatever was learnt of it is found again when it is resent."""
 
 import hashlib
+from collections.abc import Iterable
 
 import msgspec
 
@@ -23,8 +24,15 @@ def raw_message(keys: TenantKeys, value: Json) -> RawMessage:
     return RawMessage(raw, message_digest(keys, raw))
 
 
-def message_digest(keys: TenantKeys, raw: bytes | msgspec.Raw) -> bytes:
+def message_digest(keys: TenantKeys, raw: bytes) -> bytes:
+    return message_digests(keys, [raw])[0]
+
+
+def message_digests(keys: TenantKeys, raws: Iterable[bytes]) -> list[bytes]:
     # SHA-256 runs in hardware. Cutting it short rules out length extension, which HMAC would cost more for.
-    hashed = hashlib.sha256(keys.message_key)
-    hashed.update(raw)
-    return hashed.digest()[:DIGEST_BYTES]
+    begin, digests = hashlib.sha256(keys.message_key).copy, []
+    for raw in raws:
+        hashed = begin()
+        hashed.update(raw)
+        digests.append(hashed.digest()[:DIGEST_BYTES])
+    return digests

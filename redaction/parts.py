@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from sluiceway.redaction.messages import RawMessage
 from sluiceway.store.records.base import Json
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -20,9 +21,7 @@ class Form(Hashable, Protocol):
     def write(self, raw: bytes, values: list[Json]) -> bytes: ...
 
 
-class Part(msgspec.Struct, frozen=True, gc=False):
-    raw: bytes
-    digest: bytes
+class Part(RawMessage, frozen=True, gc=False):
     form: Form
 
     def values(self) -> list[Json]:
@@ -47,6 +46,6 @@ def part_of(value: Part | Json) -> Part:
     return Part(raw, hashlib.sha256(raw).digest(), _WHOLE)
 
 
-def in_place_of(value: Part | Json, raw: bytes) -> Part | Json:
+def in_place_of(value: Part | Json, masked: Part) -> Part | Json:
     """The masked form of what `part_of` was given."""
-    return Part(raw, b"", value.form) if type(value) is Part else decode(raw)
+    return masked if type(value) is Part else decode(masked.raw)

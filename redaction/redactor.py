@@ -141,7 +141,7 @@ class Redactor:
         await self._save(scope, memory, rows, turn)
         masked = values.copy()
         for at, each in result.sent.items():
-            masked[at] = in_place_of(values[at], each.raw)
+            masked[at] = in_place_of(values[at], each.part)
         return Outbound(masked, bool(result.sent), restorer)
 
     async def restorer(self, scope: Scope) -> ReplyFilter | None:

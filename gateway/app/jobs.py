@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 0.5
 LOAD_SECONDS = 10
-"""A load costs a tenth of a second however little it adds. Commands load what is pending themselves."""
+"""A load costs about 20 ms however little it adds. Commands load what is pending themselves."""
 CROWDED_CALLS = 500
 TEMPORAL_SECONDS = 2
 BATCH_SECONDS = 60
@@ -113,8 +113,8 @@ class BackgroundJobs:
         await asyncio.sleep(0 if name in ("runs", "retention") else seconds)
         while True:
             await self._attempt(name, job)
-            # Workers look at the files at the same moments, so that an edit holds on all of them at once.
-            await asyncio.sleep(seconds - (time.time() % seconds if name in ("config", "policies") else 0))
+            # Frequent jobs go by the clock. They share a wake-up, and an edit holds on all workers at once.
+            await asyncio.sleep(seconds - (time.time() % seconds if seconds <= 1 else 0))
 
     async def _own_problems(self) -> AsyncGenerator[dict[str, str], None]:
         yield self.problems

@@ -21,7 +21,7 @@ OWN_WORDS = 24
 SHORTEST_TASK = 9
 SHORTEST_WRAPPED = 16
 JOINT = 160
-LONGEST_ECHO = 16_000
+LONGEST_ECHO, ECHO_WORDS = 16_000, 100
 SAID, RETURNED = "said ", "returned "
 """Start the handles of answers, which have no ids."""
 
@@ -39,10 +39,10 @@ def read_reply(messages: list[Json], response_id: str | None) -> Reply:
 
 
 def gist(value: Json) -> str:
-    """What stays the same when an agent's output is passed on as a tool's result."""
+    """The opening of what stays the same when an agent's output is passed on as a tool's result."""
     if isinstance(value, str):
         value = conventions.structured(value) or value
-    return " ".join(" ".join(conventions.strings_in(value)).split())
+    return " ".join(" ".join(conventions.strings_in(value)).split(maxsplit=ECHO_WORDS)[:ECHO_WORDS])
 
 
 class Issuer:

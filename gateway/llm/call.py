@@ -37,7 +37,7 @@ from sluiceway.metering.tokens import TokenCounter
 from sluiceway.policy.decisions import Kind
 from sluiceway.policy.identity import Caller
 from sluiceway.redaction.history import Turns
-from sluiceway.redaction.messages import RawMessage
+from sluiceway.redaction.messages import RawMessage, raw_message
 from sluiceway.redaction.parts import Part
 from sluiceway.store.errors import Refusal
 from sluiceway.store.sealing import TenantKeys
@@ -212,15 +212,15 @@ class ModelCall(BaseModelCall):
             if thinking.MARK.encode() in each.raw:
                 for block in signed_blocks(as_body(parsed.layout, each.field, value := each.decoded())):
                     thinking.put_back(keys, block)
-                changed[at] = msgspec.json.encode(value)
+                changed[at] = raw_message(parsed.keys, value)
         self._replace(changed)
 
     def apply_masking(self) -> None:
         pairs = enumerate(zip(self._parts, self._given, strict=True))
-        self._replace({at: part.raw for at, (part, given) in pairs if part is not given})
+        self._replace({at: part for at, (part, given) in pairs if part is not given})
         self._parts = self._given = []
 
-    def _replace(self, slices: Mapping[int, bytes]) -> None:
+    def _replace(self, slices: Mapping[int, RawMessage]) -> None:
         self.parsed.replace(slices)
         vars(self).pop("estimate", None)  # a placeholder is longer than most values
         self._renew_defaults()

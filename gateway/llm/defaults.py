@@ -2,13 +2,12 @@
 
 import copy
 
-import msgspec
-
 from sluiceway.conversation.values import Object
 from sluiceway.gateway.llm.destinations import Destination
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.settings import OUTPUT_LIMITS
 from sluiceway.gateway.llm.translation.base import present
+from sluiceway.redaction.messages import raw_message
 
 SAMPLING = {"temperature", "top_p", "top_k"}
 
@@ -42,7 +41,8 @@ def with_defaults(request: ModelRequest, defaults: Object) -> ModelRequest:
         if (limit := added.pop(name, None)) and limits and all(given.get(each) is None for each in limits):
             given[name if name in limits else limits[0]] = limit
     changed = copy.copy(request)
-    changed.replace({-1: msgspec.json.encode(_merged(added, given))})  # read anew, as one may turn a tool on
+    settings = raw_message(request.keys, _merged(added, given))
+    changed.replace({-1: settings})  # read anew, as one may turn a tool on
     return changed
 
 

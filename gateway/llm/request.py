@@ -28,6 +28,7 @@ from sluiceway.metering.prices import STANDARD_TIERS
 from sluiceway.metering.quotes import CostFactors, HostedTool
 from sluiceway.policy.decisions import Kind
 from sluiceway.policy.model import LONGEST_NAME
+from sluiceway.redaction.messages import RawMessage
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.sealing import TenantKeys
 
@@ -181,13 +182,14 @@ class ModelRequest(ABC):
     def texts(self, of: Slice) -> list[str]:
         return list(Contents(as_body(self.layout, of.field, of.decoded())).texts())
 
-    def replace(self, changed: Mapping[int, bytes]) -> None:
+    def replace(self, changed: Mapping[int, RawMessage]) -> None:
         """Takes the new JSON of some slices, by position."""
-        self.slices = self.slices.copy()
-        for at, raw in changed.items():
-            self.slices[at] = self._slice(self.slices[at].field, raw)
-            if self.slices[at].field == SETTINGS:
-                self.body = parse_object(raw)
+        self.slices, raws = self.slices.copy(), [each.raw for each in changed.values()]
+        names = [(each.digest, self.layout.endpoint, self.slices[at].field) for at, each in changed.items()]
+        for at, new in zip(changed, self._cache.recognise(self.keys, self.layout, raws, names), strict=True):
+            self.slices[at] = new
+            if new.field == SETTINGS:
+                self.body = parse_object(new.raw)
 
     def as_probe(self) -> "ModelRequest":
         """The cheapest request of this kind, whose reply will say which model a deployment is."""
@@ -261,14 +263,14 @@ class ModelRequest(ABC):
         if self._has_list:
             if len(items := parse_as(_items, fields.pop(name), "")) > MOST_MESSAGES:
                 raise Refusal(413, "too_large", f"`{name}` exceeds the limit of {MOST_MESSAGES} items.")
-            yield from [self._slice(name, bytes(each)) for each in items]
+            yield from self._cache.read(self.keys, self.layout, name, list(map(bytes, items)))
         elif start in (b'"', b"[") and self.takes_text:
             yield self._slice(name, b'{"role":"user","content":%b}' % fields.pop(name))
         elif start != b"n":
             raise bad_request(f"`{name}` must be {'a string or ' * self.takes_text}an array.")
 
     def _slice(self, name: str, raw: bytes) -> Slice:
-        return self._cache.read(self.keys, self.layout, name, raw)
+        return self._cache.read(self.keys, self.layout, name, [raw])[0]
 
     def _check(self) -> None:
         given = checked_fields(self.body, self.fields)

@@ -1,10 +1,9 @@
 """A request as slices of raw JSON. An agent resends its history, so each slice is read only once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import msgspec
-from cachetools import LRUCache
 
 from sluiceway.conversation.messages import Message, Outline, Part, Tool, is_observation, parts_of, role_of
 from sluiceway.conversation.values import Object, objects, string
@@ -16,7 +15,8 @@ from sluiceway.gateway.llm.tools import OfferedTool
 from sluiceway.metering.media import Media
 from sluiceway.metering.providers import LONGEST_ID
 from sluiceway.metering.tokens import TextSize
-from sluiceway.redaction.messages import RawMessage, message_digest
+from sluiceway.redaction.cache import Cache
+from sluiceway.redaction.messages import RawMessage, message_digest, message_digests
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
@@ -74,31 +74,44 @@ class Slice(Message, frozen=True):
     field: str
 
 
+Name = tuple[bytes, str, str]
+"""A slice's digest, endpoint and field."""
+_Known = tuple[SliceOutline, RawMessage | None]
+"""With our own encoding, where the caller's differs."""
+
+
 class SliceCache:
     def __init__(self) -> None:
-        self._known = LRUCache[tuple[bytes, str, str], tuple[SliceOutline, RawMessage | None, int]](
-            REMEMBERED_BYTES, lambda known: known[2]
-        )
-        """Each with our own encoding, where the caller's differs, and the bytes that both take."""
+        self._known = Cache[_Known](REMEMBERED_BYTES)
 
-    def read(self, keys: TenantKeys, layout: Layout, field: str, raw: bytes) -> Slice:
+    def read(self, keys: TenantKeys, layout: Layout, field: str, raws: Sequence[bytes]) -> list[Slice]:
         """What goes upstream is our own encoding, so a repeated key cannot mean another thing there."""
-        digest = message_digest(keys, raw)
-        if (known := self._known.get(key := (digest, layout.endpoint, field))) is None:
-            value = parse(raw, DEEPEST_JSON - 2)
-            outline, own = _outline(layout, field, value), msgspec.json.encode(value)
-            encoded = None if own == raw else RawMessage(own, message_digest(keys, own))
-            weight = len(own) * (bool(encoded) + DECODED_PER_BYTE * bool(outline.tools))
-            weight += OUTLINE_BYTES + sum([len(each.data or "") for each in outline.media])
-            known = outline, encoded, weight
-            if weight <= REMEMBERED_BYTES // 8:
-                self._known[key] = known
-        outline, encoded, _ = known
-        return (
-            Slice(encoded.raw, encoded.digest, outline, field)
-            if encoded
-            else Slice(raw, digest, outline, field)
-        )
+        digests = message_digests(keys, raws)
+        return self.recognise(keys, layout, raws, [(digest, layout.endpoint, field) for digest in digests])
+
+    def recognise(
+        self, keys: TenantKeys, layout: Layout, raws: Sequence[bytes], names: Sequence[Name]
+    ) -> list[Slice]:
+        slices = []
+        for raw, name, known in zip(raws, names, self._known.get_all(names), strict=True):
+            outline, own = known or self._learn(keys, layout, raw, name)
+            digest, _, field = name
+            slices.append(
+                Slice(own.raw, own.digest, outline, field) if own else Slice(raw, digest, outline, field)
+            )
+        return slices
+
+    def _learn(self, keys: TenantKeys, layout: Layout, raw: bytes, name: Name) -> _Known:
+        if known := self._known.get(name):  # it is in this request twice
+            return known
+        value = parse(raw, DEEPEST_JSON - 2)
+        outline, own = _outline(layout, name[2], value), msgspec.json.encode(value)
+        encoded = None if own == raw else RawMessage(own, message_digest(keys, own))
+        weight = len(own) * (bool(encoded) + DECODED_PER_BYTE * bool(outline.tools))
+        weight += OUTLINE_BYTES + sum([len(each.data or "") for each in outline.media])
+        if weight <= REMEMBERED_BYTES // 8:
+            self._known.put(name, (outline, encoded), weight)
+        return outline, encoded
 
     def forget(self) -> None:
         self._known.clear()
