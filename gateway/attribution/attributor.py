@@ -81,8 +81,11 @@ class RunAttributor:
         try:
             keys, request = await self._store.keyring.of(caller.tenant), Request(conversation, headers)
             if is_from_hook or _is_tagged(caller):
-                return await self._follow(keys, caller, request, headers.get(HOPS_HEADER))
-            return await self._infer(keys, caller, request)
+                placed = await self._follow(keys, caller, request, headers.get(HOPS_HEADER))
+            else:
+                placed = await self._infer(keys, caller, request)
+            request.turn.drop_long_question()
+            return placed
         except Exception as error:
             _log_failure(error)
         return _Placed(caller)

@@ -1,5 +1,6 @@
 """What to remember of a reply, so that the requests which follow from it will be known."""
 
+import functools
 import os
 import time
 from typing import Literal, NamedTuple
@@ -49,12 +50,15 @@ class Issuer:
     def __init__(self, placement: Placement, call_id: str) -> None:
         self._placement = placement
         self._evidence, self._request = placement.evidence, placement.request
-        self._asked = placement.request.turn.asked or ""
         self._call_id = call_id
         self._entry = f"{time.time_ns() // 1000:014x}{os.urandom(3).hex()}"
         self._has_handed_off = False
         self._count = 0
         self.expects_more = False
+
+    @functools.cached_property
+    def _asked(self) -> str:
+        return self._request.turn.asked or ""
 
     def note(self, reply: Reply) -> None:
         calls = reply.calls
@@ -89,7 +93,7 @@ class Issuer:
         if self._request.writes_calls or not call.id:
             wording += [excerpt_of(keys, each) for each in (call.id, reply.text) if each.strip()]
         gets_users_words = not placement.keeps_ids if target else named and conventions.hands_out(call.name)
-        if self._asked and gets_users_words:
+        if gets_users_words and self._asked:
             tasks.append(Task(excerpt_of(keys, self._asked), Strength.WEAK, Strength.FAINT))
         elif self._is_sole_tool(call):
             tasks += self._same_question(arguments, choice := conventions.choice_in(arguments, tool))
@@ -138,13 +142,13 @@ class Issuer:
         placement = self._placement
         if placement.run.may_be_called and OWN_WORDS <= len(echo := gist(output or text)) <= LONGEST_ECHO:
             self._issue("answer", RETURNED + echo)
-        if text and self._asked and (placement.position.path or self._request.is_team):
+        if text and (placement.position.path or self._request.is_team) and self._asked:
             self._issue("answer", SAID + text.strip())
 
     def _same_question(self, output: Object, choice: str | None) -> list[Task]:
         """Code that reads a verdict on the user's message passes that message on."""
         is_verdict = self._request.turn.is_fresh and any(isinstance(each, bool) for each in output.values())
-        return [self._task(self._asked)] if self._asked and (choice or is_verdict) else []
+        return [self._task(self._asked)] if (choice or is_verdict) and self._asked else []
 
     def _task(self, text: str, is_declared: bool = True, is_lookup: bool = False) -> Task:
         """A declared task is one whose argument or tool says that it is."""

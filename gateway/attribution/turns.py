@@ -21,7 +21,6 @@ from sluiceway.gateway.attribution.sessions import session_of
 ITEMS_READ = 200
 """Only the end of a long turn is read. The latest ids are the ones that matter."""
 KEPT_BYTES = 1 << 20
-"""A longer question is decoded at each use, since the turn lasts as long as its call."""
 PERSON = "user"
 """Where a user message has this name, those with other names are agents' words that a framework relays."""
 
@@ -36,7 +35,7 @@ class Turn:
         self, question: Message | None, since: Sequence[Message], is_relayed: Callable[[Message], bool]
     ) -> None:
         self._question = question
-        self._asked = _own_words(question) if question and len(question.raw) <= KEPT_BYTES else None
+        self._asked = _own_words(question) if question else None
         self._since, self._is_relayed = since, is_relayed
         latest = (each for each in reversed(since) if each.outline.role not in INSTRUCTING)
         last = next(latest, None)
@@ -55,6 +54,11 @@ class Turn:
     def asked(self) -> str | None:
         """None where the history was trimmed, or is kept by the provider."""
         return _own_words(self._question) if self._asked is None and self._question else self._asked
+
+    def drop_long_question(self) -> None:
+        """The turn lasts as long as its call, so from now on a long one is decoded at each use."""
+        if self._question and len(self._question.raw) > KEPT_BYTES:
+            self._asked = None
 
     @property
     def ends_in_summary(self) -> bool:

@@ -1,5 +1,6 @@
 """The model APIs' adapter: a parsed request, as the pipeline sees it."""
 
+import asyncio
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
@@ -39,6 +40,7 @@ from sluiceway.policy.identity import Caller
 from sluiceway.redaction.history import Turns
 from sluiceway.redaction.messages import RawMessage, raw_message
 from sluiceway.redaction.parts import Part
+from sluiceway.redaction.threads import HUGE_BYTES
 from sluiceway.store.errors import Refusal
 from sluiceway.store.sealing import TenantKeys
 
@@ -65,7 +67,7 @@ class Models(Adapter):
         super().__init__(core)
         self.directory = Directory({}, {})
         self.access = Access(lambda: self.directory, core.authority, core.ownership)
-        self.slices = SliceCache()
+        self.slices, self._huge_turn = SliceCache(), asyncio.Lock()
         self.counter, pricing = TokenCounter(), Pricing()
         corrections = LRUCache[tuple[str, str, str], Corrections](10_000)
         self.metering = Metering(
@@ -80,7 +82,11 @@ class Models(Adapter):
         self.metering.translator.forget()
 
     async def parse(self, api: type[Api], caller: Caller, raw: bytes, headers: MultiMapping[str]) -> Api:
-        return api(raw, headers, await self.core.store.keyring.of(caller.tenant), self.slices)
+        keys = await self.core.store.keyring.of(caller.tenant)
+        if len(raw) <= HUGE_BYTES:
+            return api(raw, headers, keys, self.slices)
+        async with self._huge_turn:  # so that streams go on between its steps, and one is decoded at a time
+            return await asyncio.to_thread(api, raw, headers, keys, self.slices)
 
     async def call(self, caller: Caller, request: ModelRequest, sink: Sink) -> Attempt:
         attempt = await self.core.pipeline.call(caller, call := ModelCall(self, request), sink)
