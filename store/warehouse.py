@@ -310,7 +310,8 @@ class Warehouse:
         """For writing. Starting DuckDB costs as much as a small load, so it is kept until one fails."""
         import duckdb
 
-        settings: dict[str, Any] = _SETTINGS | {"threads": 1, "temp_directory": str(self._spill)}
+        settings: dict[str, Any] = {"threads": 1, "async_threads": 0, "temp_directory": str(self._spill)}
+        settings |= _SETTINGS
         engine, self._engine = self._engine or duckdb.connect(config=settings), None
         try:
             with engine.cursor() as duck:

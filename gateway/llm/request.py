@@ -32,6 +32,8 @@ from sluiceway.redaction.messages import RawMessage
 from sluiceway.store.errors import Refusal, bad_request
 from sluiceway.store.sealing import TenantKeys
 
+OPENING_MESSAGES = 2
+"""Instructions and a question."""
 TOKENS_PER_MESSAGE = 4
 TOOL_PROMPT_TOKENS = 250
 SEARCH_TOKENS = 128_000
@@ -263,9 +265,14 @@ class ModelRequest(ABC):
         if self._has_list:
             if len(items := parse_as(_items, fields.pop(name), "")) > MOST_MESSAGES:
                 raise Refusal(413, "too_large", f"`{name}` exceeds the limit of {MOST_MESSAGES} items.")
-            yield from self._cache.read(self.keys, self.layout, name, list(map(bytes, items)))
+            raws = list(map(bytes, items))
+            opening = raws.pop() if 0 < len(raws) <= OPENING_MESSAGES else None
+            yield from self._cache.read(self.keys, self.layout, name, raws) if raws else ()
+            if opening:
+                yield self._cache.read_opening(self.keys, self.layout, name, opening)
         elif start in (b'"', b"[") and self.takes_text:
-            yield self._slice(name, b'{"role":"user","content":%b}' % fields.pop(name))
+            message = b'{"role":"user","content":%b}' % fields.pop(name)
+            yield self._cache.read_opening(self.keys, self.layout, name, message)
         elif start != b"n":
             raise bad_request(f"`{name}` must be {'a string or ' * self.takes_text}an array.")
 

@@ -17,6 +17,7 @@ from sluiceway.metering.providers import LONGEST_ID
 from sluiceway.metering.tokens import TextSize
 from sluiceway.redaction.cache import Cache
 from sluiceway.redaction.messages import RawMessage, message_digest, message_digests
+from sluiceway.redaction.unmasked import SHORT_BYTES
 from sluiceway.store.errors import bad_request
 from sluiceway.store.records.base import Json
 from sluiceway.store.sealing import TenantKeys
@@ -89,6 +90,14 @@ class SliceCache:
         digests = message_digests(keys, raws)
         return self.recognise(keys, layout, raws, [(digest, layout.endpoint, field) for digest in digests])
 
+    def read_opening(self, keys: TenantKeys, layout: Layout, field: str, raw: bytes) -> Slice:
+        """Most short openings get no second turn, and would only push histories out of the cache."""
+        if len(raw) > SHORT_BYTES:
+            return self.read(keys, layout, field, [raw])[0]
+        outline, own = _read(keys, layout, field, raw)
+        own = own or RawMessage(raw, message_digest(keys, raw))
+        return Slice(own.raw, own.digest, outline, field)
+
     def recognise(
         self, keys: TenantKeys, layout: Layout, raws: Sequence[bytes], names: Sequence[Name]
     ) -> list[Slice]:
@@ -104,10 +113,10 @@ class SliceCache:
     def _learn(self, keys: TenantKeys, layout: Layout, raw: bytes, name: Name) -> _Known:
         if known := self._known.get(name):  # it is in this request twice
             return known
-        value = parse(raw, DEEPEST_JSON - 2)
-        outline, own = _outline(layout, name[2], value), msgspec.json.encode(value)
-        encoded = None if own == raw else RawMessage(own, message_digest(keys, own))
-        weight = len(own) * (bool(encoded) + DECODED_PER_BYTE * bool(outline.tools))
+        outline, encoded = _read(keys, layout, name[2], raw)
+        weight = len(encoded.raw if encoded else raw) * (
+            bool(encoded) + DECODED_PER_BYTE * bool(outline.tools)
+        )
         weight += OUTLINE_BYTES + sum([len(each.data or "") for each in outline.media])
         if weight <= REMEMBERED_BYTES // 8:
             self._known.put(name, (outline, encoded), weight)
@@ -122,6 +131,12 @@ def as_body(layout: Layout, field: str, value: Json) -> Object:
     if field == SETTINGS:
         return cast(Object, value)
     return {TOOLS: value} if field == TOOLS else {layout.messages: [value]}
+
+
+def _read(keys: TenantKeys, layout: Layout, field: str, raw: bytes) -> _Known:
+    value = parse(raw, DEEPEST_JSON - 2)
+    outline, own = _outline(layout, field, value), msgspec.json.encode(value)
+    return outline, None if own == raw else RawMessage(own, message_digest(keys, own))
 
 
 def _outline(layout: Layout, field: str, value: Json) -> SliceOutline:
