@@ -82,9 +82,13 @@ def history_subject(name: str) -> Subject:
     return Subject(("history", name), RUN_SECONDS)
 
 
-def checked_subjects(caller: Caller, call: ToolCall) -> list[Subject]:
-    """A mark on one says only that the call passed in a reply, and need not be held for want of a run."""
-    return [Subject(("checked", caller.key, each.decode()), CHECKED_SECONDS) for each in call.canonical()]
+def checked_subjects(caller: Caller, call: ToolCall, rules: ToolRules) -> list[Subject]:
+    """A mark on one says only that the call passed in a reply, and need not be held for want of a run.
+
+    It holds for the same `targets`. An entry with a server's prefix may not cover the name in the reply.
+    """
+    checked = "checked" if rules.targets is None else f"checked {sorted(set(rules.targets))}"
+    return [Subject((checked, caller.key, each.decode()), CHECKED_SECONDS) for each in call.canonical()]
 
 
 def is_in_a_run(caller: Caller) -> bool:

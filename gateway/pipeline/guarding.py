@@ -91,7 +91,7 @@ class Guards:
         call = ToolCall(use.name, use.arguments, server=use.server)
         subjects, approval = subjects_of(caller, is_in_a_run(caller)), None
         if use.starts and may_hold(rules) and not caller.checks_calls:
-            was_seen = bool(await self._flow.source(caller, checked_subjects(caller, call)))
+            was_seen = bool(await self._flow.source(caller, checked_subjects(caller, call, rules)))
             # An inferred run may be another's that waits for an equal call.
             has_passed = was_seen and (caller.inferred or not is_in_a_run(caller))
             if reasons := await self._flow.reasons(

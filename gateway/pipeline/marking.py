@@ -65,8 +65,9 @@ class Marking:
         # The app may hand a result to any agent in any form, so the run is marked before it has one.
         await self._note_use((each.tool, each.kind) for each in calls)
         if passed and policy.allow.mcp:
-            acting = [each for each in calls if may_hold(self._flow.rules(caller, each.tool))]
-            await self._flow.mark(caller, [checked_subjects(caller, each)[0] for each in acting], "-")
+            ruled = [(each, self._flow.rules(caller, each.tool)) for each in calls]
+            checked = [checked_subjects(caller, each, rules)[0] for each, rules in ruled if may_hold(rules)]
+            await self._flow.mark(caller, checked, "-")
 
     async def _note_use(self, tools: Iterable[tuple[str, ...]]) -> None:
         """Each tool comes with all of its names."""

@@ -229,3 +229,15 @@ async def test_a_call_that_is_cancelled_while_held_is_not_made_until_it_is_sent_
     assert (b"cancelled" in (await held).raw, seen) == (True, [])
     await send("tools/call", call, id=2)
     assert seen == [("refund", 7)]
+
+
+@pytest.mark.parametrize("looser", [{}, {"approval": "observe"}, {"targets": []}])
+async def test_passing_looser_rules_in_a_reply_does_not_lift_those_of_the_server(site, seen, looser):
+    site.guard(tools={f"crm_{name}": rules for name, rules in FLOW.items()} | {"*": looser})
+    await site.start()
+    talk = Talk(site, "Look", tools=list(map(tool, FLOW)))
+    async with connect(site) as client:
+        for call in ("find_invoice", {"customer": "Ann"}), SEVEN:
+            await talk.ask(call)
+            result = await client.call_tool(*call)
+    assert (seen, bool(held_id(result))) == ([("find_invoice", "Ann")], True)
