@@ -63,6 +63,7 @@ class ChatDecoder(ModelDecoder):
 
     def read_event(self, event: Object) -> list[Delta] | None:
         if self._repeatable and (more := self._more_of(self._repeatable, event)):
+            self.plain = PlainText(more.key, self._fragments)
             return [more]
         self._latest, self._misnumbered = event, []
         self._head = event if event.get("id") or not self._head else self._head

@@ -83,6 +83,15 @@ def test_openais_padding_does_not_make_an_event_another():
     assert (messages[0]["content"], skipped) == ("aaaa", 3)
 
 
+def test_repeats_are_taken_up_again_after_an_event_that_differs():
+    events = [choice({"content": "a"}) | {"created": second} for second in (1, 1, 2, 2, 2)]
+    stream = "".join(f"data: {json.dumps(each)}\n\n" for each in events).encode()
+
+    (messages, *_), skipped = read(ChatDecoder(), stream, repeating=True)
+
+    assert (messages[0]["content"], skipped) == ("aaaaa", 3)
+
+
 def test_a_key_that_is_written_with_an_escape_is_not_taken_for_another():
     event = b'data: {"content":"%b","choices":[{"delta":{"c\\u006fntent":"a"}}]}\n\n'
 
