@@ -44,6 +44,12 @@ _SETTINGS: dict[str, Any] = {
     # Left alone, DuckDB writes its own newest format, which a user's older shell cannot open.
     "storage_compatibility_version": "v1.4.0",
 }
+# The writing engine outlives a load, and would keep its idle threads and the memory of its largest one.
+_WRITING: dict[str, Any] = _SETTINGS | {
+    "threads": 1,
+    "async_threads": 0,
+    "allocator_bulk_deallocation_flush_threshold": "1MB",
+}
 _UNREADABLE = (
     "not a valid DuckDB",
     "Corrupt database",
@@ -310,8 +316,7 @@ class Warehouse:
         """For writing. Starting DuckDB costs as much as a small load, so it is kept until one fails."""
         import duckdb
 
-        settings: dict[str, Any] = {"threads": 1, "async_threads": 0, "temp_directory": str(self._spill)}
-        settings |= _SETTINGS
+        settings: dict[str, Any] = _WRITING | {"temp_directory": str(self._spill)}
         engine, self._engine = self._engine or duckdb.connect(config=settings), None
         try:
             with engine.cursor() as duck:

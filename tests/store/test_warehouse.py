@@ -377,3 +377,13 @@ async def test_a_cancelled_query_stops_and_holds_up_no_other(store):
     assert await asyncio.wait_for(call_ids(store), 20) == ["a"]
     await asyncio.wait([query])
     assert query.cancelled()
+
+
+@on_sqlite
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+async def test_a_load_leaves_no_pool_of_threads_behind(store):
+    await record(store, call("a"))
+    before = set(Path("/proc/self/task").iterdir())
+    await store.warehouse.load()
+
+    assert len(set(Path("/proc/self/task").iterdir()) - before) < 4  # our own, for DuckDB and SQLite
