@@ -202,6 +202,10 @@ def _scalar(value: str | bool) -> str:
 def _with_key(document: Document, entry: str) -> str:
     text, root, keys = document.text, document.root, document.find("keys")
     newline = "\r\n" if "\r\n" in text else "\n"
+    if keys and text.startswith("&", _line_start(text, keys.start_mark.line) + keys.start_mark.column):
+        raise document.mistake(
+            ("keys",), "no key can be added to an anchor. Write the list under `keys` itself."
+        )
     if keys is None and isinstance(root, MappingNode) and not root.flow_style:
         keys, addition = root, f"keys:{newline}{' ' * root.start_mark.column}  - {entry}"
     elif keys is None:

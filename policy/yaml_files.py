@@ -281,6 +281,8 @@ def _struct(
     fields = {field.encode_name: field for field in wanted.fields}
     values = {}
     for name, (key, value) in _entries(node).items():
+        if not path and name.startswith("x-"):  # a place for anchors, as in Docker Compose
+            continue
         if name not in fields:
             shown = _RUN_ON_SECRET.sub(r"\1…", name)
             hint = getattr(wanted.cls, "key_hints", {}).get(name) or _key_hint(name, fields)

@@ -213,3 +213,17 @@ def test_a_key_can_move_between_two_files_in_one_save(tmp_path):
     folder.reload(), folder.reload()
 
     assert (folder.problems, folder.policies.by_digest[DIGEST][0].tenant) == ({}, "acme")
+
+
+def test_top_level_x_keys_may_hold_anchors_and_other_unknown_keys_are_refused(tmp_path):
+    anchored = "x-common: &caps {month: 500}\nx-note: ${UNSET}\n" + CLEAN.replace("month: 500", "<<: *caps")
+    assert load(tmp_path, acme=anchored) == load(tmp_path, acme=CLEAN)
+    for mistake in "x_common: 1", "budgte: {}", "state: {x-common: 1}":
+        with pytest.raises(SluicewayError, match="unknown key"):
+            load(tmp_path, acme=f"{anchored}{mistake}\n")
+
+
+def test_a_key_is_not_added_to_a_list_that_is_an_anchor(tmp_path):
+    load(tmp_path, acme=f"x-keys: &keys [{{name: web, sha256: {DIGEST}}}]\ntenant: acme\nkeys: *keys\n")
+    with pytest.raises(SluicewayError, match="no key can be added to an anchor"):
+        add_key(tmp_path, "acme", name="new")

@@ -143,7 +143,9 @@ def test(files: tuple[Path, ...], config: Path, as_json: bool) -> None:
 @config_option
 def schema(kind: str, config: Path) -> None:
     """Print the JSON Schema of a policy, of the config or of expectations, for editors."""
-    described = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | msgspec.json.schema(
-        SCHEMAS[kind]
-    )
+    described: dict[str, Any] = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema"
+    } | msgspec.json.schema(SCHEMAS[kind])
+    if root := described.get("$ref"):
+        described["$defs"][root.rpartition("/")[2]]["patternProperties"] = {"^x-": {}}
     click.echo(msgspec.json.format(msgspec.json.encode(as_written(described))))
