@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 import msgspec
+from cachetools import TTLCache
 
 from sluiceway.policy.decisions import STATE_KINDS, USES, Kind, decide
 from sluiceway.policy.end_users import find_or_add_user, find_user, shortened
-from sluiceway.policy.floods import Buckets, DenialLog
+from sluiceway.policy.floods import REMEMBERED_NAMES, Buckets, DenialLog
 from sluiceway.policy.identity import Caller, Tags, key_digest
 from sluiceway.policy.model import LONGEST_NAME, Key, Policy
 from sluiceway.policy.registry import Policies
@@ -52,6 +53,7 @@ class Authority:
         self._redactor = redactor
         self.denials = DenialLog(store)
         self._buckets = Buckets()
+        self._connections: TTLCache[object, bool] = TTLCache(REMEMBERED_NAMES, 3600)
 
     async def identify(self, credential: str | None, tags: Tags) -> Caller:
         """The tenant comes from the credential alone: a key, or a run token."""
@@ -152,6 +154,14 @@ class Authority:
             message = f"The policy does not let this caller {USES[kind]} `{label}` (rule {decision.rule})."
             refusal = Refusal(403, "permission_denied", message, rule=decision.rule)
             await self.refuse(caller, refusal, f"{kind}:{label}", observable=_is_observed(policy, kind))
+
+    async def require_connection(self, caller: Caller, kind: Kind, name: str) -> None:
+        """For a protocol's housekeeping, which is audited only once an hour while the policy observes."""
+        rule = decide(self.policy(caller.tenant), caller.agents, kind, name)
+        who = caller.tenant, caller.key, caller.agents, name, rule.rule
+        if not rule.allowed and (who not in self._connections or not self.allows(caller, kind, name)):
+            await self.require(caller, kind, name)
+            self._connections[who] = True
 
     async def require_all(self, caller: Caller, permissions: Iterable[tuple[Kind, str]]) -> None:
         """An agent offers dozens of tools on each turn, and most policies allow any."""

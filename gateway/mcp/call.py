@@ -68,12 +68,15 @@ class McpCall(ParsedRequest):
             self.tool_use = ToolUse(name, arguments, starts=self.starts_work, server=server)
 
     def permissions(self) -> Iterable[tuple[Kind, str]]:
-        yield "mcp", self.exchange.server
+        if self.is_recorded:
+            yield "mcp", self.exchange.server
         if self.tool_use:
             yield "tools", self.tool_use.name
 
     async def authorize(self, caller: Caller) -> tuple[Caller, Sequence[Target]]:
         exchange, label = self.exchange, self.authority.label
+        if not self.is_recorded:
+            await self.authority.require_connection(caller, "mcp", exchange.server)
         if self.tool_use and self.starts_work and exchange.settings.pin:
             await self._check_pin(caller, self.tool_use.name)
         may_be_held = self.message.method == messages.CANCELLED and guards_tools(

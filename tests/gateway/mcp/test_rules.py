@@ -139,3 +139,14 @@ async def test_placeholders_are_restored_for_the_tool_within_their_run(site, ser
             await client.call_tool("find_invoice", {"customer": placeholder}, meta={"dev.sluiceway/run": run})
     assert [customer for _, customer in seen] == ["ann@example.com", placeholder]
     assert placeholder.startswith("[EMAIL_")
+
+
+async def test_observing_audits_each_call_and_only_one_handshake(site, server):
+    site.policy("acme", mode="observe")
+    await site.start()
+    for invoice in 1, 2:
+        async with connect(site) as client:
+            await client.list_tools()
+            assert not (await client.call_tool("refund", {"invoice": invoice})).is_error
+    rows = await site.sql("SELECT subject FROM audit WHERE action = 'would_deny'")
+    assert rows == [{"subject": "mcp:crm"}] * 3
