@@ -16,7 +16,7 @@ from sluiceway.gateway.llm.access import Access, Admitted
 from sluiceway.gateway.llm.contents import Contents
 from sluiceway.gateway.llm.decoding import ModelDecoder
 from sluiceway.gateway.llm.destinations import Destination
-from sluiceway.gateway.llm.errors import missing_endpoint, upstream_refusal, with_note
+from sluiceway.gateway.llm.errors import LONGEST_ERROR, missing_endpoint, upstream_refusal, with_note
 from sluiceway.gateway.llm.estimate import TokenEstimate
 from sluiceway.gateway.llm.fitting import fitted
 from sluiceway.gateway.llm.output_limits import (
@@ -89,6 +89,8 @@ class BaseModelCall(ParsedRequest, ABC):
 class ProviderTarget(Target):
     """Any request at one provider."""
 
+    heeds_keep_alives = False
+
     def __init__(self, caller: Caller, to: Destination, alias: str) -> None:
         self.caller, self.to, self.alias, self.upstream = caller, to, alias, to.upstream_name
         self.timeout, self.retries = to.timeout, to.upstream.retries
@@ -101,6 +103,9 @@ class ProviderTarget(Target):
     def encode_error(self, refusal: Refusal, headers: dict[str, str]) -> tuple[int, bytes]:
         headers["content-type"] = "application/json"
         return refusal.status, msgspec.json.encode(self.error_body(refusal))
+
+    def error_message(self, status: int, error: bytes) -> str:
+        return upstream_refusal(status, error).message[:LONGEST_ERROR]
 
     def add_note(self, status: int, headers: dict[str, str], error: bytes, note: str) -> bytes:
         headers["content-type"] = "application/json"

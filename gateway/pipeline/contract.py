@@ -242,6 +242,8 @@ class Target(ABC):
     upstream: str
     model: str | None = None
     timeout: float
+    heeds_keep_alives = True
+    """Whether a stream's comments and pings put off the `timeout`, as they must for a long task."""
     retries: int
     scrubber: Scrubber
     health: Health | None = None
@@ -268,7 +270,7 @@ class Target(ABC):
         """A new one for each attempt. The methods below are about the latest."""
 
     def send(self, upstreams: Upstreams, request: Outgoing) -> AbstractAsyncContextManager[UpstreamReply]:
-        return upstreams.send(request, self.upstream, self.timeout)
+        return upstreams.send(request, self.upstream, self.timeout, self.heeds_keep_alives)
 
     def incoming(self, reply: UpstreamReply, headers: dict[str, str]) -> Incoming:
         """A successful reply in the caller's protocol. The caller gets what is added to `headers`."""
@@ -281,6 +283,10 @@ class Target(ABC):
     def reword(self, status: int, headers: dict[str, str], error: bytes) -> tuple[int, bytes]:
         """The upstream's error, as the caller gets it."""
         return status, error
+
+    def error_message(self, status: int, error: bytes) -> str:
+        """The upstream's own words, for a note on another target's error."""
+        return ""
 
     def add_note(self, status: int, headers: dict[str, str], error: bytes, note: str) -> bytes:
         """The reworded error, with words of the gateway's own after its message."""

@@ -199,21 +199,39 @@ def _is_corrected(failure: Failure) -> bool:
     return attempt.target.learn_from(failure.status, attempt.error_body, attempt.hold)
 
 
+def _restored_error(attempt: Attempt, state: CallState) -> bytes:
+    if state.restorer:
+        with contextlib.suppress(UnicodeDecodeError):
+            return state.restorer.json_text(attempt.error_body.decode()).encode()
+    return attempt.error_body
+
+
+def _how_it_failed(attempt: Attempt, state: CallState) -> str:
+    target, status = attempt.target, attempt.call.status
+    if is_too_long(
+        status, attempt.error_body
+    ):  # on the upstream's own words, clients would cut their history
+        words = "It has too small a context."
+    else:
+        words = target.error_message(status, _restored_error(attempt, state)) or f"{attempt.call.error}."
+    return f"`{target.alias}` at `{target.upstream}` also failed with {status}: {words}"
+
+
 async def _report(failure: Failure, state: CallState) -> None:
-    """An upstream's error keeps its status and its body, and also says which targets were skipped."""
+    """An upstream's error keeps its status and its body, and says which others failed or were skipped."""
     barred = [
         f"`{name}` was skipped: The policy does not allow this model."
         for name, is_larger in state.request.barred
         if (_overflowed(failure) if is_larger else _may_repeat(state, failure))
     ]
-    note = " ".join(dict.fromkeys((*state.request.skipped, *barred)))
+    others = {each.target.alias: each for each in state.attempts if each.call.error}
+    others.pop(failure.attempt.target.alias, None)
+    failed = (_how_it_failed(each, state) for each in others.values())
+    note = " ".join(dict.fromkeys((*failed, *state.request.skipped, *barred)))
     if failure.refusal:
         failure.refusal.message = f"{failure.refusal.message} {note}".strip()
         raise Unanswered(failure.refusal, failure.attempt.call.call_id)
-    body, headers = failure.attempt.error_body, failure.headers
-    if state.restorer:
-        with contextlib.suppress(UnicodeDecodeError):
-            body = state.restorer.json_text(body.decode()).encode()
+    body, headers = _restored_error(failure.attempt, state), failure.headers
     status, body = failure.attempt.target.reword(failure.status, headers, body)
     if note:
         body = failure.attempt.target.add_note(status, headers, body, note)

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import io
 import os
+import re
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -32,6 +33,7 @@ FREE_EXPANSION_BYTES = 2**20
 BLANKS = b" \t\r\n\xef\xbb\xbf"
 EVENT_STARTS = (b":", b"d", b"e", b"i", b"r")
 """Of a comment, and of the fields `data`, `event`, `id` and `retry`."""
+_KEEP_ALIVES = re.compile(rb"(?:\s|:.*\n|event: ?ping\s+data:.*\n)*+")
 
 
 class Outgoing(NamedTuple):
@@ -68,6 +70,7 @@ class Reply:
         timeout: float,
         deadline: asyncio.Timeout,
         memory: BodyMemory,
+        heeds_keep_alives: bool,
     ) -> None:
         self.status = response.status
         self.headers = response.headers
@@ -79,6 +82,9 @@ class Reply:
             raise UpstreamFailure(502, "upstream_broken", f"`{name}` answered with no valid status.")
         self._is_compressed = "content-encoding" in self.headers
         self._content = response.content
+        self._read_any: Callable[[], Awaitable[bytes]] = response.content.readany
+        self._heeds_keep_alives = heeds_keep_alives
+        self._kept_alive_since: float | None = None
         self._name = name
         self._timeout = timeout
         self._deadline = deadline
@@ -127,8 +133,17 @@ class Reply:
         if self._is_compressed:
             await self._check_expansion()
         self._waiting_since = self._waiting_since or time.monotonic()  # a wait given up goes on counting
-        chunk = await self._content.readany()
+        chunk = await self._read_any()
         self._waiting_since = None
+        return chunk
+
+    async def _read_and_inspect(self) -> bytes:
+        """Stands in for the plain read from each check for silence until the next real event."""
+        chunk = await self._content.readany()
+        if _KEEP_ALIVES.fullmatch(chunk):
+            self._kept_alive_since = self._kept_alive_since or self._waiting_since
+        else:
+            self._read_any, self._kept_alive_since = self._content.readany, None
         return chunk
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -157,19 +172,23 @@ class Reply:
             await self._reserved.resize(DECODED_COPIES * size)
 
     def close(self) -> None:
+        self._read_any = self._content.readany  # the other would be a cycle
         if self._reserved:
             self._reserved.release()
         if self._watch:
             self._watch.cancel()
 
     def _watch_for_silence(self) -> None:
-        """One timer for each `timeout`, where aiohttp's own would set one for each chunk."""
-        silent_for = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+        """Ten timers for each `timeout`, where aiohttp's own would set one for each chunk."""
+        if not self._heeds_keep_alives:
+            self._read_any = self._read_and_inspect
+        since = self._waiting_since and (self._kept_alive_since or self._waiting_since)
+        silent_for = time.monotonic() - since if since else 0
         if silent_for >= self._timeout:
             self._content.set_exception(aiohttp.SocketTimeoutError())
         else:
             self._watch = asyncio.get_running_loop().call_later(
-                self._timeout - silent_for, self._watch_for_silence
+                min(self._timeout - silent_for, self._timeout / 10), self._watch_for_silence
             )
 
     async def _check_expansion(self) -> None:
@@ -191,7 +210,9 @@ class Upstreams:
         )
 
     @contextlib.asynccontextmanager
-    async def send(self, request: Outgoing, name: str, timeout: float) -> AsyncIterator[Reply]:
+    async def send(
+        self, request: Outgoing, name: str, timeout: float, heeds_keep_alives: bool = True
+    ) -> AsyncIterator[Reply]:
         """Leaving the block closes the connection, unless the reply was read to its end."""
         url, proxy = _address(request.url)
         timeout, reply = min(timeout, LONGEST_CALL_SECONDS), None
@@ -213,7 +234,7 @@ class Upstreams:
                 ) as response,
             ):
                 del request  # a stream may last for minutes
-                yield (reply := Reply(response, name, timeout, deadline, self._memory))
+                yield (reply := Reply(response, name, timeout, deadline, self._memory, heeds_keep_alives))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             message = (
                 f"`{name}` could not be reached{' through the proxy' if proxy else ''}: {_cause(error)}."

@@ -87,7 +87,9 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             " Default: by URL."
         ),
     ] = None
-    timeout: Annotated[float, about("Seconds to wait for a reply, or for more of one.")] = 600
+    timeout: Annotated[
+        float, about("Seconds to wait for a reply, or for more of one. Keep-alives do not count.")
+    ] = 600
     retries: Annotated[int, about("How often a failed call is retried.")] = 2
     stream_usage: Annotated[
         bool, about("Set to false if the server rejects `stream_options`. Streams' usage is then estimated.")

@@ -1,5 +1,6 @@
 """What goes upstream, what comes back, and what happens when an upstream fails."""
 
+import asyncio
 import email.utils
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks.ports import reserved_port
 from sluiceway.gateway.upstreams.retries import retry_wait
-from tests.support.site import UPSTREAM_KEY
+from tests.support.site import HELLO, UPSTREAM_KEY
 from tests.support.upstream import Raw, Say, chunk, json_reply, sse
 
 BUSY = {"error": {"message": "Slow down", "code": "rate_limit_exceeded"}}
@@ -198,3 +199,62 @@ async def test_a_credential_in_a_header_or_the_url_is_not_echoed(site, upstream)
     upstream.script(json_reply({"error": {"message": f"{token} and {code} are unknown in east."}}, 401))
 
     assert (await site.chat()).json["error"]["message"] == "[redacted] and [redacted] are unknown in east."
+
+
+@pytest.mark.parametrize("words", ["`temperature` may only be 1.", "prompt is too long: 9000 tokens"])
+async def test_the_last_error_tells_how_the_other_model_failed(site, upstream, words):
+    with_fallback(site)
+    await site.start()
+    refused = {"error": {"message": f"{words} {UPSTREAM_KEY}"}}
+    upstream.answer = lambda sent: json_reply(
+        *((BUSY, 503) if sent.body["model"] == "flaky" else (refused, 400))
+    )
+
+    for _ in range(8):  # by the last of which the first model is cooling down, and is tried last
+        message = (await site.chat(body={"model": "flaky"})).json["error"]["message"]
+        assert "Slow down" in message and UPSTREAM_KEY not in message
+        # Clients shorten their history on those words, which the model that they asked for does not need.
+        assert (
+            ("too small a context" in message and words not in message)
+            if "long" in words
+            else words in message
+        )
+    assert "`fast` at `main` also failed with 400" in message
+
+
+def kept_alive(*chunks):
+    for each in chunks:
+        yield each
+        yield asyncio.sleep(0.02)
+
+
+COMMENT = b": OPENROUTER PROCESSING\n\n"
+
+
+@pytest.mark.parametrize(
+    ("api", "first", "filler"),
+    [
+        ("chat", [], COMMENT),
+        ("messages", [], COMMENT),
+        ("chat", [chunk({"content": "Half"})], COMMENT),
+        ("chat", [], sse({"type": "ping"}, "ping")),
+    ],
+)
+async def test_keep_alives_do_not_put_off_the_timeout(site, upstream, api, first, filler):
+    site.configure(upstreams={"main": {"base_url": upstream.url, "timeout": 0.2, "api": ["chat"]}})
+    await site.start()
+    upstream.script(Raw(kept_alive(*first, *[filler] * 150)))
+
+    path = "/v1/chat/completions" if api == "chat" else "/v1/messages"
+    body = {"model": "fast", "messages": HELLO, "max_tokens": 9, "stream": True}
+    assert b"did not answer within 0.2 s" in (await site.request("POST", path, body)).raw
+
+
+async def test_content_between_keep_alives_does_put_it_off(site, upstream):
+    site.configure(upstreams={"main": {"base_url": upstream.url, "timeout": 1}})
+    await site.start()
+    upstream.script(
+        Raw(kept_alive(*[COMMENT, chunk({"content": "a"})] * 35, chunk({}, "stop"), sse("[DONE]")))
+    )
+
+    assert (await site.chat(body={"stream": True})).events[-1] == "[DONE]"
