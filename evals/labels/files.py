@@ -5,7 +5,7 @@ import functools
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -18,6 +18,10 @@ from sluiceway.store.user_files import read_text
 
 FIELDS = {name: name for name in ("input", "expected", "run", "tenant", "thread", "reply")} | {
     "run_id": "run",
+    **dict.fromkeys(
+        ("输入", "用户输入", "问题", "用户问题", "客户问题", "消息", "用户消息", "客户消息"), "input"
+    ),
+    **{wish + what: "expected" for wish in ("期望", "预期") for what in ("", "路由", "结果")},
     # Under a name that is not known, an optional column would be passed over like a column of notes.
     **dict.fromkeys(("会话", "会话id", "会话_id", "会话号", "会话编号", "对话id", "对话编号"), "thread"),
     **dict.fromkeys(("回复", "客服回复"), "reply"),
@@ -206,13 +210,21 @@ def _fields(cells: Iterable[str]) -> set[str]:
     return {FIELDS[name] for name in _names(cells) if name in FIELDS}
 
 
-def _places(names: Iterable[str], line: int) -> dict[str, int]:
+def _places(names: Collection[str], line: int) -> dict[str, int]:
     places: dict[str, int] = {}
-    for place, name in enumerate(names):
-        plain = name if name in FIELDS else _name(name)
+    plains = _names(names)
+    for place, (name, plain) in enumerate(zip(names, plains, strict=True)):
         if re.fullmatch(r"expected[_.]?\d+", plain):
             raise _BadRow(line, f"{name!r}: put the whole route in `expected`, as in `billing > refunds`.")
         field = FIELDS.get(plain)
+        if field in plains and not plain.isascii():  # beside the English column, it holds notes
+            continue
+        if plain == "会话" and "expected" in plains:
+            raise _BadRow(
+                line,
+                "`会话` may hold notes, or say which rows are one conversation."
+                " Rename it to `备注` for notes, or to `thread` for conversations.",
+            )
         if field and places.setdefault(field, place) != place:
             raise _BadRow(line, f"`{field}` is given twice.")
     return places

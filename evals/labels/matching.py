@@ -156,4 +156,7 @@ def _join_file(
             duck.execute(f"UPDATE judged SET expected = NULL WHERE by_run IN (FROM shared){unless_named}")
     unmatched[[at for at in np.flatnonzero(unmatched).tolist() if labels[at].is_answer]] = False
     use.unmatched = int(unmatched.sum())
+    use.unmatched_turns = sum(
+        bool(labels[at].thread and not labels[at].run) for at in np.flatnonzero(unmatched).tolist()
+    )
     use.unmatched_lines = [labels[at].line for at in np.flatnonzero(unmatched)[:LINES_SHOWN].tolist()]

@@ -13,6 +13,8 @@ class LabelUse(msgspec.Struct, kw_only=True):
     total: int = 0
     unmatched: int = 0
     unmatched_lines: list[int] = []
+    unmatched_turns: int = 0
+    """Those of the unmatched rows that were looked for by their `thread`'s earlier inputs too."""
     absent_tenants: dict[str, str | None] = {}
     """Tenants in the file that have no selected run, each with the one that differs only in letter case."""
     repeated: int = 0

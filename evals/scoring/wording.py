@@ -92,6 +92,12 @@ def label_notes(use: LabelUse) -> list[str]:
     ]
     return counted(
         (use.unmatched, "Labels that match no run", _lines(use.unmatched_lines, use.unmatched)),
+        (
+            use.unmatched_turns,
+            "Of those, read as turns of a conversation",
+            ". Rows that share a `thread` (or `会话`) match only runs with the same earlier inputs."
+            " Rename that column if it means something else",
+        ),
         (len(absent), "Tenants in the file that have no selected run", _some(absent)),
         (
             use.ambiguous,

@@ -187,3 +187,14 @@ async def test_the_row_after_a_question_answers_it(site, upstream, monkeypatch, 
     assert "Billed A1234." in str(upstream.requests[-2].body)
     assert (report["scored"], report["exact"]["right"]) == (2, right)
     assert (report["batch"]["paused"], report["labels"]["unmatched"], again["batch"]["ran"]) == (0, 0, 0)
+
+
+async def test_a_thread_column_that_leaves_runs_unscored_is_named(site):
+    await site.start()
+    rows = conversation("a note", ("shipping?", "shipping"), ("refunds?", "refunds"))
+    for number, row in enumerate(rows):
+        await say(site, f"t{number}", row["input"])
+
+    done = await command(site, "eval", "routes", "--labels", write_rows(site, rows))
+
+    assert "Of those, read as turns of a conversation: 1. Rows that share a `thread`" in done.out

@@ -161,3 +161,24 @@ def test_threads_in_merged_cells_are_refused(read):
 @pytest.mark.parametrize("between", [">", "＞", " －＞ ", "=>", "→", "》", "｜", "；", "、"])
 def test_steps_are_separated_in_either_width(read, between):
     assert read(f"input,expected\nhi,a{between}b\n")[0].expected == ("a", "b")
+
+
+@pytest.mark.parametrize("header", ["会话,输入,期望", "会话,问题,预期路由", "会话ID,用户消息,期望结果"])
+def test_every_header_may_be_chinese(read, header):
+    assert read(f"{header}\n7,在吗,客服\n") == [
+        LabelRow(line=2, thread="7", input="在吗", expected=("客服",))
+    ]
+
+
+def test_chinese_columns_beside_the_english_ones_are_notes(read):
+    assert read("input,问题,输入,expected,期望\nhi,a,b,c,d\n") == [
+        LabelRow(line=2, input="hi", expected=("c",))
+    ]
+
+
+@pytest.mark.parametrize(
+    "content", ["input,expected,会话\na,b,售后\nc,d,售后\n", '{"input": "a", "expected": [], "会话": "售后"}']
+)
+def test_a_column_that_may_be_notes_or_threads_is_refused(read, content):
+    with pytest.raises(SluicewayError, match=r":1: `会话` may hold notes.*`thread`"):
+        read(content)
