@@ -66,9 +66,10 @@ async def replay_runs(
 ) -> ReplayReport:
     """Replay the latest selected runs on the version `against`, or else on each graph's main version."""
     runs, parameters = selection.query()
+    # A LangGraph app's runs have a graph but no version, and never had a journal.
     rows = await store.warehouse.rows(
         f"""SELECT tenant, run_id, status, reason, count(*) OVER () AS total FROM ({runs})
-        WHERE graph IS NOT NULL AND status <> 'running' ORDER BY started_at DESC LIMIT ?""",
+        WHERE version IS NOT NULL AND status <> 'running' ORDER BY started_at DESC LIMIT ?""",
         *parameters,
         limit,
     )

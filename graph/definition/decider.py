@@ -3,7 +3,8 @@
 import functools
 import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -163,6 +164,13 @@ class Decider:
             guess = guess._replace(sure=guess.sure and self._can_run(guess))
         journal.note(JournalEntry(key, "branch", msgspec.Raw(encode(guess))))
         return guess
+
+
+def guesses(entries: Iterable[JournalEntry], *, sure: bool) -> set[str]:
+    """The keys at which a learned router was sure, or was not."""
+    found = (each for each in entries if each.kind == "branch" and re.search(r"/guess#\d+$", each.key))
+    values = {each.key: msgspec.json.decode(each.value) for each in found}
+    return {key for key, value in values.items() if isinstance(value, list) and value[2:3] == [sure]}
 
 
 @functools.cache  # several graphs and versions may share one

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from sluiceway.graph.definition.decider import guesses
 from sluiceway.graph.errors import GraphError, Incompatible, NotRecorded, Routed, code_of
 from sluiceway.graph.execution.frame import Execution, Services
 from sluiceway.graph.lifecycle.catalog import Version
@@ -88,6 +89,8 @@ async def replay(services: Services, row: RunRow, version: Version) -> Replay:
         pass
     except NotRecorded as missing:
         status, reason = "incomplete", _ARGUMENTS.sub("", str(missing))
+        if guesses(entries, sure=True) & guesses(journal.entries.values(), sure=False):
+            reason = f"the router is now unsure, so a model or the user would choose at {reason}"
     except Incompatible:
         status, reason = "failed", GraphError.code
     except Exception as error:

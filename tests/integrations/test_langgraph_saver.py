@@ -19,6 +19,7 @@ from sluiceway.integrations.langgraph import GatewayCallback, GatewaySaver
 from sluiceway.policy.erasure import erase, expire
 from sluiceway.policy.identity import Tags
 from sluiceway.store.errors import Refusal, SluicewayError
+from tests.evals.desk import ask, command, supervisor
 from tests.support.frameworks import recorded_runs
 from tests.support.site import key_entry
 from tests.support.stored_text import places_showing
@@ -313,3 +314,14 @@ async def test_an_edit_of_the_state_is_a_run_only_if_a_node_goes_on_from_it(site
     assert await site.sql("SELECT status, route FROM runs ORDER BY started_at") == [
         {"status": "done", "route": route} for route in (["a", "b"], ["b"])
     ]
+
+
+async def test_a_replay_passes_over_its_runs(site, connect):
+    site.configure(graphs={"support": supervisor()})
+    await site.start()
+    await ask(site, "Hello")
+    await echo(connect(GatewaySaver)).ainvoke({"notes": []}, thread())
+
+    report = (await command(site, "eval", "replay", "--json")).json
+
+    assert (len(await site.sql("FROM runs")), report["replayed"], report["unavailable"]) == (2, 1, 0)

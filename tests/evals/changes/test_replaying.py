@@ -1,5 +1,8 @@
 import json
+import shutil
+from pathlib import Path
 
+from sluiceway.graph.learned.model import Model
 from tests.evals.desk import ask, by_keyword, command, supervisor
 
 FLOW = """
@@ -72,3 +75,19 @@ async def test_a_changed_prompt_is_named_as_beyond_what_a_replay_can_prove(site,
 
     assert "Replayed 1 run: 1 kept their route, 0 departed." in done.out, done.err
     assert "Runs whose requests have changed: 1" in done.out
+
+
+async def test_a_router_that_has_become_unsure_is_named_as_the_cause(site, upstream, monkeypatch):
+    shutil.copytree(Path(__file__).parents[2] / "graph/learned/format-1", site.folder / "old")
+    settings = site.folder / "old/router.json"
+    settings.write_text(settings.read_text().replace('"threshold": 0.997', '"threshold": 0.9'))
+    team = supervisor()["supervisor"] | {"router": "old"}
+    site.configure(graphs={"support": {"supervisor": team}})
+    await site.start()
+    with monkeypatch.context() as first_release:
+        first_release.setattr(Model, "has_new_negation", lambda *_: False)
+        await ask(site, "不要退款")
+
+    done = await command(site, "eval", "replay", "--fail-on-change")
+
+    assert (done.code, "incomplete: the router is now unsure" in done.out) == (1, True), done.out + done.err

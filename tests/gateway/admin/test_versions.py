@@ -18,6 +18,7 @@ from sluiceway.evals.scoring.routes import score_routes
 from sluiceway.gateway.app.config import load_config
 from sluiceway.graph.learned.router import LearnedRouter
 from sluiceway.policy.audit import verify
+from tests.evals.desk import command, write_rows
 from tests.support.browser import follow
 from tests.support.site import ADMIN_TOKEN, Site, eventually
 from tests.support.upstream import Say
@@ -616,3 +617,16 @@ async def test_an_edit_outlives_the_sign_in(desk, admin, browse):
     await expect(page.get_by_label("What changed")).to_have_value("For invoices")
     await page.get_by_role("button", name="Save as a new version").click()
     await expect(page.locator(".change")).to_contain_text("开票 added")
+
+
+async def test_eval_run_scores_the_version_with_most_traffic(desk, admin):
+    rows = write_rows(desk, [{"input": "Where is my parcel?", "expected": ["shipping"]}])
+    version = await admin.save({"s.0.instruction": "new"})
+    for percent, code, said in (
+        (10, 0, "support at version v1 (live, with 90% of the traffic)"),
+        (50, 2, "These are live, with equal traffic: v1, edit-1."),
+        (100, 0, "support at version edit-1 (live, with 100% of the traffic)"),
+    ):
+        await admin.share(version, percent)
+        done = await command(desk, "eval", "run", rows, "--tenant", "acme", "--graph", "support")
+        assert (done.code, said in done.err) == (code, True), done.err

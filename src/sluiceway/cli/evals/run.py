@@ -41,7 +41,7 @@ def batch_name(text: str) -> str:
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--graph", metavar="NAME", help="The graph to run, if there are several.")
-@click.option("--version", metavar="NAME", help="Its version, if there are several.")
+@click.option("--version", metavar="NAME", help="Its version.  [default: the one with most traffic]")
 @click.option(
     "--command",
     metavar="CMD",
@@ -116,19 +116,19 @@ def run(
 
     async def send(gateway: "Gateway") -> tuple["Plan", tuple["Batch", dict[str, list[int]]]]:
         chosen = None if command else one_of("graph", graph, gateway.runtime.names())
-        labels = gateway.runtime.edits.labels if version else gateway.runtime.versions
+        label, why = _version(gateway, chosen, version) if chosen else (None, "")
         plan = Plan(
             name=name or f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
             tenant=one_of("tenant", next(iter(named), None), gateway.authority.policies.tenants()),
             graph=chosen,
-            version=chosen and one_of("version", version, labels(chosen)),
+            version=label,
             router_only=router_only,
             repeat=repeat,
             concurrency=concurrency,
             max_cost=max_cost,
             resume=resume,
         )
-        what = f"{chosen} at version {plan.version}" if chosen else "a command"
+        what = f"{chosen} at version {label}{why}" if chosen else "a command"
         click.echo(printable(f"Batch {plan.name}: {what}, as {plan.tenant}."), err=True)
         async with _subject(gateway, plan, command or "", timeout) as subject:
             with progress_bar("Running") as progress:
@@ -167,6 +167,20 @@ def run(
             " It must take its URL and key from the environment, as OPENAI_BASE_URL and OPENAI_API_KEY."
         )
     gate(report, min_accuracy)
+
+
+def _version(gateway: "Gateway", graph: str, given: str | None) -> tuple[str, str]:
+    """The version to run, and why it was chosen."""
+    edits = gateway.runtime.edits
+    if given or len(edits.labels(graph)) == 1:
+        return one_of("version", given, edits.labels(graph)), ""
+    shares = edits.shares(graph)
+    live = [label for label, share in shares.items() if share == max(shares.values())]
+    if len(live) > 1:
+        raise SluicewayError(
+            f"Choose a version with --version. These are live, with equal traffic: {', '.join(live)}."
+        )
+    return live[0], f" (live, with {shares[live[0]]:.0%} of the traffic)"
 
 
 @contextlib.asynccontextmanager
