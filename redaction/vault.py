@@ -159,7 +159,8 @@ class Memories:
                 for user_id, (at, owner, digest) in place.oldest.copy().items()
             ):
                 place = Place(place.name, place.known if place is memory.own else Known())
-            rows = tx.all(f"{find} AND seq > ? LIMIT ?", tenant, place.name, place.seq, most + 1)
+            # SQLite plans a statement anew each time if its limit is a parameter.
+            rows = tx.all(f"{find} AND seq > ? LIMIT {most + 1:d}", tenant, place.name, place.seq)
             if len(rows) > most:
                 return []
             result.append(News(place, [(*row, keys) for row in rows if (keys := users[row[4]])]))

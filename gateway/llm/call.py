@@ -24,7 +24,7 @@ from sluiceway.gateway.llm.quoting import Quoter
 from sluiceway.gateway.llm.request import ModelRequest
 from sluiceway.gateway.llm.settings import ModelSettings
 from sluiceway.gateway.llm.signatures import signed_blocks
-from sluiceway.gateway.llm.slice_parts import settings_part, slice_part
+from sluiceway.gateway.llm.slice_parts import settings_part, slice_parts
 from sluiceway.gateway.llm.slices import SliceCache, as_body
 from sluiceway.gateway.llm.target import BaseModelCall, Metering, ModelTarget, able_targets
 from sluiceway.gateway.llm.tools import is_run_by_provider
@@ -194,7 +194,7 @@ class ModelCall(BaseModelCall):
         issued: Collection[str] = ()
         if signed := [id_ for each in parsed.slices for id_ in each.outline.signed_ids]:
             issued = await self._models.access.issued_to(caller, self.admitted, signed)
-        self._parts = [slice_part(parsed.layout, each, issued) for each in parsed.slices[:-1]]
+        self._parts = slice_parts(parsed.layout, parsed.slices[:-1], issued)
         self._parts.append(settings_part(parsed.layout, parsed.body))
         self._given = self._parts.copy()
         return [Slot(self._parts, at) for at in range(len(self._parts))]

@@ -1,8 +1,8 @@
 """A request's slices as masking takes them. Only a slice that it has not seen is decoded."""
 
+import functools
 import hashlib
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -15,7 +15,7 @@ from sluiceway.redaction.parts import Part
 from sluiceway.store.records.base import Json
 
 
-class _Form(NamedTuple):
+class _Form(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     layout: Layout
     field: str
     spared: tuple[str, ...] = ()
@@ -39,11 +39,22 @@ class _Form(NamedTuple):
         return body, contents.slots
 
 
-def slice_part(layout: Layout, of: Slice, issued: Collection[str]) -> Part:
-    spared = tuple([each for each in of.outline.signed_ids if each in issued]) if issued else ()
-    return Part(of.raw, of.digest, _Form(layout, of.field, spared))
+def slice_parts(layout: Layout, slices: Sequence[Slice], issued: Collection[str]) -> list[Part]:
+    parts, usual = [], _usual_forms(layout)
+    for each in slices:
+        spared = tuple([id_ for id_ in each.outline.signed_ids if id_ in issued]) if issued else ()
+        form = _Form(layout, each.field, spared) if spared else usual[each.field]
+        parts.append(Part(each.raw, each.digest, form))
+    return parts
+
+
+@functools.cache
+def _usual_forms(layout: Layout) -> dict[str, _Form]:
+    """Caches compare the very same object quickest."""
+    fields = (TOOLS, SETTINGS, layout.messages, layout.instructions or "")
+    return {each: _Form(layout, each) for each in fields}
 
 
 def settings_part(layout: Layout, settings: Object) -> Part:
     raw = msgspec.json.encode(settings)
-    return Part(raw, hashlib.sha256(raw).digest(), _Form(layout, SETTINGS))
+    return Part(raw, hashlib.sha256(raw).digest(), _usual_forms(layout)[SETTINGS])

@@ -1,11 +1,11 @@
 """The places in a request that hold the user's data, which masking reads and writes."""
 
-from typing import NamedTuple
+import msgspec
 
 from sluiceway.store.records.base import Json
 
 
-class Slot(NamedTuple):
+class Slot(msgspec.Struct, frozen=True):
     holder: Json
     key: str | int
     keyed: bool = False

@@ -41,9 +41,11 @@ class Scrubber:
 
     def reply(self, data: bytes) -> bytes:
         """Takes out only what cannot be there by chance."""
-        if max(map(data.find, self._signs), default=-1) >= 0:  # for bytes, `in` takes twice as long
-            for secret in self._secrets:
-                data = secret.removed_from(data) if secret.is_unmistakable else data
+        for sign in self._signs:
+            if data.find(sign) >= 0:  # for bytes, `in` takes twice as long
+                for secret in self._secrets:
+                    data = secret.removed_from(data) if secret.is_unmistakable else data
+                break
         return data
 
     def error(self, data: bytes) -> bytes:
