@@ -29,6 +29,8 @@ SYNC_SECONDS = 0.5
 BUSY_SECONDS = 15
 PAUSE_MS = 20
 """How long a checkpoint may keep writers waiting for a reader to finish."""
+CHECKPOINT_PAGES = 1000
+"""SQLite's own default. Until then only the log is synced, so a busy page is copied once."""
 LONG_WAL_PAGES = 8000
 STARVED_WAL_PAGES = 32_000
 STARVED_PAUSE_MS = 250
@@ -267,22 +269,29 @@ class Sqlite:
     def _sync(self) -> None:
         try:
             self._is_moved = self._find_files() != self._inodes
-            is_busy, pages, copied = _checkpoint(self._syncer, "PASSIVE")
-            if is_busy or copied < pages:  # a checkpoint that a reader holds back syncs nothing
+            _, pages, copied = _checkpoint(self._syncer, "NOOP")
+            if pages >= 0 and pages - copied < CHECKPOINT_PAGES:
                 self._sync_log()
-            elif pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
-                _checkpoint(self._syncer, "RESTART")
-            if pages > self._starved_at:
-                self._starved_at = 2 * pages
-                _checkpoint(self._syncer, "RESTART", STARVED_PAUSE_MS)
-            elif not is_busy and pages < STARVED_WAL_PAGES:
-                self._starved_at = STARVED_WAL_PAGES
+            else:
+                self._shorten_log()
         except (apsw.Error, OSError) as error:
             if self._sync_problem != str(error):
                 log.error("Cannot sync %s: %s", self._path, error)
             self._sync_problem, self._unsynced = str(error), True
         else:
             self._sync_problem = None
+
+    def _shorten_log(self) -> None:
+        is_busy, pages, copied = _checkpoint(self._syncer, "PASSIVE")
+        if is_busy or copied < pages:  # a checkpoint that a reader holds back syncs nothing
+            self._sync_log()
+        elif pages > LONG_WAL_PAGES:  # under steady writes the log restarts only if writers pause for it
+            _checkpoint(self._syncer, "RESTART")
+        if pages > self._starved_at:
+            self._starved_at = 2 * pages
+            _checkpoint(self._syncer, "RESTART", STARVED_PAUSE_MS)
+        elif not is_busy and pages < STARVED_WAL_PAGES:
+            self._starved_at = STARVED_WAL_PAGES
 
     def _find_files(self) -> list[int]:
         return [each.stat().st_ino for each in self._files if each.exists()]
