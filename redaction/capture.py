@@ -27,6 +27,7 @@ from sluiceway.store.records.base import Json
 from sluiceway.store.records.content import stored_among
 from sluiceway.store.sealing import BrokenSeal
 from sluiceway.store.store import Store
+from sluiceway.store.ticks import until_tick
 
 BATCH_ITEMS = 200
 BATCH_BYTES = 1 << 20
@@ -163,9 +164,9 @@ class CaptureQueue:
                 recover_at = time.monotonic() + RECOVERY_SECONDS
             with contextlib.suppress(TimeoutError):
                 # Not wait_for, which in Python 3.11 can swallow a cancellation.
-                async with asyncio.timeout(RETRY_SECONDS):
+                async with asyncio.timeout(until_tick(RETRY_SECONDS)):
                     await self._waiting.wait()
-            await asyncio.sleep(BATCH_SECONDS)
+                await asyncio.sleep(BATCH_SECONDS)
             if sum(map(len, self._queues.values())) >= BUSY_ROWS:
                 await asyncio.sleep(BUSY_SECONDS)
             self._waiting.clear()

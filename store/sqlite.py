@@ -21,6 +21,7 @@ import apsw
 
 from sluiceway.store.database import Row, T, Tx, announce
 from sluiceway.store.errors import StoreUnavailable
+from sluiceway.store.ticks import until_tick
 
 log = logging.getLogger(__name__)
 
@@ -261,7 +262,8 @@ class Sqlite:
     async def _keep_synced(self) -> None:
         while not self._closing.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), SYNC_SECONDS)
+                async with asyncio.timeout(until_tick(SYNC_SECONDS)):
+                    await self._closing.wait()
             if self._unsynced:
                 self._unsynced = False
                 await asyncio.to_thread(self._sync)

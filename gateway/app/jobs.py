@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from datetime import timedelta
 
@@ -21,6 +20,7 @@ from sluiceway.store.deleting import purges_after
 from sluiceway.store.errors import Refusal, SluicewayError
 from sluiceway.store.format_1 import seal_clear_content
 from sluiceway.store.records.base import now
+from sluiceway.store.ticks import until_tick
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +113,7 @@ class BackgroundJobs:
         await asyncio.sleep(0 if name in ("runs", "retention") else seconds)
         while True:
             await self._attempt(name, job)
-            # Frequent jobs go by the clock. They share a wake-up, and an edit holds on all workers at once.
-            await asyncio.sleep(seconds - (time.time() % seconds if seconds <= 1 else 0))
+            await asyncio.sleep(until_tick(seconds) if seconds <= 1 else seconds)
 
     async def _own_problems(self) -> AsyncGenerator[dict[str, str], None]:
         yield self.problems

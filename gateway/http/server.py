@@ -18,6 +18,7 @@ import uvicorn
 from sluiceway.gateway.http.connections import Connection
 from sluiceway.gateway.http.wire import ServerState
 from sluiceway.store.errors import SluicewayError
+from sluiceway.store.ticks import until_tick
 
 DRAIN_SECONDS = 25
 KEEP_ALIVE_SECONDS = 75
@@ -127,7 +128,8 @@ class _Server(uvicorn.Server):
                 if isinstance(connection, Connection):
                     connection.drop_if_stalled(now)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.stopping.wait(), 1)
+                async with asyncio.timeout(until_tick(1)):
+                    await self.stopping.wait()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.connections or self.server_state.tasks:
