@@ -39,7 +39,8 @@ WITH seen AS MATERIALIZED (
     SELECT
         seq AS call, began, lead(CASE WHEN is_new THEN seq END IGNORE NULLS) OVER turns AS next_new,
         lead(CASE WHEN is_new THEN has_new_result END IGNORE NULLS) OVER turns AS was_poll,
-        max(seq) FILTER (last_time IS NULL) OVER turns < last_time AS is_loop
+        max(seq) FILTER (last_time IS NULL) OVER turns < last_time AS is_loop,
+        run, agent, max(seq) FILTER (is_new) OVER turns AS last_new
     FROM (
         SELECT
             seq, run, agent, began, lag(seq) OVER same IS NULL AS is_new,
@@ -57,13 +58,22 @@ WITH seen AS MATERIALIZED (
     WINDOW turns AS (PARTITION BY run, agent ORDER BY seq)
     QUALIFY NOT is_new
 ), verdicts AS (
-    -- A run that is cut off never shows how it would have ended, so the wait has a limit.
-    SELECT call, is_loop, least(next_new, call + 32768, CASE WHEN first_seq > call THEN first_seq END) AS shown,
+    -- A run that is cut off never shows how it would have ended, so the wait has a limit. So has a poll: from its
+    -- 20th repeat it is a loop however it ends, since an alert must not wait for an agent that is stuck.
+    SELECT
+        call, is_loop,
+        least(
+            next_new, call + 32768, CASE WHEN first_seq > call THEN first_seq END,
+            CASE WHEN count(*) OVER stretch >= 20 THEN greatest(call, nth_value(call, 20) OVER stretch) END
+        ) AS shown,
         coalesce(was_poll AND shown = next_new, false) AS is_poll
     FROM rounds ASOF LEFT JOIN (
         SELECT floor(began / 600) * 600 AS since, min(min(seq)) OVER (ORDER BY since DESC) AS first_seq
         FROM seen GROUP BY since
     ) ON began + 3600 <= since
+    WINDOW stretch AS (
+        PARTITION BY run, agent, last_new ORDER BY call ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
+    )
 ), cache_misses AS (
     SELECT
         seq AS call,

@@ -255,6 +255,21 @@ async def test_rounds_that_have_not_ended_are_shown_at_once_and_counted_when_fin
     assert await counted() == await counted() == ({} if is_poll else {'kind="loop",tenant="acme"': 2 * CALL})
 
 
+async def test_an_agent_that_is_still_stuck_is_counted_from_its_20th_repeat(site, counted):
+    await site.start()
+    talk = Talk(site, "Wait for it.", tools=[tool("job")])
+    for _ in range(21):
+        await talk.ask(("job", {}), result="queued")
+    assert await counted() == {}
+
+    await talk.ask(("job", {}), result="done")
+    assert await counted() == {'kind="loop",tenant="acme"': 19 * CALL}
+
+    await talk.ask()
+    assert await wasted(site) == {(None, "loop"): (19, 19 * CALL)}
+    assert await counted() == {'kind="loop",tenant="acme"': 19 * CALL}
+
+
 async def test_prometheus_counts_each_dollar_once_through_a_restart(site, counted):
     await site.start()
     await tool_loop(site, STUCK, run="a")
