@@ -14,7 +14,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 
 from sluiceway.redaction import unmasked, vault
-from sluiceway.redaction.capture_batch import WAITING, Batch, Stored
+from sluiceway.redaction.capture_batch import REMEMBERED_MESSAGES, WAITING, Batch, Stored
 from sluiceway.redaction.masker import Masker
 from sluiceway.redaction.messages import RawMessage
 from sluiceway.redaction.parts import encode
@@ -42,7 +42,6 @@ MEMORY_BYTES = 16 << 20
 RETRY_SECONDS = 1
 RECOVERY_SECONDS = 5
 CLOSING_SECONDS = 10
-REMEMBERED_MESSAGES = 50_000
 
 log = logging.getLogger(__name__)
 

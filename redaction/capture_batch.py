@@ -40,7 +40,8 @@ Stored = Cache[Found]
 """By end user and digest, the values found in each stored message."""
 WAITING: Found = {}
 """This very object stands for a message that has yet to be masked."""
-HEAVIEST = 12_500
+REMEMBERED_MESSAGES = 50_000
+HEAVIEST = REMEMBERED_MESSAGES // 4
 
 log = logging.getLogger(__name__)
 

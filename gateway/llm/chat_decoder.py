@@ -87,7 +87,7 @@ class ChatDecoder(ModelDecoder):
         self._repeatable = (
             deltas[0] if is_ordinary and _is_all_of(choices[0].get("delta"), deltas[0]) else None
         )
-        is_text_alone = self._repeatable and not event.get("usage") and _OUTCOMES.isdisjoint(event)
+        is_text_alone = self._repeatable and _has_no_outcome(event)
         self.plain = PlainText(deltas[0].key, self._fragments) if is_text_alone else None
         is_usage_alone = self._hides_usage and event.get("usage") and not event.get("choices")
         return None if is_usage_alone and not self.error else deltas
@@ -144,7 +144,7 @@ class ChatDecoder(ModelDecoder):
         holder[plain.key] = plain.holder[plain.key]
         is_same = event["choices"] == self._latest["choices"]
         holder[plain.key] = text
-        if is_same and text and type(text) is str and not event.get("usage") and _OUTCOMES.isdisjoint(event):
+        if is_same and text and type(text) is str and _has_no_outcome(event):
             self._fragments.append(text)
             return Delta(plain.kind, plain.channel, holder, plain.key)
         return None
@@ -233,6 +233,10 @@ class ChatDecoder(ModelDecoder):
             self._issue(value)
         if key != "id" or "id" not in into:  # some servers make up another for each fragment
             into[key] = value
+
+
+def _has_no_outcome(event: Object) -> bool:
+    return not event.get("usage") and _OUTCOMES.isdisjoint(event)
 
 
 def _is_all_of(delta: Json, fragment: Delta) -> bool:

@@ -287,9 +287,8 @@ class _Connection:
             if waiter := self._waiter(values.field(params, "progressToken")):
                 token = waiter.exchange.message.meta.get("progressToken")
                 waiter.notify(message | {"params": message["params"] | {"progressToken": token}})
-        elif (
-            method == messages.CANCELLED
-        ):  # which ends a subscription, or else names a request of the server's own
+        elif method == messages.CANCELLED:
+            # It ends a subscription, or else names a request of the server's own.
             waiter = self._waiter(id_ := values.field(params, "requestId"))
             if waiter and waiter.exchange.message.method == messages.LISTEN:
                 ended = {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: id_}}

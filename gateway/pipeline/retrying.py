@@ -208,9 +208,8 @@ def _restored_error(attempt: Attempt, state: CallState) -> bytes:
 
 def _how_it_failed(attempt: Attempt, state: CallState) -> str:
     target, status = attempt.target, attempt.call.status
-    if is_too_long(
-        status, attempt.error_body
-    ):  # on the upstream's own words, clients would cut their history
+    # On the upstream's own words, clients would cut their history.
+    if is_too_long(status, attempt.error_body):
         words = "It has too small a context."
     else:
         words = target.error_message(status, _restored_error(attempt, state)) or f"{attempt.call.error}."
